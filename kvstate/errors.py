@@ -1,0 +1,81 @@
+"""The errors that calls raise. Each says what happened and what to do; none changes the cache."""
+
+from collections.abc import Mapping
+
+from kvstate.model.terms import InvalidArgument, KVStateError
+
+__all__ = [
+    "CacheClosed",
+    "ConfigError",
+    "InvalidArgument",
+    "InvalidSequence",
+    "InvalidTokens",
+    "KVStateError",
+    "OutOfBlocks",
+    "PinBudgetExceeded",
+    "PluginError",
+    "RequestTooLarge",
+    "UnreadableInput",
+]
+
+
+class ConfigError(InvalidArgument):
+    """The configuration is not valid, or does not fit the pool."""
+
+
+class InvalidTokens(InvalidArgument):
+    """Tokens are not a flat run of integers in range, or there are too many."""
+
+
+class InvalidSequence(InvalidArgument):
+    """The sequence was released, or belongs to another manager."""
+
+
+class UnreadableInput(KVStateError, ValueError):
+    """A file cannot be read as what it was given for. The message names the place and cause."""
+
+
+class CacheClosed(KVStateError, RuntimeError):
+    """The manager takes no commands: it is closed, or a command was interrupted."""
+
+
+class PluginError(KVStateError, RuntimeError):
+    """A sink or an eviction policy failed. The cache went on without it."""
+
+
+class PinBudgetExceeded(KVStateError):
+    """Pins would hold more of the pool than `CacheConfig.pin_budget` allows."""
+
+
+class OutOfBlocks(KVStateError):
+    """Too few blocks are available now. `holders` maps who has the rest to how many."""
+
+    def __init__(
+        self, needed: int, available: int, group: int = 0, holders: Mapping[str, int] | None = None
+    ) -> None:
+        super().__init__(needed, available, group, holders)
+        self.needed = needed
+        self.available = available
+        self.group = group
+        self.holders = dict(holders or {})
+
+    def __str__(self) -> str:
+        holders = ", ".join(f"{name}: {count}" for name, count in self.holders.items())
+        return (
+            f"group {self.group} needs {self.needed} blocks and has {self.available} available"
+            f"{f' (the rest is held by {holders})' if holders else ''}; "
+            "release or preempt a sequence, or try again later"
+        )
+
+
+class RequestTooLarge(OutOfBlocks):
+    """The request would not fit an empty pool, so waiting does not help.
+
+    `available` is the size of the pool.
+    """
+
+    def __str__(self) -> str:
+        return (
+            f"the request can never fit: it needs {self.needed} blocks of group {self.group} and "
+            f"the pool has {self.available}; shorten it, use fewer beams or enlarge the pool"
+        )

@@ -1,0 +1,217 @@
+"""The events. An event is not a report of a change: applying it is the change.
+
+An event names its outcome, so replay needs no policy, clock or random source. One event covers a
+run of blocks of one group and tier, listed parents first; removals take effect from the end of the
+list. `start` is the index of the first block within its sequence, which is also its depth in the
+tree. Receivers must not modify an event's arrays.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from .terms import Blocks, Layout, Media, ReuseScope, Tier, block_list
+
+Reason: TypeAlias = Literal[
+    "start",  # the cache was made
+    "request",  # an engine's request was admitted, or set a priority
+    "dummy",  # a warm-up sequence
+    "pin",  # a pin was placed
+    "hold",  # a transfer holds a sequence's blocks
+    "fork",  # a beam or parallel sample
+    "grow",  # a sequence got more tokens
+    "commit",  # the engine said that KV is written
+    "partial",  # reuse of part of a block
+    "pressure",  # blocks were needed and too few were blank
+    "window",  # blocks fell behind a sliding window
+    "truncate",  # drafts were rejected
+    "prune",  # a beam was dropped
+    "release",  # a holder ended in the ordinary way
+    "expire",  # a priority or a pin ran out
+    "drop",  # a subtree, an adapter or a salt was dropped
+    "clear",
+    "close",
+]
+
+
+class Event(Struct, frozen=True, gc=False):
+    """What every event says: its place in the stream, who caused it, why and where."""
+
+    number: int  # from 0, without holes
+    time: float  # seconds on the manager's clock
+    request: str | None
+    sequence: int | None  # a request's beams are separate sequences
+    reason: Reason
+    group: int  # 0 on events that concern every group
+    tier: Tier
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__
+
+
+class Created(Event, frozen=True):
+    """The cache exists, and every block is blank."""
+
+    layout: Layout
+
+
+class Admitted(Event, frozen=True):
+    """A sequence begins, holding nothing. `reason` says whether it is a request, pin or dummy."""
+
+    scope: ReuseScope
+    tokens: bytes  # the whole prompt; empty for a dummy
+    media: tuple[Media, ...]
+    num_reused_tokens: int
+    storing: bool
+
+
+class Forked(Event, frozen=True):
+    """A sequence begins, holding all that `parent` holds."""
+
+    parent: int
+
+
+class Reused(Event, frozen=True):
+    """The sequence holds cached blocks. A partly matching last one is then copied or freed."""
+
+    start: int
+    blocks: Blocks
+
+
+class Allocated(Event, frozen=True):
+    """Blank blocks join the end of the sequence's table."""
+
+    start: int
+    blocks: Blocks
+
+
+class Copied(Event, frozen=True):
+    """The sequence swaps its last block, which it may not write to, for a copy in a blank one."""
+
+    start: int
+    source: int  # in `tier`
+    target: int  # always on the device
+    num_tokens: int
+
+
+class Stored(Event, frozen=True):
+    """The sequence's own blocks enter the tree. Only the last may be partly filled."""
+
+    start: int
+    blocks: Blocks
+    parent: int | None  # the block before them; None at the root
+    scope: ReuseScope
+    tokens: bytes
+    media: tuple[Media, ...]  # items that start in the first block; none start in the others
+    priority: int
+    duration: float | None
+    replaced: Blocks  # host copies of the same positions, now blank: one for each block, or none
+
+
+class Deduplicated(Event, frozen=True):
+    """Every holder of `blocks` holds the equal `cached` ones instead; `blocks` turn blank."""
+
+    start: int
+    blocks: Blocks
+    cached: Blocks
+    tokens: bytes
+    media: tuple[Media, ...]
+
+
+class Released(Event, frozen=True):
+    """The sequence lets go of the head or the tail of its table, or of all of it."""
+
+    start: int
+    blocks: Blocks
+    freed: Blocks  # those that turn blank: not in the tree, and held by nobody else
+
+
+class Finished(Event, frozen=True):
+    """A sequence that holds nothing ends."""
+
+
+class Detached(Event, frozen=True):
+    """The sequence goes on, but will store nothing more."""
+
+
+class LeafFreed(Event, frozen=True):
+    """The sequence's last cached block leaves the tree and stays with it, to be written to."""
+
+    blocks: Blocks
+
+
+class Evicted(Event, frozen=True):
+    """Idle blocks leave the tree and turn blank."""
+
+    blocks: Blocks
+
+
+class SubtreeReleased(Event, frozen=True):
+    """A subtree's blocks in one tier leave the tree. Held ones stay with their holders."""
+
+    blocks: Blocks
+    freed: Blocks  # the idle ones, which turn blank
+
+
+class Moved(Event, frozen=True):
+    """Cached blocks are copied to the blank `targets` in `tier`, and turn blank themselves."""
+
+    start: int
+    blocks: Blocks
+    targets: Blocks
+    scope: ReuseScope  # with tokens and media: routers must be told them again for the new tier
+    tokens: bytes
+    media: tuple[Media, ...]
+
+
+class Reprioritized(Event, frozen=True):
+    """Cached blocks get a priority, which lasts `duration` seconds from each release."""
+
+    blocks: Blocks
+    priority: int
+    duration: float | None
+
+
+EVENT_TYPES: tuple[type[Event], ...] = (
+    Created,
+    Admitted,
+    Forked,
+    Reused,
+    Allocated,
+    Copied,
+    Stored,
+    Deduplicated,
+    Released,
+    Finished,
+    Detached,
+    LeafFreed,
+    Evicted,
+    SubtreeReleased,
+    Moved,
+    Reprioritized,
+)
+
+
+def blocks_taken(event: Event) -> Blocks:
+    """The blocks that were blank before the event and are not after it."""
+    match event:
+        case Allocated():
+            return event.blocks
+        case Copied():
+            return block_list([event.target])
+        case Moved():
+            return event.targets
+    return block_list()
+
+
+def blocks_freed(event: Event) -> Blocks:
+    """The blocks that the event turns blank."""
+    match event:
+        case Released() | SubtreeReleased():
+            return event.freed
+        case Evicted() | Deduplicated() | Moved():
+            return event.blocks
+        case Stored():
+            return event.replaced
+    return block_list()

@@ -1,0 +1,38 @@
+"""The reference model: a deterministic function of the events, with no I/O, clock or numpy."""
+
+from collections.abc import Sequence
+
+from .effects import EFFECTS
+from .events import Created, Event
+from .lookup import longest_hit
+from .rules import InvariantViolation, Rule
+from .state import ModelState
+from .terms import TOKEN_BYTES, Media, ReuseScope
+
+
+def fold(state: ModelState, event: Event) -> None:
+    """Apply the event in place, or raise `InvariantViolation` and change nothing."""
+    try:
+        if event.number != state.last_event + 1 or isinstance(event, Created) != (not event.number):
+            detail = f"it cannot follow event {state.last_event}"
+            raise InvariantViolation(Rule.EVENTS_IN_ORDER, detail)
+        if not 0 <= event.group < len(state.groups):
+            raise InvariantViolation(Rule.WELL_FORMED, f"there is no group {event.group}")
+        EFFECTS[type(event)](state, event)
+    except InvariantViolation as violation:
+        raise InvariantViolation(violation.rule, violation.detail, violation.block, event) from None
+    state.last_event = event.number
+
+
+def step(state: ModelState, event: Event) -> ModelState:
+    """The state after the event. `state` itself is left as it was."""
+    successor = state.copy()
+    fold(successor, event)
+    return successor
+
+
+def expected_hit(
+    state: ModelState, tokens: bytes, scope: ReuseScope, media: Sequence[Media] = ()
+) -> int:
+    """What a request with these packed tokens must reuse: the last one is always computed."""
+    return longest_hit(state.layout, state.groups, scope, tokens[:-TOKEN_BYTES], media)

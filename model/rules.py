@@ -1,0 +1,78 @@
+"""The named invariants. The spec, the checker and the errors all use these names."""
+
+from enum import StrEnum
+
+from .events import Event
+from .terms import KVStateError
+
+
+class Rule(StrEnum):
+    EVENTS_IN_ORDER = "events-in-order"
+    WELL_FORMED = "well-formed"
+    LIFE_CYCLE = "life-cycle"
+    KNOWN_SEQUENCE = "known-sequence"
+    TABLE_AGREES = "table-agrees"
+    HOLDERS_COUNTED = "holders-counted"
+    FREED_IS_EXACT = "freed-is-exact"
+    HIT_IS_LONGEST = "hit-is-longest"
+    HIT_MATCHES_PROMPT = "hit-matches-prompt"
+    ONE_COPY = "one-copy"
+    PARENT_FIRST = "parent-first"
+    CHILDREN_FIRST = "children-first"
+    DETACHED_STORES_NOTHING = "detached-stores-nothing"
+    TIERS_ORDERED = "tiers-ordered"
+    NO_DEAD_BRANCH = "no-dead-branch"
+
+
+MEANING: dict[Rule, str] = {
+    Rule.EVENTS_IN_ORDER: "Events are numbered from 0 without holes; only the first is `Created`.",
+    Rule.WELL_FORMED: (
+        "An event names an existing group, distinct blocks of its tier, and tokens that fill them."
+    ),
+    Rule.LIFE_CYCLE: "A block changes phase only along an edge of the life cycle.",
+    Rule.KNOWN_SEQUENCE: "A sequence begins once, and acts only between its beginning and its end.",
+    Rule.TABLE_AGREES: (
+        "A sequence acts on the blocks that its table has at that place. Tables grow at the end, "
+        "shrink at the end or behind a window, and are empty when the sequence finishes."
+    ),
+    Rule.HOLDERS_COUNTED: (
+        "A block's holders are the tables that list it; its phase follows from them and the tree."
+    ),
+    Rule.FREED_IS_EXACT: "An event's `freed` lists exactly the blocks that it turns blank.",
+    Rule.HIT_IS_LONGEST: (
+        "A hit has as many whole blocks as are valid for every group, leaves a request one token "
+        "to compute, and is held in full before the sequence grows."
+    ),
+    Rule.HIT_MATCHES_PROMPT: (
+        "A reused block was stored for the same scope, media and tokens, from the first token on."
+    ),
+    Rule.ONE_COPY: "A position in the tree has at most one block, and a block one position.",
+    Rule.PARENT_FIRST: "A block is stored under the full cached block before it in its sequence.",
+    Rule.CHILDREN_FIRST: "Without a window, a block leaves the tree only after its descendants.",
+    Rule.DETACHED_STORES_NOTHING: (
+        "A sequence that holds a dropped block is detached, and a detached one stores nothing."
+    ),
+    Rule.TIERS_ORDERED: "Without a window, no device block has a host block as its parent.",
+    Rule.NO_DEAD_BRANCH: "A position without a block exists only above one with a block.",
+}
+
+
+class InvariantViolation(KVStateError):
+    """An event, or the state that events led to, breaks a rule."""
+
+    def __init__(
+        self, rule: Rule, detail: str, block: int | None = None, event: Event | None = None
+    ) -> None:
+        super().__init__(rule, detail, block, event)
+        self.rule = rule
+        self.detail = detail
+        self.block = block
+        self.event = event
+
+    def __str__(self) -> str:
+        event = self.event
+        culprit = "the state" if event is None else f"event {event.number} ({event.kind})"
+        place = "" if self.block is None else f" at block {self.block}"
+        if place and event is not None:
+            place += f" of group {event.group}"
+        return f"{culprit} breaks rule '{self.rule}'{place}: {self.detail}"

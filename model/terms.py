@@ -1,0 +1,124 @@
+"""The values that events are made of.
+
+Block ids are per attention group. A group's device blocks are `0 .. num_blocks - 1` and its host
+blocks follow them, so an id alone tells the tier. Lists of blocks are `array("i")` and tokens are
+packed as little-endian int32, so that a run of either is copied or compared in one C call.
+"""
+
+from array import array
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import TYPE_CHECKING, Final, TypeAlias
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    Blocks: TypeAlias = array[int]
+else:
+    Blocks = array  # not subscriptable before Python 3.12
+
+NO_BLOCK: Final = -1
+TOKEN_BYTES: Final = 4
+DEFAULT_PRIORITY: Final = 35
+MAX_PRIORITY: Final = 100
+MAX_NAME_LENGTH: Final = 1024
+
+
+class KVStateError(Exception):
+    """Base of every error that kvstate raises."""
+
+
+class InvalidArgument(KVStateError, ValueError):
+    """A call was given a value that it cannot use. Nothing changed."""
+
+
+class Tier(IntEnum):
+    DEVICE = 0
+    HOST = 1
+
+
+def block_list(ids: Iterable[int] = ()) -> Blocks:
+    return array("i", ids)
+
+
+def unpack_tokens(packed: bytes) -> list[int]:
+    return array("i", packed).tolist()
+
+
+def check_name(what: str, name: object) -> None:
+    """Refuse a name that a log or a router could not carry unchanged."""
+    if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise InvalidArgument(
+            f"{what} must be a string of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.60}"
+        )
+    try:
+        name.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(f"{what} is not valid Unicode: {name!a:.60}") from error
+
+
+class ReuseScope(Struct, frozen=True, gc=False):
+    """Requests share KV only when both their adapter and their salt are equal."""
+
+    lora: str | None = None
+    salt: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.lora is not None:
+            check_name("lora", self.lora)
+        if self.salt is not None:
+            check_name("salt", self.salt)
+
+
+class Media(Struct, frozen=True, order=True, gc=False):
+    """The placeholder tokens `[start, end)` stand for the content that has this digest."""
+
+    start: int
+    end: int
+    digest: bytes
+
+    def __post_init__(self) -> None:
+        if not (type(self.start) is type(self.end) is int and 0 <= self.start < self.end):
+            raise InvalidArgument(
+                f"a media range needs integers 0 <= start < end, not [{self.start!r}, {self.end!r})"
+            )
+        if not isinstance(self.digest, bytes) or not 0 < len(self.digest) <= MAX_NAME_LENGTH:
+            raise InvalidArgument(f"a media digest must be 1 to {MAX_NAME_LENGTH} bytes")
+
+
+def media_by_block(media: Iterable[Media], tokens_per_block: int) -> dict[int, tuple[Media, ...]]:
+    """The items that start in each block. Later blocks inherit them through their ancestors."""
+    starts: dict[int, tuple[Media, ...]] = {}
+    for item in media:
+        index = item.start // tokens_per_block
+        starts[index] = (*starts.get(index, ()), item)
+    return starts
+
+
+class GroupLayout(Struct, frozen=True, gc=False):
+    """One attention group. With a window, a token sees itself and `window - 1` before it."""
+
+    num_blocks: int
+    host_blocks: int = 0
+    window: int | None = None
+
+    def tier_of(self, block: int) -> Tier:
+        return Tier.DEVICE if block < self.num_blocks else Tier.HOST
+
+    def first_needed_block(self, num_committed: int, tokens_per_block: int) -> int:
+        """The index of the first block that a sequence still holds after this many tokens.
+
+        The last full block is always kept, since the next one is stored as its child.
+        """
+        if self.window is None:
+            return 0
+        oldest_visible = num_committed - self.window + 1
+        return max(0, min(oldest_visible, num_committed - tokens_per_block) // tokens_per_block)
+
+
+class Layout(Struct, frozen=True, gc=False):
+    """All of a cache's configuration that the meaning of its events depends on."""
+
+    tokens_per_block: int
+    groups: tuple[GroupLayout, ...]
+    partial_reuse: bool
