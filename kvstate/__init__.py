@@ -1,0 +1,50 @@
+"""An event-sourced manager for the paged KV cache of an LLM inference engine."""
+
+from kvstate.config import AttentionGroup, CacheConfig
+from kvstate.errors import (
+    CacheClosed,
+    ConfigError,
+    InvalidArgument,
+    InvalidSequence,
+    InvalidTokens,
+    KVStateError,
+    OutOfBlocks,
+    PinBudgetExceeded,
+    PluginError,
+    RequestTooLarge,
+    UnreadableInput,
+)
+from kvstate.manager.capacity import Budget
+from kvstate.manager.manager import KVCacheManager
+from kvstate.manager.retention import PriorityRange, Retention
+from kvstate.manager.sequence import Hold, Pin, SequenceHandle
+from kvstate.manager.warmup import WarmupPlan
+from kvstate.model import InvariantViolation, Media, ReuseScope, Snapshot
+
+__all__ = [
+    "AttentionGroup",
+    "Budget",
+    "CacheClosed",
+    "CacheConfig",
+    "ConfigError",
+    "Hold",
+    "InvalidArgument",
+    "InvalidSequence",
+    "InvalidTokens",
+    "InvariantViolation",
+    "KVCacheManager",
+    "KVStateError",
+    "Media",
+    "OutOfBlocks",
+    "Pin",
+    "PinBudgetExceeded",
+    "PluginError",
+    "PriorityRange",
+    "RequestTooLarge",
+    "Retention",
+    "ReuseScope",
+    "SequenceHandle",
+    "Snapshot",
+    "UnreadableInput",
+    "WarmupPlan",
+]

@@ -1,0 +1,3 @@
+from kvstate.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `kvstate` command."""

@@ -1,0 +1,32 @@
+"""The entry point. Exit status: 0 fine, 1 a proven fault, 2 bad usage or unreadable input."""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from kvstate.cli import commands
+from kvstate.cli.output import EXIT_FAULT, EXIT_USAGE, warn
+from kvstate.errors import KVStateError
+from kvstate.model import InvariantViolation
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def overview() -> None:
+        """Run, size, verify and debug a paged KV cache."""
+
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        build_app()(args=arguments, prog_name="kvstate")
+    except (KVStateError, OSError) as error:
+        warn(f"error: {error}")
+        sys.exit(EXIT_FAULT if isinstance(error, InvariantViolation) else EXIT_USAGE)

@@ -1,0 +1,178 @@
+"""Checks on what callers pass in. Tokens leave here packed, as events carry them."""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from math import isfinite
+from operator import index
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstate.errors import InvalidArgument, InvalidTokens
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_name
+
+MAX_TOKEN = (1 << 31) - 1
+UNSCOPED = ReuseScope()
+_INT32 = np.dtype("<i4")
+_SHORT_BYTES = 4096  # up to here, looking at the sign bytes is faster than a numpy call
+
+
+class Tensor(Protocol):
+    def __len__(self) -> int: ...
+    def numpy(self) -> NDArray[Any]: ...
+
+
+Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | Tensor
+
+
+def pack_tokens(tokens: Tokens, limit: int) -> bytes:
+    """Tokens as little-endian int32, or `InvalidTokens` naming the first bad one."""
+    if isinstance(tokens, np.ndarray):
+        return _pack_array(tokens, limit)
+    if isinstance(tokens, (list, tuple, range)):
+        return _pack_integers(tokens, limit)
+    if isinstance(tokens, array):
+        return _pack_array(np.asarray(tokens), limit)
+    if hasattr(tokens, "numpy"):
+        try:
+            values = tokens.numpy()
+        except (TypeError, RuntimeError) as error:
+            raise InvalidTokens(
+                f"a tensor of tokens must be integers on the CPU: {error}"
+            ) from None
+        return _pack_array(values, limit)
+    if isinstance(tokens, Sequence) and not isinstance(tokens, (str, bytes, bytearray)):
+        return _pack_integers(tokens, limit)
+    raise InvalidTokens(
+        "tokens must be integer ids in a list, an array, a numpy array or a CPU tensor, "
+        f"not {type(tokens).__name__}"
+    )
+
+
+def pack_prompt(tokens: Tokens, limit: int) -> bytes:
+    packed = pack_tokens(tokens, limit)
+    if not packed:
+        raise InvalidTokens("a prompt needs at least one token")
+    return packed
+
+
+def check_length(num_tokens: int, limit: int) -> None:
+    if num_tokens > limit:
+        raise InvalidTokens(
+            f"{num_tokens:,} tokens are more than the limit of {limit:,} for one sequence; "
+            "shorten it or raise CacheConfig.max_tokens"
+        )
+
+
+def _pack_array(tokens: NDArray[Any], limit: int) -> bytes:
+    if tokens.ndim != 1:
+        raise InvalidTokens(f"tokens must be one flat run, but their shape is {tokens.shape}")
+    check_length(len(tokens), limit)
+    if not len(tokens):
+        return b""
+    if tokens.dtype != _INT32:
+        if tokens.dtype.kind not in "iu":
+            raise InvalidTokens(f"tokens must be integers, not {tokens.dtype}")
+        if int(tokens[tokens.argmax()]) > MAX_TOKEN:
+            raise _first_bad(tokens.tolist())
+    if tokens[tokens.argmin()] < 0:
+        raise _first_bad(tokens.tolist())
+    return tokens.astype(_INT32, copy=False).tobytes()
+
+
+def _pack_integers(tokens: Sequence[Any], limit: int) -> bytes:
+    check_length(len(tokens), limit)
+    try:
+        packed = struct.Struct(f"<{len(tokens)}i").pack(*tokens)
+    except (struct.error, TypeError, OverflowError):
+        raise _first_bad(tokens) from None
+    if len(packed) > _SHORT_BYTES:
+        in_range = bool(np.frombuffer(packed, _INT32).min() >= 0)
+    else:
+        in_range = packed[TOKEN_BYTES - 1 :: TOKEN_BYTES].isascii()
+    if not in_range:
+        raise _first_bad(tokens)
+    return packed
+
+
+def _first_bad(tokens: Iterable[Any]) -> InvalidTokens:
+    for position, token in enumerate(tokens):
+        try:
+            value = index(token)
+        except TypeError:
+            fault = "nested" if hasattr(token, "__len__") else "not an integer"
+            fault = "text" if isinstance(token, (str, bytes)) else fault
+            return InvalidTokens(
+                f"token {position} is {fault} ({type(token).__name__}); "
+                "tokens must be one flat run of integer ids"
+            )
+        if not 0 <= value <= MAX_TOKEN:
+            fault = "negative" if value < 0 else "too large"
+            shown = value if value.bit_length() < 128 else f"{value.bit_length()} bits"
+            return InvalidTokens(
+                f"token {position} is {fault} ({shown}); ids go from 0 to {MAX_TOKEN}"
+            )
+    return InvalidTokens("tokens must be one flat run of integer ids")
+
+
+def check_count(name: str, value: int, least: int = 0, most: int = MAX_TOKEN) -> int:
+    """The value as a plain integer within `[least, most]`."""
+    try:
+        count = index(value)
+    except TypeError:
+        count = None
+    if count is None or isinstance(value, bool) or not least <= count <= most:
+        raise InvalidArgument(
+            f"{name} must be an integer from {least} to {most}, not {value!r:.60}"
+        )
+    return count
+
+
+def check_lengths(lengths: Iterable[int]) -> list[int]:
+    if not isinstance(lengths, Iterable):
+        raise InvalidArgument(f"expected a list of prompt lengths, not {lengths!r:.60}")
+    return [check_count("a prompt's length", length, 1) for length in lengths]
+
+
+def check_duration(duration: float | None) -> float | None:
+    if duration is None:
+        return None
+    if not isinstance(duration, (int, float)) or not isfinite(duration) or duration < 0:
+        raise InvalidArgument(f"duration must be seconds, 0 or more, not {duration!r:.60}")
+    return float(duration)
+
+
+def check_scope(scope: ReuseScope | None) -> ReuseScope:
+    if scope is None:
+        return UNSCOPED
+    if not isinstance(scope, ReuseScope):
+        raise InvalidArgument(f"scope must be a ReuseScope, not {type(scope).__name__}")
+    return scope
+
+
+def check_media(media: Iterable[Media], packed: bytes) -> tuple[Media, ...]:
+    """The items in order. They must lie within the tokens and not overlap."""
+    if not media:
+        return ()
+    items = tuple(media) if isinstance(media, Iterable) else (None,)
+    ordered = sorted(item for item in items if isinstance(item, Media))
+    if len(ordered) != len(items):
+        raise InvalidArgument("media must be a list of Media(start, end, digest)")
+    for before, after in pairwise(ordered):
+        if after.start < before.end:
+            raise InvalidArgument(f"two media ranges overlap at token {after.start}")
+    num_tokens = len(packed) // TOKEN_BYTES
+    if ordered and ordered[-1].end > num_tokens:
+        raise InvalidArgument(f"a media range ends at {ordered[-1].end}, past {num_tokens} tokens")
+    return tuple(ordered)
+
+
+def check_request_id(request_id: str | int | None) -> str | None:
+    if request_id is None:
+        return None
+    name = str(request_id) if isinstance(request_id, int) else request_id
+    check_name("request_id", name)
+    return name

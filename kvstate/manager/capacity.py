@@ -1,0 +1,88 @@
+"""How many blocks a request needs. Arithmetic only: asking and allocating both use it.
+
+Beams share the blocks that the prompt fills. Its partial block and all later ones are per beam.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvstate.manager.arguments import check_count
+from kvstate.model.terms import GroupLayout
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    """What a request may ask for beyond its prompt."""
+
+    max_new_tokens: int = 0
+    beam_width: int = 1
+    draft_tokens: int = 0
+    extra_tokens: int = 0  # KV slots that some speculation methods need past the drafts
+
+    def __post_init__(self) -> None:
+        for name in ("max_new_tokens", "beam_width", "draft_tokens", "extra_tokens"):
+            count = check_count(name, getattr(self, name), least=int(name == "beam_width"))
+            object.__setattr__(self, name, count)  # a plain int, if it was numpy's
+
+    @property
+    def lookahead(self) -> int:
+        """The tokens that each beam has past its last real one."""
+        return self.draft_tokens + self.extra_tokens
+
+
+def blocks_for(num_tokens: int, size: int) -> int:
+    return -(-num_tokens // size)
+
+
+def blocks_per_beam(prompt_length: int, added: int, size: int) -> int:
+    return blocks_for(prompt_length % size + added, size)
+
+
+def prefill_blocks(prompt_length: int, budget: Budget, size: int) -> int:
+    """Blocks held with the whole prompt and the lookahead, before anything is committed."""
+    per_beam = blocks_per_beam(prompt_length, budget.lookahead, size)
+    return prompt_length // size + budget.beam_width * per_beam
+
+
+def batch_blocks(prompt_lengths: Iterable[int], budget: Budget, size: int) -> int:
+    return sum(prefill_blocks(length, budget, size) for length in prompt_lengths)
+
+
+def decode_blocks(group: GroupLayout, prompt_length: int, budget: Budget, size: int) -> int:
+    """The most blocks held at any decode step, if each step is committed before the next."""
+    num_shared = prompt_length // size
+
+    def held(num_committed: int, length: int) -> int:
+        first = group.first_needed_block(num_committed, size)
+        per_beam = blocks_for(length, size) - max(first, num_shared)
+        return max(0, num_shared - first) + budget.beam_width * per_beam
+
+    if not budget.max_new_tokens:
+        return held(prompt_length, prompt_length + budget.lookahead)
+    # Use rises only at a step that opens a block, and each such step uses no less than the last.
+    last = prompt_length + budget.max_new_tokens - 1
+    opening = max(prompt_length, last - (last + budget.lookahead) % size)
+    return max(held(step, step + 1 + budget.lookahead) for step in (prompt_length, opening))
+
+
+def peak_blocks(group: GroupLayout, prompt_length: int, budget: Budget, size: int) -> int:
+    """The most blocks that the request holds at once, from admission to completion."""
+    decoding = decode_blocks(group, prompt_length, budget, size)
+    return max(prefill_blocks(prompt_length, budget, size), decoding)
+
+
+def chunked_prefill_bound(window: int, prompt: int, chunk: int, budget: Budget, size: int) -> int:
+    """No fewer blocks than a window group holds while a prompt is committed chunk by chunk."""
+    in_view = blocks_for(max(window - 1, size) + chunk, size) + 1
+    return in_view + budget.beam_width * blocks_per_beam(prompt, budget.lookahead, size)
+
+
+def longest_prompt(num_blocks: int, budget: Budget, size: int) -> int:
+    """The largest n such that `prefill_blocks` fits for every length from 1 to n."""
+
+    def first_misfit(remainder: int) -> int:
+        tails = budget.beam_width * blocks_per_beam(remainder, budget.lookahead, size)
+        return (max(0, num_blocks - tails + 1) * size + remainder) or size
+
+    # Within a block, use steps up at one remainder only; 1 stands in for the empty prompt.
+    return min(map(first_misfit, {0, 1 % size, (1 - budget.lookahead) % size})) - 1

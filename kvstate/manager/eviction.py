@@ -1,0 +1,103 @@
+"""Turning idle blocks into blank ones, by way of the host tier where there is one."""
+
+from collections.abc import Iterable
+
+from kvstate.manager.core import Core
+from kvstate.manager.sequence import Running
+from kvstate.model import Allocated, Evicted, Moved, SubtreeReleased
+from kvstate.model.events import Reason
+from kvstate.model.terms import Blocks, block_list
+from kvstate.state.group import Group
+from kvstate.state.run import Run
+from kvstate.state.search import subtree
+from kvstate.state.tree import DEVICE, HOST
+
+
+def make_room(core: Core, group: Group, num_blocks: int, cause: Running) -> None:
+    """Evict until `num_blocks` are blank. The caller has checked that so many are available."""
+    blanks, tree = group.blanks[DEVICE], group.tree
+    while (shortfall := num_blocks - blanks.count) > 0:
+        run = tree.policies[DEVICE].victim()
+        count = min(shortfall, len(run.blocks))
+        has_dependants = bool(run.children) and not tree.windowed
+        if has_dependants and run.device_children:
+            release_subtrees(core, group, [run], run.start, cause, "pressure")
+        elif group.layout.host_blocks and (
+            has_dependants or run.priority >= core.config.offload_min_priority
+        ):
+            _offload(core, group, run, count, cause)
+        else:
+            _evict(core, group, run, count, cause)
+
+
+def allocate(core: Core, group: Group, running: Running, num_blocks: int, reason: Reason) -> None:
+    """Add blocks to the end of a table, evicting for them if need be."""
+    if num_blocks:
+        blanks, journal = group.blanks[DEVICE], core.journal
+        if blanks.count < num_blocks:
+            make_room(core, group, num_blocks, running)
+        start = len(running.holder.tables[group.index].blocks)
+        stamp = journal.stamp(running, reason, group.index)
+        journal.emit(Allocated(*stamp, start, blanks.peek(num_blocks)))
+
+
+def release_subtrees(
+    core: Core,
+    group: Group,
+    tops: Iterable[Run],
+    depth: int,
+    cause: Running | None,
+    reason: Reason,
+) -> int:
+    """Drop these runs from `depth` on, and all below them. Returns how many blocks that was."""
+    journal = core.journal
+    blocks, freed = (block_list(), block_list()), (block_list(), block_list())
+    for run in subtree(tops):
+        if run.tier is not None:
+            dropped = run.blocks[max(0, depth - run.start) :]
+            blocks[run.tier].extend(dropped)
+            if not run.holders:
+                freed[run.tier].extend(dropped)
+            if reason in ("pressure", "partial"):
+                core.counters.count_eviction(len(dropped), journal.now - run.idle_since)
+    for tier in (HOST, DEVICE):  # host blocks lie below device blocks
+        if blocks[tier]:
+            stamp = journal.stamp(cause, reason, group.index, tier)
+            journal.emit(SubtreeReleased(*stamp, blocks[tier], freed[tier]))
+    return len(blocks[DEVICE]) + len(blocks[HOST])
+
+
+def move(
+    core: Core, group: Group, run: Run, start: int, blocks: Blocks, cause: Running, reason: Reason
+) -> None:
+    """Move `blocks`, which are the run's from depth `start` on, to blank ones of the other tier."""
+    tier, journal = HOST if run.tier is DEVICE else DEVICE, core.journal
+    offset = (start - run.start) * core.block_bytes
+    tokens = bytes(memoryview(run.tokens)[offset : offset + len(blocks) * core.block_bytes])
+    targets, media = group.blanks[tier].peek(len(blocks)), () if offset else run.media
+    stamp = journal.stamp(cause, reason, group.index, tier)
+    journal.emit(Moved(*stamp, start, blocks, targets, run.scope, tokens, media))
+
+
+def _evict(core: Core, group: Group, run: Run, count: int, cause: Running) -> None:
+    assert run.tier is not None
+    journal = core.journal
+    core.counters.count_eviction(count, journal.now - run.idle_since)
+    stamp = journal.stamp(cause, "pressure", group.index, run.tier)
+    journal.emit(Evicted(*stamp, run.blocks[-count:]))
+
+
+def _offload(core: Core, group: Group, run: Run, count: int, cause: Running) -> None:
+    """Move the run's last `count` blocks to the host; drop from the end what finds no room."""
+    host, tree = group.blanks[HOST], group.tree
+    while host.count < count and tree.num_idle[HOST]:
+        victim = tree.policies[HOST].victim()
+        if victim.priority > run.priority and (tree.windowed or not run.children):
+            break
+        _evict(core, group, victim, min(count - host.count, len(victim.blocks)), cause)
+    start, kept = run.end - count, run.blocks[-count:][: host.count]
+    if len(kept) < count:
+        _evict(core, group, run, count - len(kept), cause)
+    if kept:
+        core.counters.offloaded_blocks += len(kept)
+        move(core, group, tree.run_of(kept[0]), start, kept, cause, "pressure")

@@ -1,0 +1,78 @@
+"""Which of a request's blocks should stay cached longest."""
+
+from itertools import pairwise
+from typing import Annotated, Self, TypeAlias
+
+from pydantic import Field, field_validator, model_validator
+
+from kvstate.config import Count, Settings
+from kvstate.model.terms import MAX_PRIORITY
+
+Priority = Annotated[Count, Field(ge=0, le=MAX_PRIORITY)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+# From this block index on: the priority asked for, if any, and its duration.
+Step: TypeAlias = tuple[int, int | None, float | None]
+
+
+class PriorityRange(Settings):
+    """Prompt tokens `[start, end)`. A block takes the range that holds its first token."""
+
+    start: Count = Field(default=0, ge=0)
+    end: Count | None = None  # None: to the end of the prompt
+    priority: Priority
+    duration: Seconds | None = None  # from each release; then the priority is the default again
+
+    @model_validator(mode="after")
+    def _is_not_empty(self) -> Self:
+        if self.end is not None and self.end <= self.start:
+            raise ValueError(f"end ({self.end}) must be above start ({self.start})")
+        return self
+
+
+class Retention(Settings):
+    """Priorities from 0 to 100; the default is 35, and the lowest is evicted first."""
+
+    ranges: tuple[PriorityRange, ...] = ()
+    decode_priority: Priority | None = None  # for blocks that begin after the prompt
+    decode_duration: Seconds | None = None
+
+    @field_validator("ranges")
+    @classmethod
+    def _in_order(cls, ranges: tuple[PriorityRange, ...]) -> tuple[PriorityRange, ...]:
+        ordered = tuple(sorted(ranges, key=lambda span: span.start))
+        for before, after in pairwise(ordered):
+            if before.end is None or before.end > after.start:
+                raise ValueError(f"two ranges overlap at token {after.start}")
+        return ordered
+
+
+NO_STEPS: tuple[Step, ...] = ((0, None, None),)
+
+
+def steps_of(retention: Retention, prompt_length: int, tokens_per_block: int) -> tuple[Step, ...]:
+    """The retention by block index, as steps in ascending order from 0."""
+
+    def first_block_from(token: int) -> int:
+        return -(-min(token, prompt_length) // tokens_per_block)
+
+    steps: dict[int, tuple[int | None, float | None]] = {0: (None, None)}
+    for span in retention.ranges:
+        steps[first_block_from(span.start)] = (span.priority, span.duration)
+        steps[first_block_from(span.end or prompt_length)] = (None, None)
+    steps[first_block_from(prompt_length)] = (retention.decode_priority, retention.decode_duration)
+    return tuple((start, *asked) for start, asked in steps.items())
+
+
+def spans(
+    steps: tuple[Step, ...], start: int, end: int
+) -> list[tuple[int, int, int | None, float | None]]:
+    """Blocks `[start, end)` cut where their retention changes."""
+    if steps is NO_STEPS:
+        return [(start, end, None, None)]
+    ends = [*(step[0] for step in steps[1:]), end]
+    return [
+        (max(low, start), min(high, end), priority, duration)
+        for (low, priority, duration), high in zip(steps, ends, strict=True)
+        if max(low, start) < min(high, end)
+    ]

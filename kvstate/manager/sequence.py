@@ -1,0 +1,160 @@
+"""What the manager knows of a running sequence beyond block state, and the caller's view of it."""
+
+from array import array
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstate.errors import InvalidSequence
+from kvstate.manager.arguments import check_count
+from kvstate.manager.retention import NO_STEPS, Step
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
+from kvstate.state.live import Holder
+
+if TYPE_CHECKING:
+    from kvstate.manager.reservations import Reservation
+
+
+@dataclass(slots=True, eq=False)
+class Running:
+    """A request's sequence, a dummy, a pin or a hold. Its tokens are not block state."""
+
+    id: int
+    holder: Holder
+    tokens: "array[int]"
+    tokens_per_block: int
+    prompt_length: int
+    num_reused: int = 0
+    num_committed: int = 0
+    media: tuple[Media, ...] = ()
+    media_starts: dict[int, tuple[Media, ...]] = field(default_factory=dict)
+    retention: tuple[Step, ...] = NO_STEPS
+    reservation: "Reservation | None" = None
+    finished: bool = False
+
+    def packed(self, start: int, end: int) -> bytes:
+        return memoryview(self.tokens)[start:end].tobytes()
+
+    def starts_with(self, prefix: bytes) -> bool:
+        return self.packed(0, len(prefix) // TOKEN_BYTES) == prefix
+
+    def twin(self, number: int, holder: Holder) -> "Running":
+        return replace(self, id=number, holder=holder, tokens=self.tokens[:], reservation=None)
+
+    def slots(self, group: int, start: int, end: int) -> NDArray[np.int64]:
+        size = self.tokens_per_block
+        first = start // size
+        blocks = np.array(self.holder.tables[group].blocks[first : -(-end // size)], np.int64)
+        slots: NDArray[np.int64] = (blocks[:, None] * size + np.arange(size)).ravel()
+        return np.maximum(slots[start - first * size : end - first * size], -1)
+
+
+class BlockHolder:
+    """A read-only view of something that holds blocks."""
+
+    __slots__ = ("_running",)
+
+    def __init__(self, running: Running) -> None:
+        self._running = running
+
+    @property
+    def id(self) -> int:
+        """The number that events call it by, in their `sequence` field."""
+        return self._running.id
+
+    @property
+    def scope(self) -> ReuseScope:
+        return self._running.holder.scope
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return self._running.media
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._running.tokens.tolist()
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self._running.tokens)
+
+    @property
+    def num_committed_tokens(self) -> int:
+        """The tokens whose KV is written, the reused ones included."""
+        return self._running.num_committed
+
+    @property
+    def is_released(self) -> bool:
+        return self._running.finished
+
+    @property
+    def block_ids(self) -> list[int]:
+        """The first group's block table. Any call that takes the sequence may change it."""
+        return self._held().holder.tables[0].blocks.tolist()
+
+    def block_table(self, group: int = 0) -> NDArray[np.int32]:
+        """A copy of one group's block table, with -1 for blocks behind its window."""
+        return np.array(self._held().holder.tables[self._group(group)].blocks, np.int32)
+
+    def slots(
+        self, start: int | None = None, end: int | None = None, *, group: int = 0
+    ) -> NDArray[np.int64]:
+        """`block * tokens_per_block + offset` for each token; by default the uncommitted ones."""
+        running = self._held()
+        length = len(running.tokens)
+        start = running.num_committed if start is None else check_count("start", start, 0, length)
+        end = length if end is None else check_count("end", end, start, length)
+        return running.slots(self._group(group), start, end)
+
+    def _group(self, group: int) -> int:
+        return check_count("group", group, 0, len(self._running.holder.tables) - 1)
+
+    def _held(self) -> Running:
+        if self._running.finished:
+            raise InvalidSequence(f"{self!r} was released, so it has no blocks")
+        return self._running
+
+    def __repr__(self) -> str:
+        request = self._running.holder.request
+        return f"<{type(self).__name__} {self.id} of {request!r}, {self.num_tokens} tokens>"
+
+
+class SequenceHandle(BlockHolder):
+    """A running sequence, as `admit` and `fork` return it."""
+
+    __slots__ = ()
+
+    @property
+    def request_id(self) -> str | None:
+        return self._running.holder.request
+
+    @property
+    def num_reused_tokens(self) -> int:
+        """The tokens whose KV came from the cache. Prefill begins after them."""
+        return self._running.num_reused
+
+
+class Hold(BlockHolder):
+    """Keeps a sequence's blocks in place for a transfer, whatever becomes of the sequence."""
+
+    __slots__ = ()
+
+
+class Pin(BlockHolder):
+    """Keeps a cached prefix on the device."""
+
+    __slots__ = ("expires_at",)
+
+    def __init__(self, running: Running, expires_at: float | None) -> None:
+        super().__init__(running)
+        self.expires_at = expires_at  # on the manager's clock
+
+    @property
+    def name(self) -> str:
+        return self._running.holder.request or ""
+
+
+def running_of(handle: BlockHolder) -> Running:
+    return handle._running

@@ -1,0 +1,288 @@
+"""The calls that an engine makes for every request."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstate.errors import InvalidArgument, InvalidTokens, RequestTooLarge
+from kvstate.manager import admission, branching, capacity, growth, storing
+from kvstate.manager.arguments import (
+    Tokens,
+    check_count,
+    check_length,
+    check_lengths,
+    check_media,
+    check_request_id,
+    check_scope,
+    pack_prompt,
+    pack_tokens,
+)
+from kvstate.manager.base import ManagerBase
+from kvstate.manager.hits import find_hit
+from kvstate.manager.reservations import refuse, room
+from kvstate.manager.retention import Retention
+from kvstate.manager.sequence import Running, SequenceHandle
+from kvstate.model import Media, ReuseScope
+from kvstate.model.terms import TOKEN_BYTES
+
+
+class ServingCalls(ManagerBase):
+    def match(
+        self, tokens: Tokens, scope: ReuseScope | None = None, *, media: Iterable[Media] = ()
+    ) -> int:
+        """How many tokens `admit` would reuse: at most all but one. Changes nothing."""
+        prompt = pack_tokens(tokens, self.config.max_tokens)
+        limit = max(0, len(prompt) // TOKEN_BYTES - 1)
+        items = check_media(media, prompt)
+        return find_hit(self._core, check_scope(scope), prompt, items, limit).num_tokens
+
+    def can_admit(
+        self,
+        tokens: Tokens,
+        scope: ReuseScope | None = None,
+        *,
+        media: Iterable[Media] = (),
+        chunk_tokens: int | None = None,
+        reserve: capacity.Budget | None = None,
+    ) -> bool:
+        """Whether `admit` with these arguments would succeed."""
+        self._journal.require_usable()
+        return self._plan(tokens, scope, media, chunk_tokens, reserve).refusal is None
+
+    def admit(
+        self,
+        tokens: Tokens,
+        scope: ReuseScope | None = None,
+        *,
+        media: Iterable[Media] = (),
+        chunk_tokens: int | None = None,
+        reserve: capacity.Budget | None = None,
+        retention: Retention | None = None,
+        store: bool = True,
+        request_id: str | int | None = None,
+    ) -> SequenceHandle:
+        """Match the prompt, hold the hit and allocate the rest, or raise `OutOfBlocks`.
+
+        With `chunk_tokens`, the sequence takes only so many tokens past its hit; `extend` it with
+        the others. With `reserve`, blocks are set aside so that it never runs out within that
+        budget. With `store=False` it reuses but adds nothing to the cache.
+        """
+        name = check_request_id(request_id)
+        if retention is not None and not isinstance(retention, Retention):
+            raise InvalidArgument(f"retention must be a Retention, not {type(retention).__name__}")
+        plan = self._plan(tokens, scope, media, chunk_tokens, reserve)
+        with self._journal:
+            if plan.refusal is not None:
+                raise refuse(self._core, plan.refusal)
+            return SequenceHandle(admission.admit(self._core, plan, name, bool(store), retention))
+
+    def commit(self, sequence: SequenceHandle, num_tokens: int | None = None) -> None:
+        """Say that the KV of the first `num_tokens` (default: all) is written, so reusable.
+
+        If equal blocks were cached meanwhile, the sequence switches to them: read its table again.
+        """
+        running = self._running(sequence)
+        length = len(running.tokens)
+        if num_tokens is not None:
+            length = check_count("num_tokens", num_tokens, 0, length)
+        with self._journal:
+            if length > running.num_committed:
+                storing.commit(self._core, running, length)
+
+    def commit_all(self, sequences: Sequence[SequenceHandle]) -> None:
+        """`commit` each sequence in full, as after a decode step."""
+        core = self._core
+        members, size = self._batch(sequences).members, core.block_size
+        with self._journal:
+            for running in members:
+                length, before = len(running.tokens), running.num_committed
+                if (
+                    length - before <= length % size
+                    and before >= running.prompt_length
+                    and not core.windowed
+                ):
+                    running.num_committed = length  # no block has filled
+                elif length > before:
+                    storing.commit(core, running, length)
+
+    def can_append(self, sequences: Sequence[SequenceHandle], num_tokens: int = 1) -> bool:
+        """Whether every one of the sequences can get `num_tokens` more."""
+        members = self._all_running(sequences)
+        num_tokens = check_count("num_tokens", num_tokens)
+        if any(len(member.tokens) + num_tokens > self.config.max_tokens for member in members):
+            return False
+        self.expire()
+        return growth.plan_growth(self._core, members, num_tokens).refusal is None
+
+    def append(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> NDArray[np.int64]:
+        """One decode step: each sequence gets one token, or on `OutOfBlocks` none does.
+
+        Returns each token's slot; with several groups, one row of slots for each.
+        """
+        core = self._core
+        if core.has_deadlines:
+            self.expire()
+        batch = self._batch(sequences)
+        packed = pack_tokens(tokens, len(batch.members) + core.config.max_tokens)
+        if len(packed) != len(batch.members) * TOKEN_BYTES:
+            raise InvalidTokens(
+                f"append takes one token for each of its {len(batch.members)} sequences, "
+                f"not {len(packed) // TOKEN_BYTES}; use extend for several"
+            )
+        check_length(batch.longest + 1, core.config.max_tokens)
+        with self._journal:
+            plan, rows = growth.plan_step(core, batch)
+            if plan is not None:
+                self._grow(plan, batch.members, 1)
+            slots = growth.take_step(core, batch, rows, packed)
+        core.last_batch = batch
+        return slots[0] if len(slots) == 1 else slots
+
+    def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
+        """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
+        core, running = self._core, self._running(sequence)
+        packed = pack_tokens(tokens, core.config.max_tokens)
+        start, count = len(running.tokens), len(packed) // TOKEN_BYTES
+        check_length(start + count, core.config.max_tokens)
+        self.expire()
+        with self._journal:
+            self._grow(growth.plan_growth(core, [running], count), [running], count)
+            running.tokens.frombytes(packed)
+            core.last_batch = None
+        slots = [running.slots(group.index, start, start + count) for group in core.groups]
+        return slots[0] if len(slots) == 1 else np.stack(slots)
+
+    def truncate(self, sequence: SequenceHandle, length: int) -> None:
+        """Keep the first `length` tokens, as when drafts are rejected. Commit only afterwards."""
+        running = self._running(sequence)
+        length = check_count("length", length, 1, len(running.tokens))
+        if length < running.num_committed:
+            raise InvalidArgument(
+                f"cannot truncate to {length} tokens, since {running.num_committed} are committed; "
+                "truncate rejected drafts first and commit afterwards"
+            )
+        with self._journal:
+            branching.truncate(self._core, running, length)
+
+    def fork(self, sequence: SequenceHandle) -> SequenceHandle:
+        """A new beam or sample that shares all blocks. A shared tail is copied when written to."""
+        running = self._running(sequence)
+        with self._journal:
+            return SequenceHandle(branching.fork(self._core, running, "fork"))
+
+    def reorder(
+        self, beams: Sequence[SequenceHandle], parents: Iterable[int]
+    ) -> list[SequenceHandle]:
+        """The next step's beams: number i continues `beams[parents[i]]`. Others are released."""
+        members = self._all_running(beams)
+        chosen = [check_count("a parent", parent, 0, len(members) - 1) for parent in parents]
+        unused, result = dict(enumerate(beams)), []
+        with self._journal:
+            for index in chosen:
+                kept = unused.pop(index, None)
+                result.append(
+                    kept or SequenceHandle(branching.fork(self._core, members[index], "fork"))
+                )
+            for index in unused:
+                branching.finish(self._core, members[index], "prune")
+        return result
+
+    def release(self, sequence: SequenceHandle) -> None:
+        """End a sequence, finished or aborted. What it committed stays cached."""
+        running = self._running(sequence)
+        with self._journal:
+            branching.release(self._core, running)
+
+    def blocks_needed(
+        self,
+        prompt_length: int,
+        *,
+        max_new_tokens: int = 0,
+        beam_width: int = 1,
+        draft_tokens: int = 0,
+        extra_tokens: int = 0,
+    ) -> tuple[int, ...]:
+        """For each group, the most blocks that such a request holds at once if it reuses none."""
+        length = check_count("prompt_length", prompt_length, 1)
+        budget = capacity.Budget(max_new_tokens, beam_width, draft_tokens, extra_tokens)
+        size = self._core.block_size
+        return tuple(capacity.peak_blocks(g, length, budget, size) for g in self.layout.groups)
+
+    def available_tokens(
+        self,
+        *,
+        beam_width: int = 1,
+        draft_tokens: int = 0,
+        extra_tokens: int = 0,
+        beside: Iterable[int] = (),
+    ) -> int:
+        """The largest n such that a new prompt of every length up to n fits now.
+
+        `beside` lists the lengths of other such prompts that must fit at the same time.
+        """
+        core, budget = self._core, capacity.Budget(0, beam_width, draft_tokens, extra_tokens)
+        self.expire()
+        num_blocks = min(room(core, group) for group in core.groups)
+        num_blocks -= capacity.batch_blocks(check_lengths(beside), budget, core.block_size)
+        longest = capacity.longest_prompt(num_blocks, budget, core.block_size)
+        return max(0, min(longest, core.config.max_tokens - budget.lookahead))
+
+    def add_dummy_sequences(
+        self,
+        lengths: Iterable[int],
+        *,
+        beam_width: int = 1,
+        draft_tokens: int = 0,
+        extra_tokens: int = 0,
+    ) -> list[SequenceHandle] | None:
+        """Warm-up sequences to release, one for each beam, or None if they do not all fit."""
+        budget = capacity.Budget(0, beam_width, draft_tokens, extra_tokens)
+        checked = check_lengths(lengths)
+        self.expire()
+        with self._journal:
+            dummies = branching.add_dummies(self._core, checked, budget)
+        return None if dummies is None else list(map(SequenceHandle, dummies))
+
+    def _plan(
+        self,
+        tokens: Tokens,
+        scope: ReuseScope | None,
+        media: Iterable[Media],
+        chunk: int | None,
+        reserve: capacity.Budget | None,
+    ) -> admission.Plan:
+        core = self._core
+        prompt = pack_prompt(tokens, core.config.max_tokens)
+        scope, items = check_scope(scope), check_media(media, prompt)
+        if chunk is not None:
+            chunk = check_count("chunk_tokens", chunk, 1)
+        if reserve is not None:
+            if not isinstance(reserve, capacity.Budget):
+                raise InvalidArgument(f"reserve must be a Budget, not {type(reserve).__name__}")
+            longest = len(prompt) // TOKEN_BYTES + reserve.max_new_tokens + reserve.lookahead
+            check_length(longest, core.config.max_tokens)
+        if core.has_deadlines:
+            self.expire()
+        return admission.plan_admission(core, scope, prompt, items, chunk, reserve)
+
+    def _batch(self, sequences: Sequence[SequenceHandle]) -> growth.DecodeBatch:
+        handles = list(sequences) if isinstance(sequences, Iterable) else sequences
+        batch = self._core.last_batch
+        if batch is not None and batch.handles == handles:
+            return batch
+        return growth.DecodeBatch(handles, self._all_running(handles))
+
+    def _grow(self, plan: growth.Growth, members: list[Running], num_tokens: int) -> None:
+        core = self._core
+        if plan.refusal is None:
+            growth.grow(core, plan)
+            return
+        refusal = plan.refusal
+        layout = core.groups[refusal.group].layout
+        for member in members:
+            length = len(member.tokens) + num_tokens
+            first = layout.first_needed_block(len(member.tokens), core.block_size)
+            if (needed := capacity.blocks_for(length, core.block_size) - first) > layout.num_blocks:
+                refusal = RequestTooLarge(needed, layout.num_blocks, refusal.group)
+        raise refuse(core, refusal)

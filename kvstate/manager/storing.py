@@ -1,0 +1,152 @@
+"""Committing: written blocks enter the tree, and windows move on.
+
+A partly filled block is stored by a commit within the prompt and at release. While a sequence
+decodes, its blocks are stored as they fill, so a step that fills none emits nothing.
+"""
+
+from kvstate.manager.core import Core
+from kvstate.manager.retention import NO_STEPS, spans
+from kvstate.manager.sequence import Running
+from kvstate.model import Deduplicated, Detached, LeafFreed, Released, Reprioritized, Stored
+from kvstate.model.events import Reason
+from kvstate.model.terms import DEFAULT_PRIORITY, TOKEN_BYTES, Blocks, block_list
+from kvstate.state.group import Group
+from kvstate.state.run import Run
+from kvstate.state.search import best_partial, walk
+from kvstate.state.tree import DEVICE
+
+
+def commit(core: Core, running: Running, num_tokens: int) -> None:
+    size = core.block_size
+    in_prompt = running.num_committed < running.prompt_length
+    running.num_committed = num_tokens
+    with_tail = in_prompt and core.config.partial_reuse
+    store(core, running, num_tokens if with_tail else num_tokens - num_tokens % size, "commit")
+    for group in core.windowed:
+        first = running.holder.tables[group.index].first
+        let_go(
+            core, group, running, first, group.layout.first_needed_block(num_tokens, size), "window"
+        )
+    if in_prompt and running.reservation is not None:
+        running.reservation.note_commit()
+
+
+def store(core: Core, running: Running, num_tokens: int, reason: Reason) -> None:
+    """See to it that the tree has the sequence's first `num_tokens`, once."""
+    for group in core.groups:
+        if running.holder.storing:
+            _store_in(core, group, running, num_tokens, reason)
+
+
+def let_go(
+    core: Core, group: Group, running: Running, start: int, end: int, reason: Reason
+) -> None:
+    """Release blocks `[start, end)`, which begin or end the sequence's table."""
+    if start < end:
+        table, journal = running.holder.tables[group.index], core.journal
+        freed = table.blocks[max(start, table.num_stored) : end]
+        if group.is_shared(freed):
+            freed = block_list([block for block in freed if block not in group.extra_holders])
+        stamp = journal.stamp(running, reason, group.index)
+        journal.emit(Released(*stamp, start, table.blocks[start:end], freed))
+
+
+def renew_retention(core: Core, group: Group, running: Running, start: int, end: int) -> None:
+    """On reuse, a priority that is asked for replaces the old one; the duration always does."""
+    journal, blocks = core.journal, running.holder.tables[group.index].blocks
+    for low, high, asked, duration in spans(running.retention, start, end):
+        while low < high:
+            run = group.tree.run_of(blocks[low])
+            stop, priority = min(run.end, high), run.priority if asked is None else asked
+            if (priority, duration) != (run.priority, run.duration):
+                stamp = journal.stamp(running, "request", group.index)
+                journal.emit(Reprioritized(*stamp, blocks[low:stop], priority, duration))
+            low = stop
+
+
+def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reason: Reason) -> None:
+    size, journal = core.block_size, core.journal
+    table = running.holder.tables[group.index]
+    above = group.last_run(table)
+    cached = 0 if above is None else above.start * size + len(above.tokens) // TOKEN_BYTES
+    if num_tokens <= cached:
+        return
+    if cached % size:  # its own partly filled block has grown, so it is stored anew
+        leaf = table.blocks[table.num_stored - 1 : table.num_stored]
+        journal.emit(LeafFreed(*journal.stamp(running, reason, group.index), leaf))
+        above = group.last_run(table)
+    start, whole = table.num_stored, num_tokens // size
+    tokens = running.packed(start * size, num_tokens)
+    tail = tokens[(whole - start) * core.block_bytes :]
+    end = whole + bool(tail and whole not in running.media_starts)
+    depth, known = start, []
+    above = above or group.tree.roots.get(running.holder.scope)
+    if above is not None and above.children:
+        path, depth = walk(above, tokens, whole, running.media_starts, core.block_bytes)
+        known = [(run, run.start, min(run.end, depth)) for run in path]
+        if depth == whole < end:
+            covered, _ = best_partial(path[-1] if path else above, whole, tail, core.block_bytes)
+            end -= covered * TOKEN_BYTES == len(tail)
+    for run, low, high in known:
+        if not _store_known(core, group, running, run, low, high, reason):
+            return
+    if depth < end:
+        fresh = tokens[(depth - start) * core.block_bytes : (end - start) * core.block_bytes]
+        _emit_stored(core, group, running, depth, end, fresh, block_list(), None, reason)
+
+
+def _store_known(
+    core: Core, group: Group, running: Running, run: Run, start: int, end: int, reason: Reason
+) -> bool:
+    """Commit blocks whose positions exist. Returns whether the sequence can go on storing."""
+    journal, table = core.journal, running.holder.tables[group.index]
+    tokens = running.packed(start * core.block_size, end * core.block_size)
+    own, cached = table.blocks[start:end], run.blocks[: end - start]
+    if run.tier is not DEVICE:
+        _emit_stored(core, group, running, start, end, tokens, cached, run, reason)
+        return True
+    stamp = journal.stamp(running, reason, group.index)
+    sharers = group.sharers(table, start, own) if group.is_shared(own) else ()
+    if any(core.state.holders[sequence].kind == "hold" for sequence, _, _ in sharers):
+        journal.emit(Detached(*stamp))  # a transfer is using the duplicates, so they must stay
+        return False
+    media = running.media_starts.get(start, ())
+    journal.emit(Deduplicated(*stamp, start, own, cached, tokens, media))
+    if core.has_deadlines or running.retention is not NO_STEPS:
+        renew_retention(core, group, running, start, end)
+    return True
+
+
+def _emit_stored(
+    core: Core,
+    group: Group,
+    running: Running,
+    start: int,
+    end: int,
+    tokens: bytes,
+    replaced: Blocks,
+    existing: Run | None,
+    reason: Reason,
+) -> None:
+    """Store blocks `[start, end)`, in one event for each stretch of one retention and media."""
+    journal, size, media = core.journal, core.block_bytes, running.media_starts
+    blocks = running.holder.tables[group.index].blocks
+    inherited = DEFAULT_PRIORITY if existing is None else existing.priority
+    for low, stop, asked, duration in spans(running.retention, start, end):
+        while low < stop:
+            high = min([stop, *(index for index in media if index > low)]) if media else stop
+            journal.emit(
+                Stored(
+                    *journal.stamp(running, reason, group.index),
+                    low,
+                    blocks[low:high],
+                    blocks[low - 1] if low else None,
+                    running.holder.scope,
+                    tokens[(low - start) * size : (high - start) * size],
+                    media.get(low, ()),
+                    inherited if asked is None else asked,
+                    duration,
+                    replaced[low - start : high - start],
+                )
+            )
+            low = high

@@ -1,0 +1,8 @@
+"""The policies that `CacheConfig.policy` can name."""
+
+from kvstate.policies.interface import PolicyFactory
+from kvstate.policies.lru import LeastRecentlyUsed
+
+BUILT_IN: dict[str, PolicyFactory] = {
+    "lru": lambda group, tokens_per_block: LeastRecentlyUsed(),
+}

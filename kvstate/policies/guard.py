@@ -1,0 +1,64 @@
+"""Keeps an outside policy's mistakes away from the cache."""
+
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from kvstate.model.terms import Media, ReuseScope, Tier
+from kvstate.policies.interface import EvictionPolicy
+from kvstate.policies.lru import LeastRecentlyUsed
+from kvstate.state.run import Run
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class GuardedPolicy(LeastRecentlyUsed):
+    """Follows a policy until it raises or names a run that cannot go, and LRU from then on.
+
+    A policy is asked in the middle of a command, when it is too late to refuse.
+    """
+
+    def __init__(
+        self, policy: EvictionPolicy, on_failure: Callable[[object, Exception], None]
+    ) -> None:
+        super().__init__()
+        self._policy = policy
+        self._on_failure = on_failure
+        self._failed = False
+
+    def offer(self, run: Run) -> None:
+        super().offer(run)
+        self._try(self._policy.offer, run)
+
+    def withdraw(self, run: Run) -> None:
+        super().withdraw(run)
+        self._try(self._policy.withdraw, run)
+
+    def victim(self) -> Run:
+        return self._try(self._checked_victim) or super().victim()
+
+    def admitted(self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...]) -> None:
+        self._try(self._policy.admitted, scope, tokens, media)
+
+    def releasing(
+        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
+    ) -> None:
+        self._try(self._policy.releasing, scope, tokens, media, last)
+
+    def _checked_victim(self) -> Run:
+        run = self._policy.victim()
+        below = run
+        while below.device_children and not below.offered:
+            below = next(child for child in below.children.values() if child.tier is Tier.DEVICE)
+        if run.holders or run.tier is not Tier.DEVICE or below not in self._queue:
+            raise ValueError("victim() named a run that is held, gone or in another group")
+        return run
+
+    def _try(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        if not self._failed:
+            try:
+                return call(*args, **kwargs)
+            except Exception as error:
+                self._failed = True
+                self._on_failure(self._policy, error)
+        return None

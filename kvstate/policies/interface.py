@@ -1,0 +1,45 @@
+"""What an eviction policy is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+from kvstate.model.terms import GroupLayout, Media, ReuseScope
+
+if TYPE_CHECKING:
+    from kvstate.state.run import Run
+
+
+class EvictionPolicy(ABC):
+    """Orders the idle runs of one group's device blocks. It reads runs and never changes them.
+
+    A run may shrink while it is on offer; its priority changes only between offers.
+    """
+
+    @abstractmethod
+    def offer(self, run: "Run") -> None:
+        """The run may go: it is idle, and has no children on the device or is in a window group."""
+
+    @abstractmethod
+    def withdraw(self, run: "Run") -> None:
+        """An offered run is no longer a candidate: it is held, gone, or has a child again."""
+
+    @abstractmethod
+    def victim(self) -> "Run":
+        """The idle run to take blocks from next, last ones first. Some run is on offer.
+
+        Naming an idle ancestor of an offered run releases that ancestor's whole subtree.
+        """
+
+    def admitted(  # noqa: B027
+        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...]
+    ) -> None:
+        """Optional: a request with this packed prompt begins."""
+
+    def releasing(  # noqa: B027
+        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: "Run"
+    ) -> None:
+        """Optional: a request with these packed tokens is about to let go of `last` and above."""
+
+
+PolicyFactory: TypeAlias = Callable[[GroupLayout, int], EvictionPolicy]  # int: tokens per block

@@ -1,0 +1,23 @@
+"""The default policy."""
+
+from kvstate.policies.interface import EvictionPolicy
+from kvstate.state.queue import RunQueue
+from kvstate.state.run import Run
+
+_EVENT_NUMBER_BITS = 52
+
+
+class LeastRecentlyUsed(EvictionPolicy):
+    """The lowest priority first, and within it the run that has been idle longest."""
+
+    def __init__(self) -> None:
+        self._queue = RunQueue()
+
+    def offer(self, run: Run) -> None:
+        self._queue.add(run, run.priority << _EVENT_NUMBER_BITS | run.last_used)
+
+    def withdraw(self, run: Run) -> None:
+        self._queue.discard(run)
+
+    def victim(self) -> Run:
+        return self._queue.first()[1]

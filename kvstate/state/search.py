@@ -1,0 +1,85 @@
+"""Reading the tree. Nothing here changes it."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from kvstate.model.terms import TOKEN_BYTES, Media
+from kvstate.state.run import Key, Run
+
+_SHORT_BYTES = 256  # up to here Python's integers compare faster than numpy
+
+
+def common_tokens(cached: bytes | bytearray, tokens: bytes, offset: int = 0) -> int:
+    """How many tokens `cached` has in common with `tokens` from byte `offset` on."""
+    size = min(len(cached), len(tokens) - offset)
+    if size <= _SHORT_BYTES:
+        difference = int.from_bytes(cached[:size]) ^ int.from_bytes(tokens[offset : offset + size])
+        return (size * 8 - difference.bit_length()) // (8 * TOKEN_BYTES)
+    count = size // TOKEN_BYTES
+    differs = np.frombuffer(cached, "<i4", count) != np.frombuffer(tokens, "<i4", count, offset)
+    first = int(differs.argmax())
+    return first if differs[first] else count
+
+
+def walk(
+    run: Run,
+    tokens: bytes,
+    limit: int,
+    media: Mapping[int, tuple[Media, ...]],
+    block_bytes: int,
+) -> tuple[list[Run], int]:
+    """Follow whole blocks of `tokens`, which begin where `run` ends, down to depth `limit`.
+
+    Returns the runs passed and the depth reached, which may lie inside the last of them.
+    """
+    path: list[Run] = []
+    base = depth = run.end
+    while depth < limit and run.children:
+        offset = (depth - base) * block_bytes
+        first_block = tokens[offset : offset + block_bytes]
+        key: Key = (first_block, media[depth]) if depth in media else first_block
+        child = run.children.get(key)
+        if child is None:
+            break
+        path.append(child)
+        if tokens.startswith(child.tokens, offset):
+            reach = depth + len(child.tokens) // block_bytes
+        else:
+            reach = depth + common_tokens(child.tokens, tokens, offset) * TOKEN_BYTES // block_bytes
+        if media:  # a run has none after its first block, so it cannot match past the next item
+            reach = min([reach, *(index for index in media if index > depth)])
+        depth = reach if reach < limit else limit
+        if depth < child.end:
+            break
+        run = child
+    return path, depth
+
+
+def best_partial(run: Run, depth: int, wanted: bytes, block_bytes: int) -> tuple[int, Run]:
+    """The block at `depth`, in `run` or right below it, that shares most tokens with `wanted`."""
+    if depth < run.end:
+        offset = (depth - run.start) * block_bytes
+        block = run.tokens[offset : offset + block_bytes]
+        return (0 if run.tier is None else common_tokens(block, wanted)), run
+    keys: Iterable[Key] = run.children
+    if run.sorted_keys is not None:  # the longest common prefix is with a neighbour in byte order
+        at = run.sorted_keys.bisect_left(wanted)
+        keys = run.sorted_keys[max(at - 1, 0) : at + 1]
+    best, source, first_token = 0, run, wanted[:TOKEN_BYTES]
+    for key in keys:
+        if type(key) is bytes and key.startswith(first_token):
+            count = common_tokens(key, wanted)
+            # On a tie take the block that is used up, since taking it over loses nothing.
+            better = count > best or (count == best and count * TOKEN_BYTES == len(key))
+            if better and run.children[key].tier is not None:
+                best, source = count, run.children[key]
+    return best, source
+
+
+def subtree(runs: Iterable[Run]) -> list[Run]:
+    """The runs and all their descendants, parents first."""
+    found = list(runs)
+    for run in found:
+        found.extend(run.children.values())
+    return found

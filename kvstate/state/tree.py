@@ -1,0 +1,279 @@
+"""One group's prefix tree, and the few edits that events are made of.
+
+Each edit keeps the counts and indexes in step, and tells the policies which runs they may evict.
+Where runs begin and end is representation: splitting one changes no fact.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+from sortedcontainers import SortedList
+
+from kvstate.model.events import Event
+from kvstate.model.terms import DEFAULT_PRIORITY, Blocks, GroupLayout, ReuseScope, Tier, block_list
+from kvstate.policies.interface import EvictionPolicy
+from kvstate.state.queue import RunQueue
+from kvstate.state.run import Run
+
+DEVICE, HOST = Tier.DEVICE, Tier.HOST
+_MOST_CHILDREN_SCANNED = 8
+_FEW_BLOCKS = 24  # up to here a Python loop is faster than a numpy call
+
+
+class Tree:
+    def __init__(
+        self, layout: GroupLayout, block_bytes: int, policies: Sequence[EvictionPolicy], index: bool
+    ) -> None:
+        """`policies` has one for each tier, or none. `index` serves partial matches."""
+        self.block_bytes = block_bytes
+        self.windowed = layout.window is not None
+        self.policies = policies
+        self.roots: dict[ReuseScope, Run] = {}
+        self.num_cached = [0, 0]  # by tier
+        self.num_idle = [0, 0]
+        self.deadlines = RunQueue()  # idle runs whose priority will expire
+        self._index = index
+        self._runs: dict[int, Run] = {}
+        self._next_id = 1
+        self._run_id_of = array("q", [0]) * (layout.num_blocks + layout.host_blocks)
+        self._run_ids = np.frombuffer(self._run_id_of, np.int64)
+
+    def run_of(self, block: int) -> Run:
+        """The run that has this block, which must be cached."""
+        return self._runs[self._run_id_of[block]]
+
+    def has_ever_cached(self, block: int) -> bool:
+        return self._run_id_of[block] != 0
+
+    def root(self, scope: ReuseScope) -> Run:
+        """The scope's root, made for a caller that is about to give it a child."""
+        root = self.roots.get(scope)
+        if root is None:
+            root = self.roots[scope] = Run(scope, 0, bytearray(), block_list(), (), None)
+        return root
+
+    def add(self, parent: Run, run: Run) -> None:
+        """Hang a new run under `parent`."""
+        first_block = bytes(run.tokens[: self.block_bytes])
+        run.key = (first_block, run.media) if run.media else first_block
+        run.parent = parent
+        parent.children[run.key] = run
+        self._register(run)
+        self._enter_tier(run)
+        if parent.offered:
+            self._review(parent)
+
+    def extend(self, run: Run, tokens: bytes, blocks: Blocks) -> None:
+        """Lengthen a held leaf on the device."""
+        run.tokens += tokens
+        run.blocks += blocks
+        run.end += len(blocks)
+        self.num_cached[DEVICE] += len(blocks)
+        self._point(blocks, run)
+
+    def hold(self, run: Run) -> None:
+        run.holders += 1
+        if run.holders == 1:
+            assert run.tier is not None
+            self.num_idle[run.tier] -= len(run.blocks)
+            self._withdraw(run)
+
+    def let_go(self, run: Run, event: Event) -> None:
+        run.holders -= 1
+        if not run.holders:
+            assert run.tier is not None
+            self.num_idle[run.tier] += len(run.blocks)
+            run.last_used, run.idle_since = event.number, event.time
+            self._review(run)
+            if run.duration is not None:
+                self._start_timer(run)
+
+    def set_retention(self, run: Run, priority: int, duration: float | None) -> None:
+        self._withdraw(run)
+        run.priority, run.duration = priority, duration
+        self._review(run)
+        self._start_timer(run)
+
+    def replace_blocks(self, run: Run, blocks: Blocks, tier: Tier | None) -> None:
+        """Give the run's positions other blocks, or none."""
+        assert run.parent is not None
+        self._leave_tier(run)
+        run.blocks, run.tier = blocks, tier
+        self._point(blocks, run)
+        self._enter_tier(run)
+        self._review(run)
+        self._review(run.parent)
+        self._start_timer(run)
+
+    def split(self, run: Run, num_blocks: int) -> Run:
+        """Cut off and return the first `num_blocks`. `run` stays the tail, with its children."""
+        parent, cut = run.parent, num_blocks * self.block_bytes
+        assert parent is not None
+        blocks = run.blocks[:num_blocks]
+        head = Run(run.scope, run.start, run.tokens[:cut], blocks, run.media, run.tier)
+        head.end, head.key, head.parent = run.start + num_blocks, run.key, parent
+        head.holders, head.priority, head.duration = run.holders, run.priority, run.duration
+        head.last_used, head.idle_since, head.tag = run.last_used, run.idle_since, run.tag
+        head.device_children = int(run.tier is DEVICE)
+        del run.tokens[:cut], run.blocks[:num_blocks]
+        run.start, run.media, run.parent = head.end, (), head
+        run.key = bytes(run.tokens[: self.block_bytes])
+        parent.children[head.key] = head
+        head.children[run.key] = run
+        self._register(head)
+        if self.windowed:
+            self._review(head)
+        if head.duration is not None:
+            self._start_timer(head)
+        return head
+
+    def carve(self, blocks: Blocks) -> list[Run]:
+        """Split runs until some consist of exactly these cached blocks; returns them last first."""
+        runs = []
+        end = len(blocks)
+        while end:
+            run = self._runs[self._run_id_of[blocks[end - 1]]]
+            if run.blocks[-1] != blocks[end - 1]:
+                run = self.split(run, _index_of(blocks[end - 1], run.blocks) + 1)
+            count = len(run.blocks)
+            if count > end or blocks[end - count : end] != run.blocks:
+                count = _common_suffix(run.blocks, blocks[:end])
+                self.split(run, len(run.blocks) - count)
+            runs.append(run)
+            end -= count
+        return runs
+
+    def remove(self, blocks: Blocks) -> None:
+        """Take blocks out of the tree, and with them every position that no longer leads to one."""
+        run, count = self.run_of(blocks[-1]), len(blocks)
+        if count < len(run.blocks) and not run.children and run.blocks[-count:] == blocks:
+            self._trim(run, count)  # the usual eviction, which so copies nothing
+            return
+        for run in self.carve(blocks):
+            if run.children:
+                self.replace_blocks(run, block_list(), None)
+                run.holders, run.priority, run.duration = 0, DEFAULT_PRIORITY, None
+                self._join_bare(run)
+                if len(run.children) == 1:
+                    self._join_bare(*run.children.values())
+            else:
+                self._unlink(run)
+
+    def _trim(self, run: Run, count: int) -> None:
+        assert run.tier is not None
+        run.end -= count
+        del run.blocks[-count:], run.tokens[len(run.blocks) * self.block_bytes :]
+        self.num_cached[run.tier] -= count
+        if not run.holders:
+            self.num_idle[run.tier] -= count
+
+    def _unlink(self, run: Run) -> None:
+        self._leave_tier(run)
+        while (parent := run.parent) is not None:
+            del parent.children[run.key], self._runs[run.id]
+            run.parent = None
+            if parent.children or parent.tier is not None:
+                self._review(parent)
+                return
+            run = parent
+        del self.roots[run.scope]
+
+    def _join_bare(self, run: Run) -> None:
+        """Merge a run without blocks into such a parent, so that a sliding window leaves one."""
+        parent = run.parent
+        assert parent is not None
+        above = parent.parent
+        both_bare = run.tier is None and parent.tier is None
+        if above is None or not both_bare or len(parent.children) > 1 or run.media:
+            return
+        parent.tokens += run.tokens
+        run.tokens, run.start, run.media = parent.tokens, parent.start, parent.media
+        run.key, run.parent = parent.key, above
+        above.children[run.key] = run
+        del self._runs[parent.id]
+
+    def _enter_tier(self, run: Run) -> None:
+        parent, tier = run.parent, run.tier
+        if parent is None or tier is None:
+            return
+        self.num_cached[tier] += len(run.blocks)
+        if not run.holders:
+            self.num_idle[tier] += len(run.blocks)
+        if tier is DEVICE:
+            parent.device_children += 1
+        if parent.sorted_keys is not None:
+            if type(run.key) is bytes:
+                parent.sorted_keys.add(run.key)
+        elif self._index and len(parent.children) > _MOST_CHILDREN_SCANNED:
+            parent.sorted_keys = SortedList(
+                key
+                for key, child in parent.children.items()
+                if type(key) is bytes and child.tier is not None
+            )
+
+    def _leave_tier(self, run: Run) -> None:
+        parent, tier = run.parent, run.tier
+        if parent is None or tier is None:
+            return
+        self._withdraw(run)
+        self.num_cached[tier] -= len(run.blocks)
+        if not run.holders:
+            self.num_idle[tier] -= len(run.blocks)
+        if tier is DEVICE:
+            parent.device_children -= 1
+        if parent.sorted_keys is not None and type(run.key) is bytes:
+            parent.sorted_keys.remove(run.key)
+
+    def _review(self, run: Run) -> None:
+        """Offer the run for eviction if it may go now, and withdraw it if it may not."""
+        if run.tier is None or not self.policies:
+            return
+        below = run.device_children if run.tier is DEVICE else run.children
+        may_go = not run.holders and (self.windowed or not below)
+        if may_go != run.offered:
+            run.offered = may_go
+            if may_go:
+                self.policies[run.tier].offer(run)
+            else:
+                self.policies[run.tier].withdraw(run)
+
+    def _withdraw(self, run: Run) -> None:
+        if run.offered:
+            assert run.tier is not None
+            run.offered = False
+            self.policies[run.tier].withdraw(run)
+        if run.duration is not None:
+            self.deadlines.discard(run)
+
+    def _start_timer(self, run: Run) -> None:
+        if run.duration is not None and run.tier is not None and not run.holders:
+            self.deadlines.add(run, run.idle_since + run.duration)
+
+    def _register(self, run: Run) -> None:
+        run.id = self._next_id
+        self._next_id += 1
+        self._runs[run.id] = run
+        self._point(run.blocks, run)
+
+    def _point(self, blocks: Blocks, run: Run) -> None:
+        if len(blocks) > _FEW_BLOCKS:
+            self._run_ids[np.frombuffer(blocks, np.int32).astype(np.intp)] = run.id
+        else:
+            run_id_of, run_id = self._run_id_of, run.id
+            for block in blocks:
+                run_id_of[block] = run_id
+
+
+def _common_suffix(left: Blocks, right: Blocks) -> int:
+    most = min(len(left), len(right))
+    if left[-most:] == right[-most:]:
+        return most
+    differs = np.frombuffer(left[-most:], np.int32) != np.frombuffer(right[-most:], np.int32)
+    return int(differs[::-1].argmax())
+
+
+def _index_of(block: int, blocks: Blocks) -> int:
+    if len(blocks) <= _FEW_BLOCKS:
+        return blocks.index(block)
+    return int((np.frombuffer(blocks, np.int32) == block).argmax())
