@@ -37,8 +37,6 @@ def truncate(core: Core, running: Running, length: int) -> None:
         end = len(running.holder.tables[group.index].blocks)
         let_go(core, group, running, num_blocks, end, "truncate")
     del running.tokens[length:]
-    if running.reservation is not None:
-        running.reservation.note_truncation(length // core.block_size)
     core.last_batch = None
 
 

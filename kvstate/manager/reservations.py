@@ -59,12 +59,6 @@ class Reservation:
                 self.claims[group] = min(self.claims[group], enough)
             self.decode_claims = None
 
-    def note_truncation(self, num_whole_blocks: int) -> None:
-        for group in range(len(self.claims)):
-            lost = max(0, self.num_firm[group] - num_whole_blocks)
-            self.num_firm[group] -= lost
-            self.claims[group] += lost
-
 
 def check_room(
     core: Core, group: Group, num_blocks: int, cached: Iterable[Blocks] = ()

@@ -162,6 +162,8 @@ class ServingCalls(ManagerBase):
                 f"cannot truncate to {length} tokens, since {running.num_committed} are committed; "
                 "truncate rejected drafts first and commit afterwards"
             )
+        if running.reservation and length < min(running.prompt_length, len(running.tokens)):
+            raise InvalidArgument("a reservation rests on the prompt, so it cannot be truncated")
         with self._journal:
             branching.truncate(self._core, running, length)
 
