@@ -1,0 +1,99 @@
+import pytest
+
+from kvstate import InvalidArgument, OutOfBlocks, PinBudgetExceeded
+from tests.helpers import Clock, make_cache, num_held, run, span, start
+
+
+def flood(cache, num_tokens):
+    for first in range(1000, 1000 + num_tokens, 16):
+        run(cache, span(first, first + 15))
+
+
+def test_pinned_prompts_survive_a_flood_of_ten_pools():
+    cache = make_cache(16)
+    computed = []
+    prompts = [span(1, 10), [*span(1, 8), 50, 51, 52]]
+    pins = cache.pin_prompts(
+        prompts, lambda s: computed.append(s.tokens[s.num_reused_tokens :]), names=["a", "b"]
+    )
+    assert computed == [span(1, 10), [50, 51, 52]]
+    flood(cache, 10 * 16 * 4)
+    for _ in range(2):  # using a pinned prompt must not use it up
+        for prompt in prompts:
+            assert cache.match([*prompt, 7]) == len(prompt)
+            run(cache, [*prompt, 7], store=False)
+    assert [pin.name for pin in cache.pins] == ["a", "b"]
+    assert (cache.unpin("a"), cache.unpin(pins[0]), cache.unpin(pins[1])) == (True, False, True)
+    flood(cache, 16 * 4)
+    assert cache.match(span(1, 11)) == 0
+
+
+def test_the_budget_counts_shared_blocks_once_and_is_checked_before_any_work():
+    cache = make_cache(8)
+    cache.pin_prompts([span(1, 12), [*span(1, 8), 50]], lambda s: None, names=["a", "b"])
+    before = cache.snapshot()
+    with pytest.raises(PinBudgetExceeded, match=r"hold 5 blocks .* budget is 4 .*'a', 'b'"):
+        cache.pin_prompts([span(1, 4), [60]], pytest.fail)
+    with pytest.raises(InvalidArgument, match="named 'a' already"):
+        cache.pin(span(1, 4), name="a")
+    assert cache.snapshot() == before
+
+
+def test_a_failing_prefill_leaves_nothing_held_and_nothing_unwritten_cached():
+    def prefill(sequence):
+        if sequence.tokens[0] == 11:
+            raise RuntimeError("out of memory")
+
+    cache = make_cache()
+    with pytest.raises(RuntimeError, match="out of memory"):
+        cache.pin_prompts([span(1, 4), span(11, 14)], prefill)
+    assert (cache.pins, num_held(cache), cache.match(span(11, 15))) == ((), 0, 0)
+
+
+def test_a_pin_is_named_in_a_refusal_until_it_expires():
+    clock = Clock()
+    cache = make_cache(4, clock=clock)
+    run(cache, span(1, 8))
+    cache.pin(span(1, 8), name="catalogue", duration=60)
+    with pytest.raises(OutOfBlocks, match="pin 'catalogue': 2"):
+        cache.admit(span(11, 22))
+    clock.now = 60
+    assert cache.can_admit(span(11, 22))
+    assert cache.pins == ()
+
+
+def test_pinning_brings_blocks_back_from_the_host():
+    cache = make_cache(4, host_blocks=8)
+    run(cache, span(1, 7))
+    flood(cache, 16)
+    pin = cache.pin(span(1, 20))
+    assert pin.tokens == span(1, 7)
+    assert max(pin.block_ids) < 4
+
+
+def test_dropping_a_prefix_ends_its_pin():
+    cache = make_cache()
+    (pin,) = cache.pin_prompts([span(1, 8)], lambda s: None)
+    cache.release_subtree(span(1, 8))
+    assert (pin.is_released, cache.pins, num_held(cache)) == (True, (), 0)
+
+
+def test_a_hold_ends_once_however_late_the_second_word_comes():
+    cache = make_cache(2)
+    sequence = cache.admit(span(1, 8))
+    hold = cache.hold(sequence)
+    cache.release(sequence)
+    assert cache.release_hold(hold)
+    successor = start(cache, span(11, 18))
+    assert not cache.release_hold(hold)
+    assert num_held(cache) == len(successor.block_ids) == 2
+
+
+def test_blocks_under_a_hold_are_not_swapped_for_cached_twins():
+    cache = make_cache()
+    sequence = cache.admit(span(1, 8))
+    hold = cache.hold(sequence)
+    table = hold.block_ids
+    run(cache, span(1, 8))
+    cache.commit(sequence)
+    assert hold.block_ids == sequence.block_ids == table

@@ -1,0 +1,162 @@
+"""The model refuses each kind of illegal event by the right rule, and is left unchanged."""
+
+import pytest
+from msgspec.structs import replace
+
+from kvstate import AttentionGroup, PriorityRange, Retention, ReuseScope
+from kvstate.model import (
+    EVENT_TYPES,
+    Created,
+    InvariantViolation,
+    ModelState,
+    Phase,
+    Rule,
+    Tier,
+    check_state,
+    fold,
+    step,
+)
+from kvstate.model.terms import block_list as ids
+from tests.helpers import make_cache, record, run, span, start
+
+
+@pytest.fixture(scope="module")
+def history():
+    """Every kind of event, each with the state before it."""
+    cache = make_cache(6, host_blocks=2)
+    events = record(cache)
+    first, twin = cache.admit(span(1, 10)), cache.admit(span(1, 8))
+    cache.commit(first)
+    cache.commit(twin)
+    beam = cache.fork(first)
+    cache.append([first], [11])
+    for sequence in (beam, first, twin):
+        cache.release(sequence)
+    run(cache, span(1, 12), retention=Retention(ranges=[PriorityRange(end=4, priority=50)]))
+    run(cache, span(21, 44))
+    start(cache, span(1, 9))
+    cache.clear()
+    state = ModelState.empty(cache.layout)
+    fold(state, Created(0, 0.0, None, None, "start", 0, Tier.DEVICE, cache.layout))
+    steps = []
+    for event in events:
+        steps.append((state, event))
+        state = step(state, event)
+        check_state(state)
+    assert state.snapshot() == cache.snapshot()
+    assert {type(event) for event in events} == set(EVENT_TYPES) - {Created}
+    return steps
+
+
+ILLEGAL = [
+    ("Admitted", 0, {"number": 5}, Rule.EVENTS_IN_ORDER),
+    ("Admitted", 0, {"group": 1}, Rule.WELL_FORMED),
+    ("Admitted", 1, {"sequence": 1}, Rule.KNOWN_SEQUENCE),
+    ("Admitted", 0, {"num_reused_tokens": 4}, Rule.HIT_IS_LONGEST),
+    ("Admitted", 2, {"num_reused_tokens": 4}, Rule.HIT_IS_LONGEST),
+    ("Admitted", 2, {"scope": ReuseScope(salt="x")}, Rule.HIT_IS_LONGEST),
+    ("Allocated", 0, {"blocks": ids([0, 0])}, Rule.WELL_FORMED),
+    ("Allocated", 0, {"blocks": ids([6])}, Rule.WELL_FORMED),
+    ("Allocated", 0, {"blocks": ids([-1])}, Rule.WELL_FORMED),
+    ("Allocated", 0, {"blocks": ids()}, Rule.WELL_FORMED),
+    ("Allocated", 1, {"blocks": ids([4, 0])}, Rule.LIFE_CYCLE),
+    ("Allocated", 0, {"start": 1}, Rule.TABLE_AGREES),
+    ("Allocated", 0, {"sequence": 9}, Rule.KNOWN_SEQUENCE),
+    ("Stored", 0, {"blocks": ids([3, 4])}, Rule.TABLE_AGREES),
+    ("Stored", 0, {"blocks": ids([5])}, Rule.LIFE_CYCLE),
+    ("Stored", 0, {"tokens": bytes(16)}, Rule.WELL_FORMED),
+    ("Stored", 0, {"start": 1, "blocks": ids([1]), "tokens": bytes(16)}, Rule.PARENT_FIRST),
+    ("Stored", 0, {"parent": 3}, Rule.PARENT_FIRST),
+    ("Stored", 0, {"scope": ReuseScope(lora="x")}, Rule.WELL_FORMED),
+    ("Stored", 0, {"priority": 101}, Rule.WELL_FORMED),
+    ("Stored", 0, {"replaced": ids([6])}, Rule.ONE_COPY),
+    ("Deduplicated", 0, {"cached": ids([1, 0])}, Rule.HIT_MATCHES_PROMPT),
+    ("Deduplicated", 0, {"tokens": bytes(32)}, Rule.HIT_MATCHES_PROMPT),
+    ("Forked", 0, {"parent": 9}, Rule.KNOWN_SEQUENCE),
+    ("Copied", 0, {"target": 0}, Rule.LIFE_CYCLE),
+    ("Copied", 0, {"start": 1, "source": 1}, Rule.TABLE_AGREES),
+    ("Copied", 0, {"num_tokens": 4}, Rule.WELL_FORMED),
+    ("Released", 0, {"blocks": ids([0])}, Rule.TABLE_AGREES),
+    ("Released", 0, {"freed": ids([2])}, Rule.FREED_IS_EXACT),
+    ("Released", 1, {"freed": ids()}, Rule.FREED_IS_EXACT),
+    ("Finished", 0, {"sequence": 1}, Rule.TABLE_AGREES),
+    ("Reused", 0, {"blocks": ids([0, 2])}, Rule.HIT_MATCHES_PROMPT),
+    ("Reused", 0, {"blocks": ids([5])}, Rule.LIFE_CYCLE),
+    ("Reused", 0, {"start": 1}, Rule.TABLE_AGREES),
+    ("LeafFreed", 0, {"blocks": ids([1])}, Rule.CHILDREN_FIRST),
+    ("LeafFreed", 0, {"blocks": ids([1, 2])}, Rule.WELL_FORMED),
+    ("Reprioritized", 0, {"blocks": ids([5])}, Rule.LIFE_CYCLE),
+    ("Moved", 0, {"tokens": bytes(32)}, Rule.WELL_FORMED),
+    ("Moved", 0, {"targets": ids([6])}, Rule.WELL_FORMED),
+    ("Evicted", 0, {"blocks": ids([0]), "tier": Tier.DEVICE}, Rule.CHILDREN_FIRST),
+    ("SubtreeReleased", -1, {"freed": ids()}, Rule.FREED_IS_EXACT),
+]
+
+
+def find(history, kind, occurrence):
+    return [pair for pair in history if pair[1].kind == kind][occurrence]
+
+
+@pytest.mark.parametrize(("kind", "occurrence", "changes", "rule"), ILLEGAL)
+def test_an_illegal_event_names_its_rule_and_changes_nothing(
+    history, kind, occurrence, changes, rule
+):
+    before, event = find(history, kind, occurrence)
+    state = before.copy()
+    with pytest.raises(InvariantViolation, match=rf"\({kind}\) breaks rule '{rule}'"):
+        fold(state, replace(event, **changes))
+    assert [vars(group) for group in state.groups] == [vars(group) for group in before.groups]
+    assert (state.sequences, state.last_event) == (before.sequences, before.last_event)
+
+
+@pytest.mark.parametrize(("kind", "storing"), [("Stored", False), ("SubtreeReleased", True)])
+def test_dropped_blocks_and_storing_exclude_each_other(history, kind, storing):
+    before, event = find(history, kind, -1)
+    state = before.copy()
+    for sequence in state.sequences.values():
+        sequence.storing = storing
+    with pytest.raises(InvariantViolation, match=Rule.DETACHED_STORES_NOTHING):
+        fold(state, event)
+
+
+def lose_a_reference(group):
+    group.holders[0] -= 1
+
+
+def forget_a_phase(group):
+    group.phase[0] = Phase.PRIVATE
+
+
+def bare_leaf(group):
+    group.add_position((ReuseScope(), bytes(16), ()))
+
+
+def second_position(group):
+    group.add_position(group.edge_of[0])
+
+
+@pytest.mark.parametrize(
+    ("damage", "rule"),
+    [
+        (lose_a_reference, Rule.HOLDERS_COUNTED),
+        (forget_a_phase, Rule.HOLDERS_COUNTED),
+        (bare_leaf, Rule.NO_DEAD_BRANCH),
+        (second_position, Rule.ONE_COPY),
+    ],
+)
+def test_a_damaged_state_is_noticed(history, damage, rule):
+    state = find(history, "Forked", 0)[0].copy()
+    damage(state.groups[0])
+    with pytest.raises(InvariantViolation, match=rule):
+        check_state(state)
+
+
+def test_a_snapshot_restores_positions_that_outlived_their_blocks():
+    cache = make_cache(4, groups=[AttentionGroup(window=4)])
+    start(cache, span(1, 16))
+    cache.admit(span(21, 28))
+    snapshot = cache.snapshot()
+    assert [len(view.blocks) for view in snapshot.runs] == [1, 0, 1]
+    state = ModelState.restore(snapshot)
+    check_state(state)
+    assert state.snapshot() == snapshot
