@@ -1,0 +1,55 @@
+"""How much memory a device has free, and allocations that say why they failed."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from kvstate.gpu.arguments import check_device
+from kvstate.model.terms import InvalidArgument
+
+_MEMINFO = Path("/proc/meminfo")
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def free_memory(device: torch.device | str = "cpu") -> int:
+    """The bytes that a new pool could take now. On the CPU, a container's limit counts."""
+    device = check_device(device)
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    if device.type == "cpu" and (free := _free_on_host()) is not None:
+        return free
+    raise InvalidArgument(f"the free memory of {device} is not known here; size the pool in bytes")
+
+
+def allocate(num_bytes: int, device: torch.device, *, pinned: bool = False) -> torch.Tensor:
+    """Zeroed bytes: kernels multiply what they mask by zero, which would not hide a NaN."""
+    refusal = f"the pool needs {num_bytes:,} bytes on {device}"
+    # The host would promise the memory, and then kill the process for using it.
+    if device.type == "cpu" and (free := _free_on_host()) is not None and num_bytes > free:
+        raise InvalidArgument(f"{refusal}, where {free:,} are free; use fewer blocks")
+    try:
+        return torch.zeros(num_bytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+    except RuntimeError as error:
+        raise InvalidArgument(f"{refusal} and did not get them; use fewer blocks") from error
+
+
+def _free_on_host() -> int | None:
+    bounds = []
+    with suppress(OSError, ValueError, KeyError):
+        bounds.append(_figures(_MEMINFO)["MemAvailable:"] * 1024)
+    with suppress(OSError, ValueError, KeyError):  # also where the limit reads "max"
+        limit = int((_CGROUP / "memory.max").read_text())
+        used = int((_CGROUP / "memory.current").read_text())
+        figures = _figures(_CGROUP / "memory.stat")
+        bounds.append(limit - used + figures["active_file"] + figures["inactive_file"])
+    if not bounds:
+        with suppress(OSError, ValueError, AttributeError):
+            bounds.append(os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min(bounds, default=None)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,305 @@
+"""The KV storage. It follows the manager's events, and the engine writes and reads it."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvstate.gpu.arguments import (
+    HasLayout,
+    Indices,
+    check_count,
+    check_device,
+    device_indices,
+    host_indices,
+    layout_of,
+)
+from kvstate.gpu.copies import CopyStream, waves_of
+from kvstate.gpu.memory import allocate
+from kvstate.gpu.ownership import Ownership
+from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVLayout, KVShape
+from kvstate.gpu.storage import GroupStorage, block_bytes, block_shape
+from kvstate.model.events import Event
+from kvstate.model.terms import InvalidArgument, Layout
+
+
+class _Layer(NamedTuple):
+    group: int
+    num_blocks: int
+    whole: torch.Tensor  # [blocks, parts, tokens, heads, dim]
+    parts: tuple[torch.Tensor, ...]
+    scales: tuple[float, float]
+
+
+class BlockPool:
+    """The KV of all layers: one allocation on the device, and one for the host tier."""
+
+    def __init__(
+        self,
+        config: Layout | HasLayout,
+        *,
+        num_layers: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+        layer_groups: Sequence[int] | None = None,
+        kv_layout: KVLayout = "NHD",
+        scales: Sequence[tuple[float, float]] | None = None,
+        overlap_copies: bool = False,
+    ) -> None:
+        """`layer_groups[i]` is layer i's attention group.
+
+        An fp8 pool stores each layer's keys and values divided by its pair of `scales`. With
+        `overlap_copies`, an engine calls `wait_for_copies` before its own kernels use the pool.
+        """
+        self.layout = layout_of(config)
+        self.shape = KVShape(
+            num_layers=num_layers,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            dtype=dtype,
+            kv_layout=kv_layout,
+            layer_groups=() if layer_groups is None else layer_groups,
+        )
+        if self.shape.num_groups != len(self.layout.groups):
+            raise InvalidArgument(
+                f"the config has {len(self.layout.groups)} attention groups and the layers use "
+                f"{self.shape.num_groups}; give each layer's group in layer_groups"
+            )
+        self.device = check_device(device)
+        self.scales = _checked_scales(scales, self.shape)
+        with torch.inference_mode(False):  # or the pool could be written only in that mode
+            self._groups, self.num_bytes, self.num_host_bytes = self._allocate()
+            self._layers = [self._layer_views(layer) for layer in range(self.shape.num_layers)]
+        self._copies = CopyStream(self.device)
+        self._overlap_copies = overlap_copies
+        self._ownership = Ownership(self.layout)
+
+    @classmethod
+    def from_shape(
+        cls,
+        config: Layout | HasLayout,
+        shape: KVShape,
+        *,
+        device: torch.device | str = "cpu",
+        scales: Sequence[tuple[float, float]] | None = None,
+        overlap_copies: bool = False,
+    ) -> Self:
+        if not isinstance(shape, KVShape):
+            raise InvalidArgument(f"shape must be a KVShape, not {type(shape).__name__}")
+        return cls(
+            config, **vars(shape), device=device, scales=scales, overlap_copies=overlap_copies
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.shape.dtype
+
+    @property
+    def last_event(self) -> int:
+        """The number of the last event applied; -1 while the pool serves no manager."""
+        return self._ownership.last_event
+
+    def blocks_in_use(self, group: int = 0) -> NDArray[np.intp]:
+        """The ids of the blocks that are not blank, of both tiers, in order."""
+        return self._ownership.in_use[self._group(group)].nonzero()[0]
+
+    def require_fit(self, layout: Layout) -> None:
+        """Raise unless the pool has this layout's blocks, and serves no other manager."""
+        own = self.layout
+        if (layout.tokens_per_block, layout.groups) != (own.tokens_per_block, own.groups):
+            raise InvalidArgument(
+                f"the pool has {_describe(own)}, but the config asks for {_describe(layout)}; "
+                "make both from one config"
+            )
+        if self.last_event >= 0:
+            raise InvalidArgument("the pool serves another manager; close that one first")
+
+    def apply(self, events: Sequence[Event]) -> None:
+        """Follow one command's events. Its copies come before any later use of the pool."""
+        self._ownership.follow(events)
+        if waves := waves_of(events):
+            copies = self._copies
+            with copies.copying():
+                for wave in waves:
+                    self._groups[wave.group].copy(
+                        wave.sources, wave.targets, non_blocking=copies.is_asynchronous
+                    )
+            if not self._overlap_copies:
+                copies.wait()
+
+    def detach(self) -> None:
+        """The manager has closed: every block is blank, and another manager may take the pool."""
+        self._copies.finish()
+        self._ownership = Ownership(self.layout)
+
+    def wait_for_copies(self) -> None:
+        """Order the current CUDA stream after the copies so far. This does not block the host."""
+        self._copies.wait()
+
+    def layer(self, layer: int) -> torch.Tensor:
+        """A view for kernels: `[B, 2, T, H, D]`, `[B, 2, H, T, D]` or, for MLA, `[B, T, D]`.
+
+        `B` counts two spare blocks after the group's own: zeros, and the target of padding.
+        """
+        whole = self._layer(layer).whole.view(self.dtype)
+        if self.shape.kv_layout == "MLA":
+            return whole[:, 0, :, 0]
+        return whole.transpose(2, 3) if self.shape.kv_layout == "HND" else whole
+
+    def write(
+        self, layer: int, slots: Indices, keys: torch.Tensor, values: torch.Tensor | None = None
+    ) -> None:
+        """Write `[tokens, heads, dim]` by slot. Slot -1 is padding. MLA takes no `values`."""
+        views, size = self._layer(layer), self.layout.tokens_per_block
+        index = device_indices("slots", slots, views.num_blocks * size, self.device)
+        given = (keys,) if values is None else (keys, values)
+        if len(given) != len(views.parts):
+            wanted = "keys and values" if values is None else "the latent alone, with no values"
+            raise InvalidArgument(f"a pool in {self.shape.kv_layout} layout takes {wanted}")
+        encoded = [
+            self._encode(part, len(index), scale)
+            for part, scale in zip(given, views.scales, strict=False)
+        ]
+        self._copies.wait()
+        where = (index // size, index % size)  # block -1 is the last spare block
+        for target, part in zip(views.parts, encoded, strict=True):
+            target.index_put_(where, part)
+
+    def gather(
+        self, layer: int, block_table: Indices, num_tokens: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copies of a sequence's first keys and values, each `[tokens, heads, dim]`.
+
+        Tokens behind a window read as zeros, fp8 comes back as fp32, and MLA gives its latent
+        as both.
+        """
+        size, num_blocks = self.layout.tokens_per_block, self._layer(layer).num_blocks
+        table = device_indices("block ids", block_table, num_blocks + 1, self.device)
+        num_tokens = check_count("num_tokens", num_tokens, 0, len(table) * size)
+        table = table[: -(-num_tokens // size)]
+        keys, values = self._select(layer, table.where(table >= 0, num_blocks))
+        return keys[:num_tokens], values[:num_tokens]
+
+    def read_blocks(self, blocks: Indices, group: int = 0) -> torch.Tensor:
+        """A copy on the CPU of blocks of either tier: `[blocks, layers, parts, T, H, D]`."""
+        storage = self._groups[self._group(group)]
+        end = storage.layout.num_blocks + storage.layout.host_blocks
+        ids = host_indices("block ids", blocks, 0, end)
+        self._copies.finish()
+        return storage.read(ids).view(self.dtype)
+
+    def write_blocks(self, blocks: Indices, contents: torch.Tensor, group: int = 0) -> None:
+        """Fill device blocks with what `read_blocks` gave."""
+        storage = self._groups[self._group(group)]
+        ids = host_indices("block ids", blocks, 0, storage.layout.num_blocks)
+        expected = (len(ids), *storage.block_shape)
+        if not isinstance(contents, torch.Tensor) or (
+            (contents.shape, contents.dtype) != (expected, self.dtype)
+        ):
+            raise InvalidArgument(
+                f"contents must be {self.dtype} of shape {expected}, not {_sketch(contents)}"
+            )
+        self._copies.wait()
+        storage.write(ids, contents.detach())
+
+    def __repr__(self) -> str:
+        return f"<BlockPool of {_describe(self.layout)}, {self.num_bytes:,} bytes on {self.device}>"
+
+    def _select(self, layer: int, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys and values of all slots of these blocks, whose ids are known to be valid."""
+        views = self._layers[layer]
+        self._copies.wait()
+        found = [part.index_select(0, blocks).flatten(0, 1) for part in views.parts]
+        if self.dtype in FP8:
+            found = [
+                part.view(self.dtype).float().mul_(scale)
+                for part, scale in zip(found, views.scales, strict=False)
+            ]
+        return found[0], found[-1]
+
+    def _encode(self, part: torch.Tensor, num_tokens: int, scale: float) -> torch.Tensor:
+        shape = self.shape
+        expected = (num_tokens, shape.num_kv_heads, shape.head_dim)
+        if not (
+            isinstance(part, torch.Tensor) and part.shape == expected and part.is_floating_point()
+        ):
+            raise InvalidArgument(
+                f"for {num_tokens} slots, keys and values must be floating-point tensors of shape "
+                f"{expected}, not {_sketch(part)}"
+            )
+        if part.requires_grad:
+            part = part.detach()
+        if shape.dtype not in FP8:
+            return part.to(self.device, shape.dtype)
+        largest = torch.finfo(shape.dtype).max  # past it, the cast would give NaN or infinity
+        scaled = (part.to(self.device, torch.float32) / scale).clamp_(-largest, largest)
+        return scaled.to(shape.dtype).view(torch.uint8)
+
+    def _allocate(self) -> tuple[list[GroupStorage], int, int]:
+        groups, size = self.layout.groups, self.layout.tokens_per_block
+        each = [(group, block_bytes(self.shape, index, size)) for index, group in enumerate(groups)]
+        device_sizes = [(group.num_blocks + SPARE_BLOCKS) * count for group, count in each]
+        host_sizes = [group.host_blocks * count for group, count in each]
+        on_device = allocate(sum(device_sizes), self.device).split(device_sizes)
+        pinned = self.device.type == "cuda" and any(host_sizes)
+        on_host = allocate(sum(host_sizes), torch.device("cpu"), pinned=pinned).split(host_sizes)
+        storages = [
+            GroupStorage(
+                group, self.shape, block_shape(self.shape, i, size), on_device[i], on_host[i]
+            )
+            for i, group in enumerate(groups)
+        ]
+        return storages, sum(device_sizes), sum(host_sizes)
+
+    def _layer_views(self, layer: int) -> _Layer:
+        group = self.shape.layer_groups[layer]
+        storage = self._groups[group]
+        whole = storage.blocks[:, self.shape.layer_groups[:layer].count(group)]
+        parts = tuple(whole[:, part] for part in range(self.shape.num_parts))
+        return _Layer(group, storage.layout.num_blocks, whole, parts, self.scales[layer])
+
+    def _layer(self, layer: int) -> _Layer:
+        return self._layers[check_count("layer", layer, 0, len(self._layers) - 1)]
+
+    def _group(self, group: int) -> int:
+        return check_count("group", group, 0, len(self._groups) - 1)
+
+
+def _checked_scales(
+    scales: Sequence[tuple[float, float]] | None, shape: KVShape
+) -> tuple[tuple[float, float], ...]:
+    if scales is None:
+        return ((1.0, 1.0),) * shape.num_layers
+    if shape.dtype not in FP8:
+        raise InvalidArgument(f"scales are for fp8 storage, not for {shape.dtype}")
+    try:
+        pairs = tuple((float(key), float(value)) for key, value in scales)
+    except (TypeError, ValueError):
+        pairs = ()
+    if len(pairs) != shape.num_layers or not all(0 < x < inf for pair in pairs for x in pair):
+        raise InvalidArgument(
+            f"scales must be {shape.num_layers} pairs of positive numbers, "
+            "one for each layer's keys and values"
+        )
+    return pairs
+
+
+def _describe(layout: Layout) -> str:
+    groups = " and ".join(
+        f"{group.num_blocks} blocks"
+        + (f" (+{group.host_blocks} on the host)" if group.host_blocks else "")
+        + (f" for a window of {group.window}" if group.window else "")
+        for group in layout.groups
+    )
+    return f"{groups} of {layout.tokens_per_block} tokens"
+
+
+def _sketch(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return type(value).__name__
