@@ -1,0 +1,119 @@
+"""Writing vLLM's KV events as msgpack.
+
+Long runs of integers are written at a fixed width by numpy, which is valid msgpack and several
+times faster than going through a list.
+"""
+
+import time
+from array import array
+from collections.abc import Sequence
+from typing import Any, Final, Literal, TypeAlias
+
+import numpy as np
+from msgspec import Raw, msgpack
+from numpy.typing import NDArray
+
+from kvstate.errors import InvalidArgument
+from kvstate.model.terms import TOKEN_BYTES, Layout, ReuseScope, Tier
+from kvstate.router.hashes import Hashes
+
+EventShape: TypeAlias = Literal["map", "array"]
+ExtraKeys: TypeAlias = list[list[object] | None]  # one entry for each block
+
+MEDIUM_OF: Final = {Tier.DEVICE: "GPU", Tier.HOST: "CPU"}
+MAX_RANK: Final = (1 << 31) - 1
+_FEW_TOKEN_BYTES: Final = 128 * TOKEN_BYTES
+_ARRAY32, _UINT32, _UINT64 = b"\xdd", b"\xce", b"\xcf"
+_STORED_FIELDS: Final = (
+    *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
+    *("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
+)
+
+
+class EventEncoder:
+    def __init__(self, layout: Layout, shape: EventShape, rank: int) -> None:
+        if shape not in ("map", "array"):
+            raise InvalidArgument(f'shape must be "map" or "array", not {shape!r:.60}')
+        if type(rank) is not int or not 0 <= rank <= MAX_RANK:
+            raise InvalidArgument(f"rank must be an integer from 0 to {MAX_RANK}, not {rank!r:.60}")
+        self._as_map = shape == "map"
+        self._rank = msgpack.encode(rank)
+        self._block_size = layout.tokens_per_block
+        self._group_fields = [_group_fields(layout, index) for index in range(len(layout.groups))]
+        self._encode = msgpack.Encoder().encode
+
+    def stored(
+        self,
+        group: int,
+        tier: Tier,
+        hashes: Hashes,
+        parent: int | None,
+        tokens: bytes,
+        scope: ReuseScope,
+        extra_keys: ExtraKeys | None,
+    ) -> bytes:
+        """`tokens` may end in part of a block, which is left out."""
+        num_bytes = len(hashes) * self._block_size * TOKEN_BYTES
+        token_ids: list[int] | Raw
+        if num_bytes <= _FEW_TOKEN_BYTES:
+            token_ids = array("i", tokens[:num_bytes]).tolist()
+        else:
+            token_ids = _fixed_width(np.frombuffer(tokens, "<u4", num_bytes // TOKEN_BYTES))
+        fields: dict[str, Any] = {
+            "type": "BlockStored",
+            "block_hashes": hashes if isinstance(hashes, list) else _fixed_width(hashes),
+            "parent_block_hash": parent,
+            "token_ids": token_ids,
+            "block_size": self._block_size,
+            "lora_id": None,
+            "medium": MEDIUM_OF[tier],
+            "lora_name": scope.lora,
+            **self._group_fields[group],
+        }
+        if scope.salt is not None:
+            fields["cache_salt"] = scope.salt
+            if parent is None:
+                first, *rest = extra_keys or [None] * len(hashes)
+                extra_keys = [[*(first or ()), scope.salt], *rest]
+        if extra_keys is not None:
+            fields["extra_keys"] = extra_keys
+        return self._encode(fields if self._as_map else list(map(fields.get, _STORED_FIELDS)))
+
+    def removed(self, group: int, tier: Tier, hashes: Hashes) -> bytes:
+        fields = {
+            "type": "BlockRemoved",
+            "block_hashes": hashes if isinstance(hashes, list) else _fixed_width(hashes),
+            "medium": MEDIUM_OF[tier],
+            **self._group_fields[group],
+        }
+        return self._encode(fields if self._as_map else list(fields.values()))
+
+    def cleared(self) -> bytes:
+        return self._encode({"type": "AllBlocksCleared"} if self._as_map else ["AllBlocksCleared"])
+
+    def batch(self, events: Sequence[bytes]) -> bytes:
+        """`[time, events, rank]`, from events that are encoded already."""
+        head = b"\x93" + self._encode(time.time()) + _ARRAY32 + len(events).to_bytes(4)
+        return b"".join([head, *events, self._rank])
+
+
+def _group_fields(layout: Layout, index: int) -> dict[str, int | str]:
+    window = layout.groups[index].window
+    if window is not None:
+        return {
+            "group_idx": index,
+            "kv_cache_spec_kind": "sliding_window",
+            "kv_cache_spec_sliding_window": window,
+        }
+    if len(layout.groups) > 1:
+        return {"group_idx": index, "kv_cache_spec_kind": "full_attention"}
+    return {}
+
+
+def _fixed_width(values: NDArray[np.unsignedinteger[Any]]) -> Raw:
+    """A msgpack array whose items all have the width of `values`."""
+    count, width = len(values), values.itemsize
+    packed = bytearray(_UINT32 if width == 4 else _UINT64) * (5 + count * (1 + width))
+    packed[:5] = _ARRAY32 + count.to_bytes(4)
+    np.ndarray(count, f">u{width}", packed, 6, (1 + width,))[:] = values
+    return Raw(packed)
