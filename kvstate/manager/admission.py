@@ -64,7 +64,8 @@ def admit(
     )
     for _, policy in core.learners:
         policy.admitted(plan.scope, plan.prompt, plan.media)
-    del running.tokens[plan.length :]
+    if plan.length < running.prompt_length:
+        running.cut_to(plan.length)
     if retention is not None:
         running.retention = steps_of(retention, running.prompt_length, size)
         core.has_deadlines |= any(duration is not None for _, _, duration in running.retention)

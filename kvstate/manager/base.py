@@ -12,7 +12,7 @@ from kvstate.manager.branching import finish
 from kvstate.manager.core import Core
 from kvstate.manager.dropping import drop_scopes
 from kvstate.manager.expiry import expire
-from kvstate.manager.journal import Pool, Sink
+from kvstate.manager.journal import IN_A_SINK, Pool, Sink
 from kvstate.manager.sequence import Running, SequenceHandle, running_of
 from kvstate.manager.stats import CacheStats, GroupStats
 from kvstate.model import Created, Layout, Snapshot
@@ -108,6 +108,8 @@ class ManagerBase:
         core, journal = self._core, self._journal
         if self._closed:
             return
+        if journal.unusable is IN_A_SINK:
+            journal.require_usable()
         self._closed = True
         try:
             if journal.unusable is None:

@@ -36,7 +36,7 @@ def truncate(core: Core, running: Running, length: int) -> None:
     for group in core.groups:
         end = len(running.holder.tables[group.index].blocks)
         let_go(core, group, running, num_blocks, end, "truncate")
-    del running.tokens[length:]
+    running.cut_to(length)
     core.last_batch = None
 
 
@@ -79,7 +79,7 @@ def add_dummies(core: Core, lengths: Sequence[int], budget: Budget) -> list[Runn
     dummies = []
     for length in lengths:
         first = core.begin("dummy", None, UNSCOPED, b"", (), 0, False)
-        first.tokens.frombytes(bytes((length + budget.lookahead) * TOKEN_BYTES))
+        first.head = bytes((length + budget.lookahead) * TOKEN_BYTES)
         first.prompt_length = length
         for group in core.groups:
             make_room(core, group, prefill_blocks(length, budget, size), first)

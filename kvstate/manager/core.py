@@ -76,13 +76,13 @@ class Core:
         journal, number = self.journal, self.new_sequence_id()
         stamp = (self.state.last_event + 1, journal.now, name or str(number), number, kind)
         journal.emit(Admitted(*stamp, 0, Tier.DEVICE, scope, prompt, media, num_reused, storing))
-        tokens = array("i", prompt)
         running = self.running[number] = Running(
             number,
             self.state.holders[number],
-            tokens,
+            prompt,
+            array("i"),
             self.block_size,
-            len(tokens),
+            len(prompt) // TOKEN_BYTES,
             num_reused,
             num_reused,
             media,

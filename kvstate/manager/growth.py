@@ -41,8 +41,8 @@ class DecodeBatch:
     def __init__(self, handles: list[SequenceHandle], members: list[Running]) -> None:
         self.handles = handles
         self.members = members
-        self.buffers = [member.tokens for member in members]
-        self.longest = max(map(len, self.buffers), default=0)
+        self.buffers = [member.tail for member in members]
+        self.longest = max([member.length for member in members], default=0)
         self.next_slots: NDArray[np.int64] | None = None  # by group; None before the first step
 
 
@@ -52,7 +52,7 @@ def plan_growth(core: Core, members: Sequence[Running], num_tokens: int) -> Grow
     new_blocks = [
         (member, blocks_for(num_tokens - free_slots, size))
         for member in members
-        if (free_slots := -len(member.tokens) % size) < num_tokens
+        if (free_slots := -member.length % size) < num_tokens
     ]
     copiers = [_copiers(core, group, members) if num_tokens else [] for group in core.groups]
     return _checked(core, new_blocks, copiers)
@@ -67,7 +67,7 @@ def grow(core: Core, growth: Growth) -> None:
             cause = copiers[0] if copiers else growth.new_blocks[0][0]
             make_room(core, group, len(copiers) + num_new, cause)
         for running in copiers:
-            copy_last_block(core, group, running, len(running.tokens) % core.block_size, "grow")
+            copy_last_block(core, group, running, running.length % core.block_size, "grow")
         for running, count in growth.new_blocks:
             allocate(core, group, running, count, "grow")
 
@@ -96,7 +96,7 @@ def take_step(core: Core, batch: DecodeBatch, rows: list[int], packed: bytes) ->
     """Record one token for each member, whose blocks are in place, and return their slots."""
     size, slots = core.block_size, batch.next_slots
     if slots is None:
-        offsets = np.fromiter(map(len, batch.buffers), np.int64, len(batch.buffers)) % size
+        offsets = np.array([member.length for member in batch.members], np.int64) % size
         slots = _last_blocks(core, batch.members) * size + offsets
     elif rows:
         slots[:, rows] = _last_blocks(core, [batch.members[row] for row in rows]) * size
@@ -122,12 +122,12 @@ def _copiers(core: Core, group: Group, members: Sequence[Running]) -> list[Runni
         if table.num_stored == len(table.blocks):
             run = group.tree.run_of(block)
             others = run.holders - 1
-            overwrites = run.start * size + len(run.tokens) // TOKEN_BYTES > len(member.tokens)
+            overwrites = run.start * size + len(run.tokens) // TOKEN_BYTES > member.length
         elif block in extra_holders:
             others, overwrites = extra_holders[block], False
         else:
             continue
-        if len(member.tokens) % size and (overwrites or others > left[block]):
+        if member.length % size and (overwrites or others > left[block]):
             left[block] += 1
             copiers.append(member)
     return copiers

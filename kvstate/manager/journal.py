@@ -18,6 +18,8 @@ from kvstate.state import LiveState
 Sink: TypeAlias = Callable[[Sequence[Event]], object]
 Stamp: TypeAlias = tuple[int, float, str | None, int | None, Reason, int, Tier]
 
+IN_A_SINK = "a sink may read the cache, but not give it commands"
+
 
 class Pool(Protocol):
     """What the manager asks of the KV storage."""
@@ -95,7 +97,7 @@ class Journal:
 
     def _publish(self) -> None:
         events, self._batch = self._batch, []
-        self.unusable = "a sink may read the cache, but not give it commands"
+        self.unusable = IN_A_SINK
         try:
             if self.pool is not None:
                 self.pool.apply(events)

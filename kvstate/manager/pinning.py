@@ -31,7 +31,7 @@ def check_budget(core: Core, added: list[Prefix]) -> None:
     """Refuse unless these prefixes fit the budget beside the present pins."""
     size = core.block_size
     kin: dict[tuple[ReuseScope, tuple[Media, ...]], set[bytes]] = defaultdict(set)
-    present = [(p.scope, p.media, running_of(p).tokens.tobytes()) for p in core.pins.values()]
+    present = [(p.scope, p.media, running_of(p).head) for p in core.pins.values()]
     for scope, media, tokens in present + added:
         whole = len(tokens) - len(tokens) % core.block_bytes
         kin[scope, media].add(tokens if core.config.partial_reuse else tokens[:whole])
@@ -72,7 +72,7 @@ def place(core: Core, prefix: Prefix, hit: Hit, name: str | None, duration: floa
             raise refuse(core, refusal)
     name = name or _free_name(core)
     running = core.begin("pin", name, scope, tokens, media, hit.num_tokens, False)
-    del running.tokens[hit.num_tokens :]
+    running.cut_to(hit.num_tokens)
     for group, share in zip(core.groups, shares, strict=True):
         hold_share(core, group, share, running, "pin")
         onboard(core, group, share, running, end, "pin")

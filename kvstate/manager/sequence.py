@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from kvstate.errors import InvalidSequence
 from kvstate.manager.arguments import check_count
 from kvstate.manager.retention import NO_STEPS, Step
-from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, unpack_tokens
 from kvstate.state.live import Holder
 
 if TYPE_CHECKING:
@@ -23,7 +23,8 @@ class Running:
 
     id: int
     holder: Holder
-    tokens: "array[int]"
+    head: bytes  # the packed tokens that it began with, which forks share
+    tail: "array[int]"  # those added since
     tokens_per_block: int
     prompt_length: int
     num_reused: int = 0
@@ -34,14 +35,26 @@ class Running:
     reservation: "Reservation | None" = None
     finished: bool = False
 
+    @property
+    def length(self) -> int:
+        return len(self.head) // TOKEN_BYTES + len(self.tail)
+
     def packed(self, start: int, end: int) -> bytes:
-        return memoryview(self.tokens)[start:end].tobytes()
+        in_head = len(self.head) // TOKEN_BYTES
+        tokens = self.head[start * TOKEN_BYTES : end * TOKEN_BYTES]
+        if end <= in_head:
+            return tokens
+        return tokens + self.tail[max(0, start - in_head) : end - in_head].tobytes()
+
+    def cut_to(self, length: int) -> None:
+        self.head = self.head[: length * TOKEN_BYTES]
+        del self.tail[length - len(self.head) // TOKEN_BYTES :]
 
     def starts_with(self, prefix: bytes) -> bool:
         return self.packed(0, len(prefix) // TOKEN_BYTES) == prefix
 
     def twin(self, number: int, holder: Holder) -> "Running":
-        return replace(self, id=number, holder=holder, tokens=self.tokens[:], reservation=None)
+        return replace(self, id=number, holder=holder, tail=self.tail[:], reservation=None)
 
     def slots(self, group: int, start: int, end: int) -> NDArray[np.int64]:
         size = self.tokens_per_block
@@ -74,11 +87,11 @@ class BlockHolder:
 
     @property
     def tokens(self) -> list[int]:
-        return self._running.tokens.tolist()
+        return unpack_tokens(self._running.head) + self._running.tail.tolist()
 
     @property
     def num_tokens(self) -> int:
-        return len(self._running.tokens)
+        return self._running.length
 
     @property
     def num_committed_tokens(self) -> int:
@@ -103,7 +116,7 @@ class BlockHolder:
     ) -> NDArray[np.int64]:
         """`block * tokens_per_block + offset` for each token; by default the uncommitted ones."""
         running = self._held()
-        length = len(running.tokens)
+        length = running.length
         start = running.num_committed if start is None else check_count("start", start, 0, length)
         end = length if end is None else check_count("end", end, start, length)
         return running.slots(self._group(group), start, end)

@@ -83,7 +83,7 @@ class ServingCalls(ManagerBase):
         If equal blocks were cached meanwhile, the sequence switches to them: read its table again.
         """
         running = self._running(sequence)
-        length = len(running.tokens)
+        length = running.length
         if num_tokens is not None:
             length = check_count("num_tokens", num_tokens, 0, length)
         with self._journal:
@@ -96,7 +96,7 @@ class ServingCalls(ManagerBase):
         members, size = self._batch(sequences).members, core.block_size
         with self._journal:
             for running in members:
-                length, before = len(running.tokens), running.num_committed
+                length, before = running.length, running.num_committed
                 if (
                     length - before <= length % size
                     and before >= running.prompt_length
@@ -110,7 +110,7 @@ class ServingCalls(ManagerBase):
         """Whether every one of the sequences can get `num_tokens` more."""
         members = self._all_running(sequences)
         num_tokens = check_count("num_tokens", num_tokens)
-        if any(len(member.tokens) + num_tokens > self.config.max_tokens for member in members):
+        if any(member.length + num_tokens > self.config.max_tokens for member in members):
             return False
         self.expire()
         return growth.plan_growth(self._core, members, num_tokens).refusal is None
@@ -143,12 +143,12 @@ class ServingCalls(ManagerBase):
         """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
         core, running = self._core, self._running(sequence)
         packed = pack_tokens(tokens, core.config.max_tokens)
-        start, count = len(running.tokens), len(packed) // TOKEN_BYTES
+        start, count = running.length, len(packed) // TOKEN_BYTES
         check_length(start + count, core.config.max_tokens)
         self.expire()
         with self._journal:
             self._grow(growth.plan_growth(core, [running], count), [running], count)
-            running.tokens.frombytes(packed)
+            running.tail.frombytes(packed)
             core.last_batch = None
         slots = [running.slots(group.index, start, start + count) for group in core.groups]
         return slots[0] if len(slots) == 1 else np.stack(slots)
@@ -156,13 +156,13 @@ class ServingCalls(ManagerBase):
     def truncate(self, sequence: SequenceHandle, length: int) -> None:
         """Keep the first `length` tokens, as when drafts are rejected. Commit only afterwards."""
         running = self._running(sequence)
-        length = check_count("length", length, 1, len(running.tokens))
+        length = check_count("length", length, 1, running.length)
         if length < running.num_committed:
             raise InvalidArgument(
                 f"cannot truncate to {length} tokens, since {running.num_committed} are committed; "
                 "truncate rejected drafts first and commit afterwards"
             )
-        if running.reservation and length < min(running.prompt_length, len(running.tokens)):
+        if running.reservation and length < min(running.prompt_length, running.length):
             raise InvalidArgument("a reservation rests on the prompt, so it cannot be truncated")
         with self._journal:
             branching.truncate(self._core, running, length)
@@ -283,8 +283,8 @@ class ServingCalls(ManagerBase):
         refusal = plan.refusal
         layout = core.groups[refusal.group].layout
         for member in members:
-            length = len(member.tokens) + num_tokens
-            first = layout.first_needed_block(len(member.tokens), core.block_size)
+            length = member.length + num_tokens
+            first = layout.first_needed_block(member.length, core.block_size)
             if (needed := capacity.blocks_for(length, core.block_size) - first) > layout.num_blocks:
                 refusal = RequestTooLarge(needed, layout.num_blocks, refusal.group)
         raise refuse(core, refusal)

@@ -48,7 +48,7 @@ def test_a_partial_hit_survives_a_pool_with_no_room_for_the_copy():
 def test_the_best_of_many_partial_matches_is_found_without_a_scan(monkeypatch):
     cache = make_cache(3000, verify=False)
     for child in range(2000):
-        run(cache, [*span(1, 4), 9, child // 40, child % 40, 7])
+        start(cache, [*span(1, 4), 9, child // 40, child % 40, 7])
     compared = []
     real = search.common_tokens
     monkeypatch.setattr(search, "common_tokens", lambda *a: compared.append(a) or real(*a))
