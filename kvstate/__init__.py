@@ -20,6 +20,7 @@ from kvstate.manager.retention import PriorityRange, Retention
 from kvstate.manager.sequence import Hold, Pin, SequenceHandle
 from kvstate.manager.warmup import WarmupPlan
 from kvstate.model import InvariantViolation, Media, ReuseScope, Snapshot
+from kvstate.router import RouterFeed
 
 __all__ = [
     "AttentionGroup",
@@ -43,6 +44,7 @@ __all__ = [
     "RequestTooLarge",
     "Retention",
     "ReuseScope",
+    "RouterFeed",
     "SequenceHandle",
     "Snapshot",
     "UnreadableInput",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kvstate.model.terms import InvalidArgument, KVStateError
+from kvstate.model.terms import ConfigError, InvalidArgument, KVStateError
 
 __all__ = [
     "CacheClosed",
@@ -17,10 +17,6 @@ __all__ = [
     "RequestTooLarge",
     "UnreadableInput",
 ]
-
-
-class ConfigError(InvalidArgument):
-    """The configuration is not valid, or does not fit the pool."""
 
 
 class InvalidTokens(InvalidArgument):

@@ -32,6 +32,10 @@ class InvalidArgument(KVStateError, ValueError):
     """A call was given a value that it cannot use. Nothing changed."""
 
 
+class ConfigError(InvalidArgument):
+    """The configuration is not valid, or does not fit the pool."""
+
+
 class Tier(IntEnum):
     DEVICE = 0
     HOST = 1

@@ -121,6 +121,8 @@ class ManagerBase:
             journal.unusable = "the cache is closed; make a new one"
             for sink in journal.sinks:
                 journal.drop_sink(sink)
+            if journal.pool is not None:
+                journal.pool.detach()
         if journal.failures:
             raise journal.failures[0]
 

@@ -30,6 +30,9 @@ class Pool(Protocol):
     def apply(self, events: Sequence[Event]) -> None:
         """Order all the copies that the events ask for before any later use of the pool."""
 
+    def detach(self) -> None:
+        """The manager has closed, so another may use the pool."""
+
 
 class Journal:
     """Open a command with `with journal:`."""
