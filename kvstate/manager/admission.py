@@ -63,7 +63,7 @@ def admit(
         "request", name, plan.scope, plan.prompt, plan.media, hit.num_tokens, storing
     )
     for _, policy in core.learners:
-        policy.admitted(plan.scope, plan.prompt, plan.media)
+        policy.admitted(plan.scope, plan.prompt, plan.media, hit.num_tokens)
     if plan.length < running.prompt_length:
         running.cut_to(plan.length)
     if retention is not None:

@@ -16,9 +16,10 @@ from kvstate.state.tree import DEVICE, HOST
 def make_room(core: Core, group: Group, num_blocks: int, cause: Running) -> None:
     """Evict until `num_blocks` are blank. The caller has checked that so many are available."""
     blanks, tree = group.blanks[DEVICE], group.tree
+    policy = tree.policies[DEVICE]
     while (shortfall := num_blocks - blanks.count) > 0:
-        run = tree.policies[DEVICE].victim()
-        count = min(shortfall, len(run.blocks))
+        run = policy.victim()
+        count = min(shortfall, policy.portion(run))
         has_dependants = bool(run.children) and not tree.windowed
         if has_dependants and run.device_children:
             release_subtrees(core, group, [run], run.start, cause, "pressure")

@@ -1,6 +1,7 @@
 """Keeps an outside policy's mistakes away from the cache."""
 
 from collections.abc import Callable
+from operator import index
 from typing import ParamSpec, TypeVar
 
 from kvstate.model.terms import Media, ReuseScope, Tier
@@ -37,8 +38,13 @@ class GuardedPolicy(LeastRecentlyUsed):
     def victim(self) -> Run:
         return self._try(self._checked_victim) or super().victim()
 
-    def admitted(self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...]) -> None:
-        self._try(self._policy.admitted, scope, tokens, media)
+    def portion(self, run: Run) -> int:
+        return self._try(self._checked_portion, run) or super().portion(run)
+
+    def admitted(
+        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int
+    ) -> None:
+        self._try(self._policy.admitted, scope, tokens, media, num_reused)
 
     def releasing(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
@@ -53,6 +59,9 @@ class GuardedPolicy(LeastRecentlyUsed):
         if run.holders or run.tier is not Tier.DEVICE or below not in self._queue:
             raise ValueError("victim() named a run that is held, gone or in another group")
         return run
+
+    def _checked_portion(self, run: Run) -> int:
+        return min(max(1, index(self._policy.portion(run))), len(run.blocks))
 
     def _try(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         if not self._failed:

@@ -31,10 +31,14 @@ class EvictionPolicy(ABC):
         Naming an idle ancestor of an offered run releases that ancestor's whole subtree.
         """
 
+    def portion(self, run: "Run") -> int:
+        """Optional: the most blocks to take from this victim before asking for another."""
+        return len(run.blocks)
+
     def admitted(  # noqa: B027
-        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...]
+        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int
     ) -> None:
-        """Optional: a request with this packed prompt begins."""
+        """Optional: a request with this packed prompt begins, reusing so many tokens."""
 
     def releasing(  # noqa: B027
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: "Run"
