@@ -1,0 +1,164 @@
+"""The files of a log that is being written: claiming them, appending, and keeping under the cap."""
+
+import fcntl
+import io
+import logging
+import os
+import stat
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from kvstate.diagnostics import report
+from kvstate.log.errors import LogExists, LogWriteError
+from kvstate.log.records import SEGMENT_NAME
+
+_MOST_BUFFERS = 1024  # that one call of writev takes
+
+
+class LogFiles:
+    """Holds an exclusive lock on the newest file, which tells readers that the writer lives."""
+
+    def __init__(self, path: Path, max_bytes: int | None, opening: bytes) -> None:
+        self.path = path.absolute()
+        self._max_bytes = max_bytes
+        self._older: deque[tuple[Path, int]] = deque()  # segments, with their sizes
+        self._num_segments = 1
+        self._size = 0
+        self._torn = False  # whether a failed write may have left bytes after `_size`
+        self._warned_of_cap = False
+        self._current = self.path if max_bytes is None else self.path / SEGMENT_NAME.format(0)
+        try:
+            if max_bytes is not None:
+                _claim_folder(self.path)
+            self._file = _claim(self._current, [opening])
+        except LogExists:
+            raise
+        except (OSError, ValueError) as error:
+            raise LogWriteError(f"cannot start a log at {path}: {cause_of(error)}") from error
+        self._size = len(opening)
+
+    def append(self, parts: Sequence[bytes]) -> None:
+        """Add whole records, or raise and add nothing."""
+        size = sum(map(len, parts))
+        self._mend()
+        self._make_room(size)
+        try:
+            _write_all(self._file, parts)
+        except BaseException:
+            self._torn = True
+            with suppress(OSError):
+                self._mend()
+            raise
+        self._size += size
+
+    def start_segment(self, parts: Sequence[bytes]) -> None:
+        """Go on in a new file. It gets its name only once it can be replayed by itself."""
+        size = sum(map(len, parts))
+        self._mend()
+        self._make_room(size)
+        path = self.path / SEGMENT_NAME.format(self._num_segments)
+        draft = path.with_suffix(".part")
+        file = _claim(draft, parts)
+        try:
+            os.fsync(self._file.fileno())
+            os.fsync(file.fileno())
+            draft.rename(path)
+        except OSError:
+            file.close()
+            draft.unlink(missing_ok=True)
+            raise
+        previous, self._file = self._file, file
+        self._older.append((self._current, self._size))
+        self._current, self._size = path, size
+        self._num_segments += 1
+        previous.close()
+        self._make_room(0)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        for folder in {self._current.parent, self.path.parent}:
+            with suppress(OSError):  # a folder may be unreadable, or not support it
+                descriptor = os.open(folder, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _mend(self) -> None:
+        if self._torn:
+            self._file.truncate(self._size)
+            self._torn = False
+
+    def _make_room(self, incoming: int) -> None:
+        if self._max_bytes is None:
+            return
+        excess = self._size + incoming + sum(size for _, size in self._older) - self._max_bytes
+        while excess > 0 and self._older:
+            self._older[0][0].unlink(missing_ok=True)
+            excess -= self._older.popleft()[1]
+        if excess > 0 and not self._warned_of_cap:
+            self._warned_of_cap = True
+            advice = "raise max_bytes to at least three times the size of a checkpoint"
+            report(logging.WARNING, "log exceeds its cap", path=str(self.path), advice=advice)
+
+
+def cause_of(error: BaseException) -> str:
+    return (isinstance(error, OSError) and error.strerror) or f"{error!r:.200}"
+
+
+def _claim_folder(path: Path) -> None:
+    try:
+        path.mkdir(mode=0o700)
+    except FileExistsError:
+        if not path.is_dir() or any(path.iterdir()):
+            raise _taken(path) from None
+        path.chmod(0o700)
+
+
+def _claim(path: Path, parts: Sequence[bytes]) -> io.FileIO:
+    """Begin a private file. An empty one, such as `tempfile` makes, may be there already."""
+    with suppress(FileNotFoundError):
+        if not _is_blank(path.lstat()):
+            raise _taken(path)
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+    file = io.FileIO(os.open(path, flags, 0o600), "a")
+    try:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _taken(path) from None
+        if not _is_blank(os.fstat(file.fileno())):
+            raise _taken(path)
+        try:
+            os.fchmod(file.fileno(), 0o600)
+            _write_all(file, parts)
+        except OSError:
+            path.unlink()
+            raise
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _is_blank(status: os.stat_result) -> bool:
+    return stat.S_ISREG(status.st_mode) and not status.st_size and status.st_uid == os.geteuid()
+
+
+def _taken(path: Path) -> LogExists:
+    return LogExists(f"{path} already exists, and a log never overwrites; choose another path")
+
+
+def _write_all(file: io.FileIO, parts: Sequence[bytes]) -> None:
+    left = deque(memoryview(part) for part in parts if part)
+    while left:
+        written = os.writev(file.fileno(), list(left)[:_MOST_BUFFERS])
+        while left and written >= len(left[0]):
+            written -= len(left.popleft())
+        if written:
+            left[0] = left[0][written:]

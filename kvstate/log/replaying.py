@@ -1,0 +1,100 @@
+"""Rebuilding the tree and its holders from a log."""
+
+import logging
+import operator
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kvstate.diagnostics import report
+from kvstate.errors import InvalidArgument, UnreadableInput
+from kvstate.log.reader import LogReader
+from kvstate.log.records import Checkpoint, Gap
+from kvstate.log.soundness import require_memory
+from kvstate.model import Admitted, Event, Reused, Snapshot
+from kvstate.state import LiveState
+
+_STATE_BYTES_PER_BLOCK = 8
+# What the live state, which trusts its events, raises when it is given impossible ones.
+_IMPOSSIBLE = (LookupError, ValueError, TypeError, AttributeError, AssertionError, OverflowError)
+
+
+class Replay:
+    """A cache's state after some event of its log. It can be moved on with `apply`."""
+
+    def __init__(self, reader: LogReader) -> None:
+        """The state before the first event."""
+        require_memory(reader.header.layout, bytes_per_block=_STATE_BYTES_PER_BLOCK)
+        self.reader = reader
+        self.state = LiveState(reader.header.layout)
+        self._prompt_bytes = 0
+
+    @property
+    def last_event(self) -> int:
+        return self.state.last_event
+
+    def snapshot(self) -> Snapshot:
+        with self._guard(self.last_event):
+            return self.state.snapshot()
+
+    def apply(self, event: Event) -> None:
+        """Apply the next event, unchecked. One that cannot be applied is an `UnreadableInput`."""
+        try:
+            if type(event) is Admitted:
+                self._prompt_bytes = len(event.tokens)
+            elif type(event) is Reused and event.start > self._prompt_bytes:
+                raise ValueError("it would make a table longer than its prompt")
+            self.state.apply(event)
+        except _IMPOSSIBLE as error:
+            raise self._impossible(event.number) from error
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        with self._guard(checkpoint.snapshot.last_event):
+            self.state = LiveState.restore(checkpoint.snapshot)
+
+    @contextmanager
+    def _guard(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except _IMPOSSIBLE as error:
+            raise self._impossible(number) from error
+
+    def _impossible(self, number: int) -> UnreadableInput:
+        return UnreadableInput(
+            f"{self.reader.path} describes an impossible cache by event {number}; "
+            "`kvstate verify` names the rule that it breaks"
+        )
+
+
+def replay(log: str | os.PathLike[str] | LogReader, until: int | None = None) -> Replay:
+    """The state just after event `until`, by default the last, from the checkpoint before it."""
+    if until is not None and (isinstance(until, bool) or not hasattr(until, "__index__")):
+        raise InvalidArgument(f"until must be the number of an event, not {until!r:.60}")
+    reader = log if isinstance(log, LogReader) else LogReader(log)
+    target = reader.last_event if until is None else operator.index(until)
+    if until is not None and target < 0:
+        raise InvalidArgument(f"there is no event {target}: events are numbered from 0")
+    start = max((number + 1 for number in reader.checkpoints if number <= target), default=0)
+    result = Replay(reader)
+    for item in reader.read(start):
+        if isinstance(item, Gap):
+            raise InvalidArgument(
+                f"{reader.path} lacks events {item.first_event} to {item.last_event} "
+                f"({item.cause}); it can be replayed again from event {item.last_event} on"
+            )
+        if isinstance(item, Checkpoint):
+            result.restore(item)
+        else:
+            for event in item[: target - result.last_event]:
+                result.apply(event)
+        if until is not None and result.last_event == target:
+            return result
+    torn = reader.torn_tail
+    if until is not None:
+        ending = f" and a torn tail at offset {torn.offset}" if torn else ""
+        raise InvalidArgument(
+            f"there is no event {target}: {reader.path} ends with event {result.last_event}{ending}"
+        )
+    if torn:
+        report(logging.WARNING, "log has a torn tail", path=str(torn.path), offset=torn.offset)
+    return result

@@ -1,0 +1,134 @@
+"""The queue between the serving thread and the disk, and the thread that empties it.
+
+The thread is no daemon and ends whenever it runs out of work. So a process that never closes its
+log still writes all of it and still exits, also where `atexit` does not run, as in a child of
+`multiprocessing`.
+"""
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from pathlib import Path
+
+from kvstate.log.recorder import Entry, Recorder
+
+_WAKE_BYTES = 2 << 20
+
+# Readers look here, so that a log that this process writes is always read up to date.
+_open_spools: "weakref.WeakValueDictionary[Path, Spool]" = weakref.WeakValueDictionary()
+
+
+class Spool:
+    def __init__(self, recorder: Recorder, flush_interval: float, max_bytes: int) -> None:
+        self.recorder = recorder
+        self.inherited = False  # whether this is a forked copy, which must not write
+        self._flush_interval = flush_interval
+        self._max_bytes = max_bytes
+        self._wake_bytes = min(_WAKE_BYTES, max_bytes // 2)
+        self._entries: deque[Entry] = deque()
+        # Each total has one writer, so the usual `put` needs no lock.
+        self._bytes_put = 0
+        self._bytes_done = 0
+        self._wake_at = self._wake_bytes
+        self._busy_since: float | None = None
+        self._running = False
+        self._wake = threading.Event()
+        self._progress = threading.Condition()
+        self._writing = threading.RLock()
+        self._path = recorder.files.path.resolve()
+        _open_spools[self._path] = self
+
+    def put(self, entry: Entry, num_bytes: int) -> bool:
+        """Queue the entry. Returns whether there is room for another."""
+        self._entries.append(entry)
+        self._bytes_put = total = self._bytes_put + num_bytes
+        if not self._running:
+            self._start()
+        if total >= self._wake_at:
+            self._wake_at = total + self._wake_bytes
+            self._wake.set()
+        return total - self._bytes_done < self._max_bytes
+
+    def wait_for_room(self, max_stall: float) -> bool:
+        """Wait for a disk that is slow, but not for one whose write has lasted `max_stall`."""
+        if self._has_room():
+            return True
+        self._wake.set()
+        now, busy_since = time.monotonic(), self._busy_since
+        with self._progress:
+            return self._progress.wait_for(self._has_room, (busy_since or now) + max_stall - now)
+
+    def drain(self, *, sync: bool = False) -> None:
+        """Write what is queued, on the calling thread."""
+        with self._writing:
+            total = self._bytes_put
+            entries = [self._entries.popleft() for _ in range(len(self._entries))]
+            self._busy_since = time.monotonic()
+            try:
+                if entries:
+                    self.recorder.record(entries)
+                if sync:
+                    self.recorder.sync()
+            finally:
+                self._busy_since = None
+                with self._progress:
+                    self._bytes_done = total
+                    self._progress.notify_all()
+
+    def close(self, *, complete: bool) -> None:
+        _open_spools.pop(self._path, None)
+        with self._writing:
+            self.drain()
+            self.recorder.finish(complete=complete)
+        self._wake.set()
+
+    def _has_room(self) -> bool:
+        return self._bytes_put - self._bytes_done < self._max_bytes
+
+    def _start(self) -> None:
+        main, current = threading.main_thread(), threading.current_thread()
+        if current is main and not main.is_alive():  # an exit handler: nobody would wait for it
+            self.drain()
+            return
+        self._running = True
+        daemon = current.daemon and not main.is_alive()
+        try:
+            threading.Thread(target=self._run, name="kvstate-log", daemon=daemon).start()
+        except RuntimeError:  # the interpreter is shutting down, or out of threads
+            self._running = False
+            self.drain()
+
+    def _run(self) -> None:
+        try:
+            while self._entries and threading.main_thread().is_alive():
+                self._pause()
+                self.drain()
+                if not self._entries:
+                    self._pause()
+        finally:
+            self._running = False
+            self.drain()  # whatever was put while `_running` was still set
+
+    def _pause(self) -> None:
+        if self._bytes_put - self._bytes_done < self._wake_bytes:
+            self._wake.wait(self._flush_interval / 2)
+        self._wake.clear()
+
+
+def drain_if_open(path: Path) -> None:
+    """If this process is writing the log, put its queued events on disk."""
+    spool = _open_spools.get(path.resolve())
+    if spool is not None:
+        spool.drain()
+
+
+def _disown_after_fork() -> None:
+    for spool in list(_open_spools.values()):
+        spool.inherited = True
+        spool.recorder.files.close()
+    _open_spools.clear()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,183 @@
+"""The sink that logs: the serving thread's share of the work.
+
+That share is to weigh each command, queue it, and now and then take a snapshot. Checkpoints are
+spaced by the size of the last one, so that they stay a small part of the cost on any pool.
+"""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Callable, Sequence
+
+from kvstate.config import CacheConfig
+from kvstate.diagnostics import report
+from kvstate.errors import ConfigError
+from kvstate.log.config import LogConfig
+from kvstate.log.errors import LogWriteError
+from kvstate.log.recorder import Recorder
+from kvstate.log.records import FORMAT, Checkpoint, LogHeader
+from kvstate.log.spool import Spool
+from kvstate.model import EVENT_TYPES, Event, Snapshot
+
+_ITEM_BYTES = 128  # an event, run or sequence, without its tokens and blocks
+_ID_BYTES = 4
+_WITH_TOKENS = frozenset(kind for kind in EVENT_TYPES if "tokens" in kind.__struct_fields__)
+_WITH_BLOCKS = frozenset(kind for kind in EVENT_TYPES if "blocks" in kind.__struct_fields__)
+
+# A checkpoint follows this much, or this many times the last one if that is more.
+_LEAST_BYTES, _BYTES_RATIO = 128 << 20, 24
+_LEAST_EVENTS, _EVENTS_RATIO = 32_768, 8
+_FIRST_RETRY, _LAST_RETRY = 0.05, 10.0  # seconds between attempts to resume
+_QUEUE_FULL = "the disk did not keep up"
+
+
+class LogWriter:
+    """A sink that writes a new log. `snapshot` gives the state after the latest command."""
+
+    def __init__(
+        self,
+        log: str | os.PathLike[str] | LogConfig,
+        config: CacheConfig,
+        snapshot: Callable[[], Snapshot],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        if not isinstance(log, str | os.PathLike | LogConfig):
+            raise ConfigError(f"log must be a path or a LogConfig, not {type(log).__name__}")
+        self._options = options = log if isinstance(log, LogConfig) else LogConfig(log)
+        header = LogHeader(
+            format=FORMAT,
+            log_id=uuid.uuid4().hex,
+            config=config.model_dump(mode="json"),
+            layout=config.layout,
+            wall_time=time.time(),
+            clock_time=float(clock()),
+            redacted=options.redact,
+        )
+        self._recorder = Recorder(options, header)
+        self._spool = Spool(self._recorder, options.flush_interval, options.queue_bytes)
+        self._snapshot = snapshot
+        self._last: Event | None = None
+        self._has_room = True
+        self._overflowed = False
+        self._closed = False
+        self._retry_at, self._retry_delay = 0.0, _FIRST_RETRY
+        self._plan_checkpoint(next_event=0, num_bytes=0, num_items=0)
+
+    def __repr__(self) -> str:
+        return f"LogWriter({str(self._options.path)!r})"
+
+    def __call__(self, events: Sequence[Event]) -> None:
+        if self._closed or self._spool.inherited:
+            raise self._unusable()
+        if not events:
+            return
+        self._last = last = events[-1]
+        if self._overflowed or self._recorder.failure or not (self._has_room or self._wait()):
+            self._retry()
+            return
+        size = _ITEM_BYTES * len(events)
+        for event in events:
+            kind = type(event)
+            if kind in _WITH_BLOCKS:
+                size += _ID_BYTES * len(event.blocks)  # type: ignore[attr-defined]
+            if kind in _WITH_TOKENS:
+                size += len(event.tokens)  # type: ignore[attr-defined]
+        self._has_room = self._spool.put(tuple(events), size)
+        self._bytes_left -= size
+        if self._bytes_left <= 0 or last.number >= self._checkpoint_event:
+            self._retry_delay = _FIRST_RETRY
+            self._checkpoint()
+
+    @property
+    def backlog(self) -> int:
+        """Events that were taken and are not yet in the log or in one of its gaps."""
+        last = self._last
+        return 0 if last is None else max(0, last.number + 1 - self._recorder.next_event)
+
+    @property
+    def lost_events(self) -> int:
+        """Events that the log will never have."""
+        interrupted = self._overflowed or self._recorder.failure
+        return self._recorder.num_lost + (self.backlog if interrupted else 0)
+
+    def flush(self, *, sync: bool = False) -> None:
+        """Return once other processes can read every event so far; with `sync`, after a power cut.
+
+        An interrupted log is resumed first. Raises `LogWriteError` if that is still impossible.
+        """
+        if self._spool.inherited:
+            raise self._unusable()
+        if not self._closed:
+            self._catch_up(sync=sync)
+            self._require_written()
+
+    def close(self) -> None:
+        """Write the rest and sync it. Raises `LogWriteError` if the end of the log is missing."""
+        if self._closed or self._spool.inherited:
+            return
+        self._closed = True
+        try:
+            self._catch_up(sync=False)
+        finally:
+            self._spool.close(complete=not self.backlog)
+        self._require_written()
+
+    def _wait(self) -> bool:
+        """Whether the full queue gets room in time. If not, a gap begins."""
+        self._overflowed = not self._spool.wait_for_room(self._options.max_stall)
+        if self._overflowed:
+            path = str(self._options.path)
+            report(logging.ERROR, "log interrupted", path=path, cause=_QUEUE_FULL)
+        return not self._overflowed
+
+    def _retry(self) -> None:
+        """Offer a checkpoint to resume from, ever more rarely, since each costs a snapshot."""
+        now = time.monotonic()
+        if now >= self._retry_at and self._spool.wait_for_room(0):
+            self._retry_at = now + self._retry_delay
+            self._retry_delay = min(2 * self._retry_delay, _LAST_RETRY)
+            self._checkpoint()
+
+    def _catch_up(self, *, sync: bool) -> None:
+        self._spool.drain()
+        if self.backlog or self._recorder.failure:
+            self._checkpoint()
+        self._spool.drain(sync=sync)
+
+    def _checkpoint(self) -> None:
+        if self._last is None:
+            return
+        snapshot = self._snapshot()
+        num_items = len(snapshot.runs) + len(snapshot.sequences)
+        size = (
+            _ITEM_BYTES * num_items
+            + sum(len(run.tokens) + _ID_BYTES * len(run.blocks) for run in snapshot.runs)
+            + sum(_ID_BYTES * len(table) for view in snapshot.sequences for table in view.tables)
+        )
+        cause, self._overflowed = _QUEUE_FULL if self._overflowed else None, False
+        self._has_room = self._spool.put(Checkpoint(snapshot, self._last.time, cause), size)
+        self._plan_checkpoint(snapshot.last_event + 1, size, num_items)
+
+    def _plan_checkpoint(self, next_event: int, num_bytes: int, num_items: int) -> None:
+        """Set when the next is due, given the size of the one just taken."""
+        num_events = self._options.checkpoint_events
+        num_events = num_events or max(_LEAST_EVENTS, _EVENTS_RATIO * num_items)
+        self._checkpoint_event = next_event + num_events - 1
+        self._bytes_left = max(_LEAST_BYTES, _BYTES_RATIO * num_bytes)
+        if (cap := self._options.max_bytes) is not None:  # two segments must fit while one begins
+            fitting = min(_BYTES_RATIO * num_bytes, cap // 2 - num_bytes)
+            self._bytes_left = min(self._bytes_left, max(cap // 8, num_bytes // 2, fitting))
+
+    def _require_written(self) -> None:
+        if self._recorder.failure:
+            raise LogWriteError(
+                f"cannot write {self._options.path} past event {self._recorder.next_event - 1}: "
+                f"{self._recorder.failure}"
+            )
+
+    def _unusable(self) -> LogWriteError:
+        why = "was opened before a fork; open one in each process"
+        return LogWriteError(
+            f"{self._options.path} {why if self._spool.inherited else 'is closed'}"
+        )
