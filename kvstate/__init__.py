@@ -14,6 +14,7 @@ from kvstate.errors import (
     RequestTooLarge,
     UnreadableInput,
 )
+from kvstate.log import LogConfig, replay
 from kvstate.manager.capacity import Budget
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.retention import PriorityRange, Retention
@@ -35,6 +36,7 @@ __all__ = [
     "InvariantViolation",
     "KVCacheManager",
     "KVStateError",
+    "LogConfig",
     "Media",
     "OutOfBlocks",
     "Pin",
@@ -49,4 +51,5 @@ __all__ = [
     "Snapshot",
     "UnreadableInput",
     "WarmupPlan",
+    "replay",
 ]

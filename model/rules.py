@@ -22,6 +22,7 @@ class Rule(StrEnum):
     DETACHED_STORES_NOTHING = "detached-stores-nothing"
     TIERS_ORDERED = "tiers-ordered"
     NO_DEAD_BRANCH = "no-dead-branch"
+    CHECKPOINT_AGREES = "checkpoint-agrees"
 
 
 MEANING: dict[Rule, str] = {
@@ -54,6 +55,7 @@ MEANING: dict[Rule, str] = {
     ),
     Rule.TIERS_ORDERED: "Without a window, no device block has a host block as its parent.",
     Rule.NO_DEAD_BRANCH: "A position without a block exists only above one with a block.",
+    Rule.CHECKPOINT_AGREES: "A checkpoint equals the state that the events before it lead to.",
 }
 
 

@@ -1,6 +1,6 @@
 """Admitting a request: one plan answers both "will it fit?" and "take the blocks"."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from kvstate.errors import OutOfBlocks, RequestTooLarge
 from kvstate.manager import capacity
@@ -20,7 +20,7 @@ from kvstate.state.group import Group
 from kvstate.state.tree import DEVICE, HOST
 
 
-class Plan(NamedTuple):
+class Plan(Struct):
     scope: ReuseScope
     prompt: bytes
     media: tuple[Media, ...]
@@ -48,7 +48,7 @@ def plan_admission(
     if budget is not None:
         reservation = _reservation(core, shares, prompt_length, length, chunk, budget)
     refusal = None
-    for group, share in zip(core.groups, shares, strict=True):
+    for group, share in zip(core.groups, shares):
         problem = _check_group(core, group, share, hit, length, prompt_length, reservation)
         if refusal is None or isinstance(problem, RequestTooLarge):
             refusal = problem
@@ -72,7 +72,7 @@ def admit(
     if plan.reservation is not None:
         plan.reservation.join(running)
         core.reservations[plan.reservation] = None
-    for group, share in zip(core.groups, plan.shares, strict=True):
+    for group, share in zip(core.groups, plan.shares):
         _take_blocks(core, group, share, running, plan)
     counters = core.counters
     counters.requests += 1
@@ -185,7 +185,7 @@ def _reservation(
 ) -> Reservation:
     size = core.block_size
     reservation = Reservation([], [], decode_claims := [])
-    for group, share in zip(core.groups, shares, strict=True):
+    for group, share in zip(core.groups, shares):
         window = group.layout.window
         prefill = capacity.prefill_blocks(prompt, budget, size) - share.first
         if window is not None and chunk is not None:

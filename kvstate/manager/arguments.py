@@ -6,17 +6,19 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from math import isfinite
 from operator import index
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.errors import InvalidArgument, InvalidTokens
+from kvstate.errors import InvalidArgument, InvalidSequence, InvalidTokens
 from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_name
+
+T = TypeVar("T")
 
 MAX_TOKEN = (1 << 31) - 1
 UNSCOPED = ReuseScope()
-_INT32 = np.dtype("<i4")
+_INT32 = np.dtype(np.int32)
 _SHORT_BYTES = 4096  # up to here, looking at the sign bytes is faster than a numpy call
 
 
@@ -70,17 +72,17 @@ def check_length(num_tokens: int, limit: int) -> None:
 def _pack_array(tokens: NDArray[Any], limit: int) -> bytes:
     if tokens.ndim != 1:
         raise InvalidTokens(f"tokens must be one flat run, but their shape is {tokens.shape}")
-    check_length(len(tokens), limit)
-    if not len(tokens):
+    if not 0 < len(tokens) <= limit:
+        check_length(len(tokens), limit)
         return b""
-    if tokens.dtype != _INT32:
+    if tokens.dtype is not _INT32:
         if tokens.dtype.kind not in "iu":
             raise InvalidTokens(f"tokens must be integers, not {tokens.dtype}")
-        if int(tokens[tokens.argmax()]) > MAX_TOKEN:
+        if tokens.item(tokens.argmax()) > MAX_TOKEN:
             raise _first_bad(tokens.tolist())
-    if tokens[tokens.argmin()] < 0:
+    if tokens.item(tokens.argmin()) < 0:
         raise _first_bad(tokens.tolist())
-    return tokens.astype(_INT32, copy=False).tobytes()
+    return (tokens if tokens.dtype is _INT32 else tokens.astype(_INT32)).tobytes()
 
 
 def _pack_integers(tokens: Sequence[Any], limit: int) -> bytes:
@@ -131,6 +133,13 @@ def check_count(name: str, value: int, least: int = 0, most: int = MAX_TOKEN) ->
     return count
 
 
+def check_sequences(sequences: Iterable[T]) -> list[T]:
+    try:
+        return list(sequences)
+    except TypeError:
+        raise InvalidSequence(f"expected a list of sequences, not {sequences!r:.60}") from None
+
+
 def check_lengths(lengths: Iterable[int]) -> list[int]:
     if not isinstance(lengths, Iterable):
         raise InvalidArgument(f"expected a list of prompt lengths, not {lengths!r:.60}")
@@ -170,9 +179,7 @@ def check_media(media: Iterable[Media], packed: bytes) -> tuple[Media, ...]:
     return tuple(ordered)
 
 
-def check_request_id(request_id: str | int | None) -> str | None:
-    if request_id is None:
-        return None
+def check_request_id(request_id: str | int) -> str:
     name = str(request_id) if isinstance(request_id, int) else request_id
     check_name("request_id", name)
     return name

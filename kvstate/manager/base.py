@@ -4,22 +4,22 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from kvstate.config import CacheConfig
 from kvstate.errors import ConfigError, InvalidArgument, InvalidSequence
+from kvstate.log import LogConfig, LogWriter
+from kvstate.manager.arguments import check_sequences
 from kvstate.manager.branching import finish
 from kvstate.manager.core import Core
+from kvstate.manager.decoding import require_distinct
 from kvstate.manager.dropping import drop_scopes
 from kvstate.manager.expiry import expire
 from kvstate.manager.journal import IN_A_SINK, Pool, Sink
-from kvstate.manager.sequence import Running, SequenceHandle, running_of
+from kvstate.manager.sequence import Running, SequenceHandle
 from kvstate.manager.stats import CacheStats, GroupStats
 from kvstate.model import Created, Layout, Snapshot
 from kvstate.policies.interface import PolicyFactory
-
-if TYPE_CHECKING:
-    from kvstate.log import LogConfig
 
 
 class ManagerBase:
@@ -27,7 +27,7 @@ class ManagerBase:
         self,
         config: CacheConfig,
         pool: Pool | None = None,
-        log: "str | os.PathLike[str] | LogConfig | None" = None,
+        log: str | os.PathLike[str] | LogConfig | None = None,
         *,
         policy: PolicyFactory | None = None,
         clock: Callable[[], float] = time.monotonic,
@@ -40,10 +40,10 @@ class ManagerBase:
         self._core = Core(config, pool, policy, clock)
         self._journal = journal = self._core.journal
         self._closed = False
+        self._log = None
         if log is not None:
-            from kvstate.log import LogWriter
-
-            journal.sinks = (LogWriter(log, config, self._core.state.snapshot, clock),)
+            self._log = LogWriter(log, config, self._core.state.snapshot, clock)
+            journal.sinks = (self._log,)
         with journal:
             journal.emit(Created(*journal.stamp(None, "start"), self.layout))
 
@@ -80,6 +80,7 @@ class ManagerBase:
             groups=tuple(map(GroupStats.of, self._core.groups)),
             events=self._core.state.last_event + 1,
             sink_backlog=max((getattr(sink, "backlog", 0) for sink in journal.sinks), default=0),
+            log_lost_events=0 if self._log is None else self._log.lost_events,
             plugin_failures=len(journal.failures),
         )
 
@@ -97,6 +98,11 @@ class ManagerBase:
     def unsubscribe(self, sink: Sink) -> None:
         if sink in self._journal.sinks:
             self._journal.drop_sink(sink)
+
+    def flush(self, *, sync: bool = False) -> None:
+        """Wait until the log has every event so far; with `sync`, until the disk has them."""
+        if self._log is not None:
+            self._log.flush(sync=sync)
 
     def expire(self) -> None:
         """End the pins and priorities whose time is up. Calls that take blocks do this first."""
@@ -134,10 +140,11 @@ class ManagerBase:
 
     def _running(self, sequence: SequenceHandle) -> Running:
         """The sequence's record, if it is one of ours and still runs."""
-        self._journal.require_usable()
+        if self._journal.unusable is not None:
+            self._journal.require_usable()
         if not isinstance(sequence, SequenceHandle):
             raise InvalidSequence(f"expected a sequence from admit or fork, not {sequence!r:.60}")
-        running = running_of(sequence)
+        running = sequence._running
         if self._core.running.get(running.id) is not running:
             if running.finished:
                 raise InvalidSequence(f"{sequence!r} was released; admit its tokens again")
@@ -145,9 +152,6 @@ class ManagerBase:
         return running
 
     def _all_running(self, sequences: Iterable[SequenceHandle]) -> list[Running]:
-        if not isinstance(sequences, Iterable):
-            raise InvalidSequence(f"expected a list of sequences, not {sequences!r:.60}")
-        members = list(map(self._running, sequences))
-        if len(set(members)) != len(members):
-            raise InvalidSequence("a sequence is listed twice; list each once")
+        members = list(map(self._running, check_sequences(sequences)))
+        require_distinct(members)
         return members

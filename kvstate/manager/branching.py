@@ -27,7 +27,7 @@ def fork(core: Core, parent: Running, kind: Reason) -> Running:
     child = core.running[number] = parent.twin(number, core.state.holders[number])
     if parent.reservation is not None and kind == "fork":
         parent.reservation.join(child)
-    core.last_batch = None
+    core.next_slots.look_again(parent)
     return child
 
 
@@ -37,7 +37,7 @@ def truncate(core: Core, running: Running, length: int) -> None:
         end = len(running.holder.tables[group.index].blocks)
         let_go(core, group, running, num_blocks, end, "truncate")
     running.cut_to(length)
-    core.last_batch = None
+    core.next_slots.look_again(running)
 
 
 def release(core: Core, running: Running) -> None:
@@ -66,7 +66,8 @@ def finish(core: Core, running: Running, reason: Reason) -> None:
         reservation.members.remove(running)
         if not reservation.members:
             del core.reservations[reservation]
-    core.last_batch = None
+    if running.row is not None:
+        core.next_slots.forget(running.row)
 
 
 def add_dummies(core: Core, lengths: Sequence[int], budget: Budget) -> list[Running] | None:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kvstate.config import CacheConfig
+from kvstate.manager.decoding import NextSlots
 from kvstate.manager.journal import Journal, Pool
 from kvstate.manager.sequence import Pin, Running
 from kvstate.manager.stats import Counters
-from kvstate.model import Admitted, Media, ReuseScope, Tier
+from kvstate.model import Admitted, Media, ReuseScope
 from kvstate.model.events import Reason
 from kvstate.model.terms import TOKEN_BYTES, GroupLayout, media_by_block
 from kvstate.policies.builtin import BUILT_IN
@@ -16,9 +17,9 @@ from kvstate.policies.guard import GuardedPolicy
 from kvstate.policies.interface import EvictionPolicy, PolicyFactory
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state import LiveState
+from kvstate.state.tree import DEVICE
 
 if TYPE_CHECKING:
-    from kvstate.manager.growth import DecodeBatch
     from kvstate.manager.reservations import Reservation
 
 
@@ -54,7 +55,7 @@ class Core:
         self.reservations: dict[Reservation, None] = {}  # a set with a stable order
         self.pins: dict[str, Pin] = {}
         self.has_deadlines = False  # whether any priority or pin was ever given a duration
-        self.last_batch: DecodeBatch | None = None
+        self.next_slots = NextSlots(len(self.groups), self.block_size, config.max_tokens)
         self.counters = Counters()
         self._next_sequence = 0
 
@@ -75,7 +76,7 @@ class Core:
         """Start a sequence that holds nothing yet. Without a name it is called by its number."""
         journal, number = self.journal, self.new_sequence_id()
         stamp = (self.state.last_event + 1, journal.now, name or str(number), number, kind)
-        journal.emit(Admitted(*stamp, 0, Tier.DEVICE, scope, prompt, media, num_reused, storing))
+        journal.emit(Admitted(*stamp, 0, DEVICE, scope, prompt, media, num_reused, storing))
         running = self.running[number] = Running(
             number,
             self.state.holders[number],

@@ -37,7 +37,7 @@ def drop_prefix(core: Core, scope: ReuseScope, prefix: bytes, media: tuple[Media
     for running in list(core.running.values()):
         tables = running.holder.tables
         if running.holder.scope == scope and (
-            running.starts_with(prefix)
+            running.starts_with(prefix, media)
             or any(g.last_run(tables[g.index]) in doomed[g.index] for g in core.groups)
         ):
             _cut_off(core, running, "drop")
@@ -63,7 +63,8 @@ def _tops(
     return [
         child
         for child in run.children.values()
-        if child.tokens.startswith(last) and child.media[: len(items)] == items
+        if child.tokens.startswith(last)
+        and items == tuple(item for item in child.media if item.start * TOKEN_BYTES < len(prefix))
     ]
 
 

@@ -1,6 +1,6 @@
 """Finding what a prompt can reuse. Reads only."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from kvstate.manager.core import Core
 from kvstate.model.lookup import next_plain_tokens
@@ -11,12 +11,12 @@ from kvstate.state.search import best_partial, walk
 from kvstate.state.tree import DEVICE
 
 
-class Hit(NamedTuple):
+class Hit(Struct):
     num_tokens: int
     paths: list[list[Run]]  # by group; the last run has the partly matching block, if there is one
 
 
-class Share(NamedTuple):
+class Share(Struct):
     """What one group contributes to a hit. The counts leave out a partly matching block."""
 
     first: int
@@ -44,14 +44,14 @@ def find_hit(
         return Hit(depth * size, paths)
     wanted = next_plain_tokens(tokens, media, depth * size, min(size, limit - depth * size))
     extra, sources = len(wanted) // TOKEN_BYTES, []
-    for group, path in zip(core.groups, paths, strict=True):
+    for group, path in zip(core.groups, paths):
         above = path[-1] if path else group.tree.roots[scope]
         count, source = best_partial(above, depth, wanted[: extra * TOKEN_BYTES], block_bytes)
         if not count or not extra:
             return Hit(depth * size, paths)
         extra = count
         sources.append(source)
-    for path, source in zip(paths, sources, strict=True):
+    for path, source in zip(paths, sources):
         if not path or path[-1] is not source:
             path.append(source)
     return Hit(depth * size + extra, paths)
@@ -62,7 +62,7 @@ def _valid_for_all(core: Core, paths: list[list[Run]], depth: int) -> int:
     size, settled = core.block_size, False
     while not settled:
         settled = True
-        for group, path in zip(core.groups, paths, strict=True):
+        for group, path in zip(core.groups, paths):
             for run in reversed(path):
                 if run.end <= group.layout.first_needed_block(depth * size, size):
                     break
@@ -74,7 +74,7 @@ def _valid_for_all(core: Core, paths: list[list[Run]], depth: int) -> int:
 
 
 def share_of(group: Group, hit: Hit, size: int) -> Share:
-    first = group.layout.first_needed_block(hit.num_tokens, size)
+    first = group.layout.first_needed_block(hit.num_tokens, size) if group.tree.windowed else 0
     whole, end = hit.num_tokens // size, -(-hit.num_tokens // size)
     stretches: list[tuple[int, Blocks, Tier]] = []
     num_idle = num_on_host = 0
@@ -82,14 +82,15 @@ def share_of(group: Group, hit: Hit, size: int) -> Share:
         if run.end <= first:
             continue
         assert run.tier is not None
-        start = max(run.start, first)
+        start = run.start if run.start > first else first
+        num_whole = (run.end if run.end < whole else whole) - start
         blocks = run.blocks[start - run.start : end - run.start]
         if stretches and stretches[-1][2] is run.tier:
             stretches[-1][1].extend(blocks)
         else:
             stretches.append((start, blocks, run.tier))
         if run.tier is not DEVICE:
-            num_on_host += min(run.end, whole) - start
+            num_on_host += num_whole
         elif not run.holders:
-            num_idle += min(run.end, whole) - start
+            num_idle += num_whole
     return Share(first, stretches, num_idle, num_on_host)

@@ -62,8 +62,10 @@ class Journal:
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         cut_short = error is not None and (bool(self._batch) or not self._intact)
-        if self._batch:
+        if self.sinks or self.pool is not None:
             self._publish()
+        else:
+            self._batch.clear()
         if cut_short:
             self._break(error)
 
@@ -99,6 +101,8 @@ class Journal:
             self.note_failure(sink, error)
 
     def _publish(self) -> None:
+        if not self._batch:
+            return
         events, self._batch = self._batch, []
         self.unusable = IN_A_SINK
         try:

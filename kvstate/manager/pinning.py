@@ -78,7 +78,7 @@ def place(core: Core, prefix: Prefix, hit: Hit, name: str | None, duration: floa
         onboard(core, group, share, running, end, "pin")
     pin = core.pins[name] = Pin(running, None if duration is None else core.journal.now + duration)
     core.has_deadlines |= duration is not None
-    core.last_batch = None
+    core.next_slots.look_again_at_all()  # it may now share the last block of any
     return pin
 
 

@@ -1,10 +1,11 @@
 """What the manager knows of a running sequence beyond block state, and the caller's view of it."""
 
 from array import array
-from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvstate.errors import InvalidSequence
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
     from kvstate.manager.reservations import Reservation
 
 
-@dataclass(slots=True, eq=False)
-class Running:
+class Running(Struct, eq=False):
     """A request's sequence, a dummy, a pin or a hold. Its tokens are not block state."""
 
     id: int
@@ -34,6 +34,7 @@ class Running:
     retention: tuple[Step, ...] = NO_STEPS
     reservation: "Reservation | None" = None
     finished: bool = False
+    row: int | None = None  # in `NextSlots`, once it has decoded
 
     @property
     def length(self) -> int:
@@ -50,11 +51,15 @@ class Running:
         self.head = self.head[: length * TOKEN_BYTES]
         del self.tail[length - len(self.head) // TOKEN_BYTES :]
 
-    def starts_with(self, prefix: bytes) -> bool:
-        return self.packed(0, len(prefix) // TOKEN_BYTES) == prefix
+    def starts_with(self, prefix: bytes, media: tuple[Media, ...]) -> bool:
+        length = len(prefix) // TOKEN_BYTES
+        own_media = tuple(item for item in self.media if item.start < length)
+        return own_media == media and self.packed(0, length) == prefix
 
     def twin(self, number: int, holder: Holder) -> "Running":
-        return replace(self, id=number, holder=holder, tail=self.tail[:], reservation=None)
+        return replace(
+            self, id=number, holder=holder, tail=self.tail[:], reservation=None, row=None
+        )
 
     def slots(self, group: int, start: int, end: int) -> NDArray[np.int64]:
         size = self.tokens_per_block

@@ -15,6 +15,7 @@ from kvstate.manager.arguments import (
     check_media,
     check_request_id,
     check_scope,
+    check_sequences,
     pack_prompt,
     pack_tokens,
 )
@@ -68,7 +69,7 @@ class ServingCalls(ManagerBase):
         the others. With `reserve`, blocks are set aside so that it never runs out within that
         budget. With `store=False` it reuses but adds nothing to the cache.
         """
-        name = check_request_id(request_id)
+        name = None if request_id is None else check_request_id(request_id)
         if retention is not None and not isinstance(retention, Retention):
             raise InvalidArgument(f"retention must be a Retention, not {type(retention).__name__}")
         plan = self._plan(tokens, scope, media, chunk_tokens, reserve)
@@ -87,24 +88,16 @@ class ServingCalls(ManagerBase):
         if num_tokens is not None:
             length = check_count("num_tokens", num_tokens, 0, length)
         with self._journal:
-            if length > running.num_committed:
-                storing.commit(self._core, running, length)
+            storing.commit(self._core, running, length)
 
     def commit_all(self, sequences: Sequence[SequenceHandle]) -> None:
         """`commit` each sequence in full, as after a decode step."""
         core = self._core
-        members, size = self._batch(sequences).members, core.block_size
+        self._journal.require_usable()
+        batch = core.next_slots.batch(check_sequences(sequences), self._running)
         with self._journal:
-            for running in members:
-                length, before = running.length, running.num_committed
-                if (
-                    length - before <= length % size
-                    and before >= running.prompt_length
-                    and not core.windowed
-                ):
-                    running.num_committed = length  # no block has filled
-                elif length > before:
-                    storing.commit(core, running, length)
+            for running in batch.members:
+                storing.commit(core, running, running.length)
 
     def can_append(self, sequences: Sequence[SequenceHandle], num_tokens: int = 1) -> bool:
         """Whether every one of the sequences can get `num_tokens` more."""
@@ -123,33 +116,29 @@ class ServingCalls(ManagerBase):
         core = self._core
         if core.has_deadlines:
             self.expire()
-        batch = self._batch(sequences)
+        self._journal.require_usable()
+        batch = core.next_slots.batch(check_sequences(sequences), self._running)
         packed = pack_tokens(tokens, len(batch.members) + core.config.max_tokens)
         if len(packed) != len(batch.members) * TOKEN_BYTES:
             raise InvalidTokens(
                 f"append takes one token for each of its {len(batch.members)} sequences, "
                 f"not {len(packed) // TOKEN_BYTES}; use extend for several"
             )
-        check_length(batch.longest + 1, core.config.max_tokens)
         with self._journal:
-            plan, rows = growth.plan_step(core, batch)
-            if plan is not None:
-                self._grow(plan, batch.members, 1)
-            slots = growth.take_step(core, batch, rows, packed)
-        core.last_batch = batch
-        return slots[0] if len(slots) == 1 else slots
+            if due := core.next_slots.due(batch):
+                self._grow(due, 1)
+            return core.next_slots.advance(batch, due, packed)
 
     def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
         """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
         core, running = self._core, self._running(sequence)
         packed = pack_tokens(tokens, core.config.max_tokens)
         start, count = running.length, len(packed) // TOKEN_BYTES
-        check_length(start + count, core.config.max_tokens)
         self.expire()
         with self._journal:
-            self._grow(growth.plan_growth(core, [running], count), [running], count)
+            self._grow([running], count)
             running.tail.frombytes(packed)
-            core.last_batch = None
+            core.next_slots.look_again(running)
         slots = [running.slots(group.index, start, start + count) for group in core.groups]
         return slots[0] if len(slots) == 1 else np.stack(slots)
 
@@ -268,15 +257,12 @@ class ServingCalls(ManagerBase):
             self.expire()
         return admission.plan_admission(core, scope, prompt, items, chunk, reserve)
 
-    def _batch(self, sequences: Sequence[SequenceHandle]) -> growth.DecodeBatch:
-        handles = list(sequences) if isinstance(sequences, Iterable) else sequences
-        batch = self._core.last_batch
-        if batch is not None and batch.handles == handles:
-            return batch
-        return growth.DecodeBatch(handles, self._all_running(handles))
-
-    def _grow(self, plan: growth.Growth, members: list[Running], num_tokens: int) -> None:
+    def _grow(self, members: list[Running], num_tokens: int) -> None:
         core = self._core
+        check_length(
+            max([member.length for member in members]) + num_tokens, core.config.max_tokens
+        )
+        plan = growth.plan_growth(core, members, num_tokens)
         if plan.refusal is None:
             growth.grow(core, plan)
             return

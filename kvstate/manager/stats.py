@@ -60,6 +60,7 @@ class CacheStats(Counters):
     groups: tuple[GroupStats, ...]
     events: int
     sink_backlog: int  # events that the slowest sink has taken but not yet dealt with
+    log_lost_events: int  # those that fell into a gap, as when the disk was full
     plugin_failures: int
 
     @property

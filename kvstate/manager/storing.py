@@ -15,18 +15,23 @@ from kvstate.state.run import Run
 from kvstate.state.search import best_partial, walk
 from kvstate.state.tree import DEVICE
 
+_NONE_REPLACED = block_list()
+
 
 def commit(core: Core, running: Running, num_tokens: int) -> None:
-    size = core.block_size
-    in_prompt = running.num_committed < running.prompt_length
+    size, before = core.block_size, running.num_committed
+    if num_tokens <= before:
+        return
     running.num_committed = num_tokens
-    with_tail = in_prompt and core.config.partial_reuse
-    store(core, running, num_tokens if with_tail else num_tokens - num_tokens % size, "commit")
+    in_prompt, whole = before < running.prompt_length, num_tokens - num_tokens % size
+    if in_prompt and core.config.partial_reuse:
+        store(core, running, num_tokens, "commit")
+    elif whole > before:
+        store(core, running, whole, "commit")
     for group in core.windowed:
         first = running.holder.tables[group.index].first
-        let_go(
-            core, group, running, first, group.layout.first_needed_block(num_tokens, size), "window"
-        )
+        needed = group.layout.first_needed_block(num_tokens, size)
+        let_go(core, group, running, first, needed, "window")
     if in_prompt and running.reservation is not None:
         running.reservation.note_commit()
 
@@ -44,8 +49,8 @@ def let_go(
     """Release blocks `[start, end)`, which begin or end the sequence's table."""
     if start < end:
         table, journal = running.holder.tables[group.index], core.journal
-        freed = table.blocks[max(start, table.num_stored) : end]
-        if group.is_shared(freed):
+        freed = table.blocks[start if start > table.num_stored else table.num_stored : end]
+        if group.extra_holders:
             freed = block_list([block for block in freed if block not in group.extra_holders])
         stamp = journal.stamp(running, reason, group.index)
         journal.emit(Released(*stamp, start, table.blocks[start:end], freed))
@@ -83,7 +88,8 @@ def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reaso
     above = above or group.tree.roots.get(running.holder.scope)
     if above is not None and above.children:
         path, depth = walk(above, tokens, whole, running.media_starts, core.block_bytes)
-        known = [(run, run.start, min(run.end, depth)) for run in path]
+        if path:
+            known = [(run, run.start, min(run.end, depth)) for run in path]
         if depth == whole < end:
             covered, _ = best_partial(path[-1] if path else above, whole, tail, core.block_bytes)
             end -= covered * TOKEN_BYTES == len(tail)
@@ -92,7 +98,7 @@ def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reaso
             return
     if depth < end:
         fresh = tokens[(depth - start) * core.block_bytes : (end - start) * core.block_bytes]
-        _emit_stored(core, group, running, depth, end, fresh, block_list(), None, reason)
+        _emit_stored(core, group, running, depth, end, fresh, _NONE_REPLACED, None, reason)
 
 
 def _store_known(

@@ -134,7 +134,8 @@ class Group:
         self._let_go(table, start, end, event)
         if end == len(table.blocks):
             del table.blocks[start:]
-            table.num_stored = min(table.num_stored, start)
+            if start < table.num_stored:
+                table.num_stored = start
         else:
             table.blocks[start:end] = _NO_BLOCKS * (end - start)
             table.first, table.num_stored = end, max(table.num_stored, end)
@@ -191,7 +192,7 @@ class Group:
             tree.set_retention(parent, event.priority, event.duration)
             done += count
         if done < len(event.blocks):
-            tokens = bytearray(memoryview(event.tokens)[done * size :])
+            tokens = bytearray(event.tokens[done * size :])
             media = () if done else event.media
             run = Run(event.scope, event.start + done, tokens, event.blocks[done:], media, DEVICE)
             run.holders, run.priority, run.duration = 1, event.priority, event.duration
@@ -200,7 +201,9 @@ class Group:
     def _let_go(self, table: Table, start: int, end: int, event: ev.Event) -> None:
         tree, extra_holders = self.tree, self.extra_holders
         if start < table.num_stored:
-            for run in tree.carve(table.blocks[start : min(end, table.num_stored)]):
+            for run in tree.carve(
+                table.blocks[start : end if end < table.num_stored else table.num_stored]
+            ):
                 tree.let_go(run, event)
         if extra_holders:
             for block in extra_holders.keys() & table.blocks[max(start, table.num_stored) : end]:

@@ -1,13 +1,15 @@
 """The live state of a whole cache."""
 
+from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Self
 
+from msgspec import Struct
+
 from kvstate.model import events as ev
 from kvstate.model.snapshot import Piece, RunView, SequenceView, Snapshot, add_canonical_runs
-from kvstate.model.terms import NO_BLOCK, Layout, ReuseScope, block_list
+from kvstate.model.terms import NO_BLOCK, Layout, ReuseScope
 from kvstate.policies.interface import EvictionPolicy
 from kvstate.state.group import Group, Table
 from kvstate.state.run import Run
@@ -28,8 +30,7 @@ _GROUP_EFFECTS: dict[type[ev.Event], Callable[[Group, Any], None]] = {
 _piece_fields = attrgetter(*Piece._fields)
 
 
-@dataclass(slots=True)
-class Holder:
+class Holder(Struct, eq=False):
     """A sequence, as far as events tell of it."""
 
     request: str | None
@@ -62,10 +63,12 @@ class LiveState:
 
     def _apply_to_holder(self, sequence: int, event: ev.Event) -> None:
         if type(event) is ev.Admitted:
-            tables = [Table(block_list()) for _ in self.groups]
-            self._begin(
-                sequence, Holder(event.request, event.reason, event.scope, event.storing, tables)
+            holder = self.holders[sequence] = Holder(
+                event.request, event.reason, event.scope, event.storing, []
             )
+            for group in self.groups:
+                table = group.tables[sequence] = Table(array("i"))
+                holder.tables.append(table)
         elif type(event) is ev.Finished:
             del self.holders[sequence]
             for group in self.groups:

@@ -35,9 +35,9 @@ class Tree:
         self.deadlines = RunQueue()  # idle runs whose priority will expire
         self._index = index
         self._runs: dict[int, Run] = {}
-        self._next_id = 1
-        self._run_id_of = array("q", [0]) * (layout.num_blocks + layout.host_blocks)
-        self._run_ids = np.frombuffer(self._run_id_of, np.int64)
+        self._free_ids: list[int] = []
+        self._run_id_of = array("i", [0]) * (layout.num_blocks + layout.host_blocks)
+        self._run_ids = np.frombuffer(self._run_id_of, np.int32)
 
     def run_of(self, block: int) -> Run:
         """The run that has this block, which must be cached."""
@@ -171,7 +171,8 @@ class Tree:
     def _unlink(self, run: Run) -> None:
         self._leave_tier(run)
         while (parent := run.parent) is not None:
-            del parent.children[run.key], self._runs[run.id]
+            del parent.children[run.key]
+            self._retire(run)
             run.parent = None
             if parent.children or parent.tier is not None:
                 self._review(parent)
@@ -191,7 +192,7 @@ class Tree:
         run.tokens, run.start, run.media = parent.tokens, parent.start, parent.media
         run.key, run.parent = parent.key, above
         above.children[run.key] = run
-        del self._runs[parent.id]
+        self._retire(parent)
 
     def _enter_tier(self, run: Run) -> None:
         parent, tier = run.parent, run.tier
@@ -251,10 +252,13 @@ class Tree:
             self.deadlines.add(run, run.idle_since + run.duration)
 
     def _register(self, run: Run) -> None:
-        run.id = self._next_id
-        self._next_id += 1
+        run.id = self._free_ids.pop() if self._free_ids else len(self._runs) + 1
         self._runs[run.id] = run
         self._point(run.blocks, run)
+
+    def _retire(self, run: Run) -> None:
+        del self._runs[run.id]
+        self._free_ids.append(run.id)
 
     def _point(self, blocks: Blocks, run: Run) -> None:
         if len(blocks) > _FEW_BLOCKS:
@@ -274,6 +278,7 @@ def _common_suffix(left: Blocks, right: Blocks) -> int:
 
 
 def _index_of(block: int, blocks: Blocks) -> int:
+    """As `blocks.index`, which makes a Python integer of each block that it passes."""
     if len(blocks) <= _FEW_BLOCKS:
         return blocks.index(block)
-    return int((np.frombuffer(blocks, np.int32) == block).argmax())
+    return blocks.index(block, int((np.frombuffer(blocks, np.int32) == block).argmax()))

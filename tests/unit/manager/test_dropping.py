@@ -67,7 +67,10 @@ def test_release_subtree_tells_media_apart():
     cat, dog = [Media(4, 8, b"cat")], [Media(4, 8, b"dog")]
     for media in (cat, dog):
         run(cache, span(1, 8), media=media)
+    pin = cache.pin(span(1, 8), media=dog)
+    assert cache.release_subtree(span(1, 8)) == 0
     assert cache.release_subtree(span(1, 8), media=cat) == 1
+    assert not pin.is_released
     assert (cache.match(span(1, 9), media=cat), cache.match(span(1, 9), media=dog)) == (4, 8)
 
 
