@@ -1,0 +1,1 @@
+"""Replaying request traces through the real manager, to size a pool and choose a policy."""

@@ -1,0 +1,76 @@
+"""Playing requests one at a time, prompts only."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvstate.config import CacheConfig
+from kvstate.manager.manager import KVCacheManager
+from kvstate.simulate.request import Request
+
+if TYPE_CHECKING:
+    from kvstate.simulate.tensors import CheckedPool
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    policy: str
+    pool_tokens: int
+    tokens_per_block: int
+    hit_rate: float
+    requests: int
+    too_large: int  # requests that the pool could never hold; they count as misses
+    prompt_tokens: int
+    reused_tokens: int
+    evicted_blocks: int
+
+
+class Player:
+    """One cache, and the count of what the requests reused in it."""
+
+    def __init__(
+        self,
+        config: CacheConfig,
+        *,
+        log: str | os.PathLike[str] | None = None,
+        tensors: "CheckedPool | None" = None,
+    ) -> None:
+        self.now = 0.0  # in the trace's seconds, so that a log does not depend on the machine
+        self.tensors = tensors
+        pool = None if tensors is None else tensors.pool
+        self.cache = KVCacheManager(config, pool, log, clock=lambda: self.now)
+        self._pool_tokens = config.num_blocks * config.tokens_per_block
+        self._longest = min(self._pool_tokens, config.max_tokens)
+        self._requests = self._too_large = self._prompt_tokens = self._reused_tokens = 0
+
+    def submit(self, request: Request) -> None:
+        self.now = max(self.now, request.arrival)
+        if self._accept(request, request.input_length):
+            prompt = request.prompt()
+            sequence = self.cache.admit(prompt, request_id=request.number)
+            self._reused_tokens += sequence.num_reused_tokens
+            if self.tensors is not None:
+                self.tensors.prefill(sequence, prompt)
+            self.cache.commit(sequence)
+            self.cache.release(sequence)
+
+    def finish(self) -> Result:
+        config = self.cache.config
+        return Result(
+            config.policy,
+            self._pool_tokens,
+            config.tokens_per_block,
+            self._reused_tokens / max(1, self._prompt_tokens),
+            self._requests,
+            self._too_large,
+            self._prompt_tokens,
+            self._reused_tokens,
+            self.cache.stats().evicted_blocks,
+        )
+
+    def _accept(self, request: Request, num_tokens: int) -> bool:
+        """Count a request that grows to `num_tokens`, and say whether it can be served."""
+        self._requests += 1
+        self._prompt_tokens += request.input_length
+        self._too_large += num_tokens > self._longest
+        return num_tokens <= self._longest

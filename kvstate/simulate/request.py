@@ -1,0 +1,48 @@
+"""A request of a workload. Traces name pieces of prompts; the tokens are made up here."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+_TOKEN_MASK = np.uint32((1 << 31) - 1)
+
+
+class Request(NamedTuple):
+    """A prompt is a row of pieces. Equal keys after equal pieces mean equal tokens."""
+
+    number: int  # from 1
+    arrival: float  # in seconds
+    keys: list[int]
+    lengths: list[int]  # of the pieces, in tokens
+    output_length: int
+
+    @property
+    def input_length(self) -> int:
+        return sum(self.lengths)
+
+    def prompt(self) -> NDArray[np.int32]:
+        return _tokens(self.keys, self.lengths)
+
+    def output(self) -> NDArray[np.int32]:
+        """Tokens that no other request has, since traces do not say who repeats an answer."""
+        return _tokens([key_of(f"output {self.number}", private=True)], [self.output_length])
+
+
+def key_of(name: object, *, private: bool = False) -> int:
+    """A piece's 64-bit key. Private keys are apart from those of any name in a trace."""
+    return xxh3_64_intdigest(str(name).encode(errors="surrogatepass"), seed=private)
+
+
+def _tokens(keys: list[int], lengths: list[int]) -> NDArray[np.int32]:
+    """Each piece counts up from one half of its key in steps of the other.
+
+    Different keys thus agree in their first token once in 2^31 times, and in two once in 2^62.
+    """
+    halves, counts = np.array(keys, "<u8").view("<u4"), np.array(lengths)
+    tokens = halves[1::2].repeat(counts)
+    tokens *= np.arange(len(tokens), dtype=np.uint32)
+    tokens += halves[::2].repeat(counts)
+    tokens &= _TOKEN_MASK
+    return tokens.view(np.int32)

@@ -1,0 +1,34 @@
+"""Numbers of tokens as people write and read them."""
+
+import re
+from decimal import Decimal
+
+from kvstate.errors import InvalidArgument
+
+_SUFFIXES = {"G": 10**9, "M": 10**6, "k": 10**3}
+_MULTIPLES = {"": 1} | {suffix.lower(): value for suffix, value in _SUFFIXES.items()}
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?(?:e\+?\d{1,2})?)([kmg]?)")
+_WITH_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
+
+
+def parse_sizes(text: str) -> list[int]:
+    """`3000000`, `3,000,000`, `3e6` or `3M`, or several with commas between: `0.5M,1M`."""
+    if _WITH_THOUSANDS.fullmatch(text):
+        text = text.replace(",", "")
+    sizes = []
+    for part in text.split(","):
+        found = _SIZE.fullmatch(part.strip().replace("_", "").lower())
+        size = Decimal(found[1]) * _MULTIPLES[found[2]] if found else None
+        if size is None or size != int(size):
+            raise InvalidArgument(
+                f"{part!r:.40} is not a number of tokens; write it as 3000000, 500k or 1.5M"
+            )
+        sizes.append(int(size))
+    return sizes
+
+
+def format_size(num_tokens: float) -> str:
+    for suffix, value in _SUFFIXES.items():
+        if num_tokens >= value:
+            return f"{num_tokens / value:.4g}{suffix}"
+    return f"{num_tokens:g}"

@@ -1,0 +1,63 @@
+"""Playing one workload against several caches. They advance together, so a pipe is read once."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+from kvstate.config import CacheConfig
+from kvstate.simulate.ceiling import Ceiling
+from kvstate.simulate.player import Player, Result
+from kvstate.simulate.request import Request
+
+if TYPE_CHECKING:
+    from kvstate.simulate.tensors import CheckedPool
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    runs: list[Result]
+    ceiling: float  # the hit rate of a pool without a limit
+    wrong_tokens: int | None  # slots of real pools that read back wrong; None without such pools
+
+    def as_json(self) -> dict[str, object]:
+        """A single run's keys are at the top level as well."""
+        runs = list(map(asdict, self.runs))
+        top = runs[0] if len(runs) == 1 else {"requests": self.runs[0].requests}
+        checked = {} if self.wrong_tokens is None else {"wrong_tokens": self.wrong_tokens}
+        return {**top, "ceiling": self.ceiling, **checked, "runs": runs}
+
+
+def sweep(
+    requests: Iterable[Request],
+    configs: Sequence[CacheConfig],
+    *,
+    log: str | os.PathLike[str] | None = None,
+    real_pools: bool = False,
+) -> Sweep:
+    """The configs differ in size and policy only. A `log` is for a single one."""
+    rest = iter(requests)
+    first = list(islice(rest, 1))  # a file that is no trace is refused before a log is begun
+    ceiling, pools = Ceiling(configs[0]), [_pool(config, real_pools) for config in configs]
+    with ExitStack() as stack:
+        players = []
+        for config, pool in zip(configs, pools, strict=True):
+            players.append(Player(config, log=log, tensors=pool))
+            stack.enter_context(players[-1].cache)
+        for request in chain(first, rest):
+            ceiling.submit(request)
+            for player in players:
+                player.submit(request)
+        runs = [player.finish() for player in players]
+    wrong_tokens = sum(pool.wrong_tokens for pool in pools if pool) if real_pools else None
+    return Sweep(runs, ceiling.hit_rate, wrong_tokens)
+
+
+def _pool(config: CacheConfig, wanted: bool) -> "CheckedPool | None":
+    if not wanted:
+        return None
+    from kvstate.simulate.tensors import CheckedPool  # torch takes a second to load
+
+    return CheckedPool(config)
