@@ -2,12 +2,13 @@
 
 import os
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 
 from kvstate.gpu.arguments import check_device
-from kvstate.model.terms import InvalidArgument
+from kvstate.model.terms import ConfigError, InvalidArgument
 
 _MEMINFO = Path("/proc/meminfo")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -24,16 +25,21 @@ def free_memory(device: torch.device | str = "cpu") -> int:
     raise InvalidArgument(f"the free memory of {device} is not known here; size the pool in bytes")
 
 
-def allocate(num_bytes: int, device: torch.device, *, pinned: bool = False) -> torch.Tensor:
-    """Zeroed bytes: kernels multiply what they mask by zero, which would not hide a NaN."""
+def allocate(sizes: list[int], device: torch.device, *, pinned: bool = False) -> list[torch.Tensor]:
+    """One allocation, cut into stretches of so many bytes.
+
+    They are zeroed: kernels multiply what they mask by zero, which would not hide a NaN.
+    """
+    num_bytes = sum(sizes)
     refusal = f"the pool needs {num_bytes:,} bytes on {device}"
     # The host would promise the memory, and then kill the process for using it.
     if device.type == "cpu" and (free := _free_on_host()) is not None and num_bytes > free:
-        raise InvalidArgument(f"{refusal}, where {free:,} are free; use fewer blocks")
+        raise ConfigError(f"{refusal}, where {free:,} are free; use fewer blocks")
     try:
-        return torch.zeros(num_bytes, dtype=torch.uint8, device=device, pin_memory=pinned)
-    except RuntimeError as error:
-        raise InvalidArgument(f"{refusal} and did not get them; use fewer blocks") from error
+        whole = torch.zeros(num_bytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+    except (RuntimeError, TypeError) as error:
+        raise ConfigError(f"{refusal} and did not get them; use fewer blocks") from error
+    return [whole[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
 def _free_on_host() -> int | None:

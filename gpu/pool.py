@@ -23,7 +23,7 @@ from kvstate.gpu.ownership import Ownership
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVLayout, KVShape
 from kvstate.gpu.storage import GroupStorage, block_bytes, block_shape
 from kvstate.model.events import Event
-from kvstate.model.terms import InvalidArgument, Layout
+from kvstate.model.terms import ConfigError, InvalidArgument, Layout
 
 
 class _Layer(NamedTuple):
@@ -66,7 +66,7 @@ class BlockPool:
             layer_groups=() if layer_groups is None else layer_groups,
         )
         if self.shape.num_groups != len(self.layout.groups):
-            raise InvalidArgument(
+            raise ConfigError(
                 f"the config has {len(self.layout.groups)} attention groups and the layers use "
                 f"{self.shape.num_groups}; give each layer's group in layer_groups"
             )
@@ -112,12 +112,12 @@ class BlockPool:
         """Raise unless the pool has this layout's blocks, and serves no other manager."""
         own = self.layout
         if (layout.tokens_per_block, layout.groups) != (own.tokens_per_block, own.groups):
-            raise InvalidArgument(
+            raise ConfigError(
                 f"the pool has {_describe(own)}, but the config asks for {_describe(layout)}; "
                 "make both from one config"
             )
         if self.last_event >= 0:
-            raise InvalidArgument("the pool serves another manager; close that one first")
+            raise ConfigError("the pool serves another manager; close that one first")
 
     def apply(self, events: Sequence[Event]) -> None:
         """Follow one command's events. Its copies come before any later use of the pool."""
@@ -245,9 +245,9 @@ class BlockPool:
         each = [(group, block_bytes(self.shape, index, size)) for index, group in enumerate(groups)]
         device_sizes = [(group.num_blocks + SPARE_BLOCKS) * count for group, count in each]
         host_sizes = [group.host_blocks * count for group, count in each]
-        on_device = allocate(sum(device_sizes), self.device).split(device_sizes)
+        on_device = allocate(device_sizes, self.device)
         pinned = self.device.type == "cuda" and any(host_sizes)
-        on_host = allocate(sum(host_sizes), torch.device("cpu"), pinned=pinned).split(host_sizes)
+        on_host = allocate(host_sizes, torch.device("cpu"), pinned=pinned)
         storages = [
             GroupStorage(
                 group, self.shape, block_shape(self.shape, i, size), on_device[i], on_host[i]
@@ -276,13 +276,13 @@ def _checked_scales(
     if scales is None:
         return ((1.0, 1.0),) * shape.num_layers
     if shape.dtype not in FP8:
-        raise InvalidArgument(f"scales are for fp8 storage, not for {shape.dtype}")
+        raise ConfigError(f"scales are for fp8 storage, not for {shape.dtype}")
     try:
         pairs = tuple((float(key), float(value)) for key, value in scales)
     except (TypeError, ValueError):
         pairs = ()
     if len(pairs) != shape.num_layers or not all(0 < x < inf for pair in pairs for x in pair):
-        raise InvalidArgument(
+        raise ConfigError(
             f"scales must be {shape.num_layers} pairs of positive numbers, "
             "one for each layer's keys and values"
         )

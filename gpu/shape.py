@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, Self, TypeAlias, get_args
 
 import torch
 
 from kvstate.gpu.arguments import check_count
-from kvstate.model.terms import InvalidArgument
+from kvstate.gpu.pretrained import read_config
+from kvstate.model.terms import ConfigError
 
 KVLayout: TypeAlias = Literal["NHD", "HND", "MLA"]
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -36,12 +37,17 @@ class KVShape:
             object.__setattr__(self, name, check_count(name, getattr(self, name), 1))
         if self.dtype not in DTYPES:
             known = ", ".join(map(str, DTYPES))
-            raise InvalidArgument(f"dtype must be one of {known}, not {self.dtype!r:.60}")
+            raise ConfigError(f"dtype must be one of {known}, not {self.dtype!r:.60}")
         if self.kv_layout not in get_args(KVLayout):
-            raise InvalidArgument(f"kv_layout must be NHD, HND or MLA, not {self.kv_layout!r:.60}")
+            raise ConfigError(f"kv_layout must be NHD, HND or MLA, not {self.kv_layout!r:.60}")
         if self.kv_layout == "MLA" and self.num_kv_heads != 1:
-            raise InvalidArgument(f"MLA keeps one latent, not {self.num_kv_heads} heads")
+            raise ConfigError(f"MLA keeps one latent, not {self.num_kv_heads} heads")
         object.__setattr__(self, "layer_groups", self._checked_groups())
+
+    @classmethod
+    def from_transformers(cls, config: object, dtype: torch.dtype | None = None) -> Self:
+        """The shape of a transformers model. Its groups are those of `attention_windows`."""
+        return cls(**read_config(config, dtype))
 
     @property
     def num_parts(self) -> int:
@@ -63,7 +69,7 @@ class KVShape:
         block_bytes = self.bytes_per_token * check_count("tokens_per_block", tokens_per_block, 1)
         num_blocks = check_count("num_bytes", num_bytes, 0, 1 << 62) // block_bytes - SPARE_BLOCKS
         if num_blocks < 1:
-            raise InvalidArgument(
+            raise ConfigError(
                 f"{num_bytes:,} bytes are too few: the smallest pool takes "
                 f"{(1 + SPARE_BLOCKS) * block_bytes:,}"
             )
@@ -73,12 +79,12 @@ class KVShape:
         try:
             listed = tuple(self.layer_groups) or (0,) * self.num_layers
         except TypeError:
-            raise InvalidArgument("layer_groups must list each layer's group") from None
+            raise ConfigError("layer_groups must list each layer's group") from None
         groups = tuple(check_count("a layer's group", group, 0, MAX_LAYERS) for group in listed)
         if len(groups) != self.num_layers:
-            raise InvalidArgument(
+            raise ConfigError(
                 f"layer_groups has {len(groups)} entries for {self.num_layers} layers"
             )
         if unused := set(range(max(groups))) - set(groups):
-            raise InvalidArgument(f"layer_groups puts no layer in group {min(unused)}")
+            raise ConfigError(f"layer_groups puts no layer in group {min(unused)}")
         return groups

@@ -1,0 +1,115 @@
+"""One step's metadata, as attention kernels take it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvstate.gpu.arguments import check_count
+from kvstate.model.terms import InvalidArgument
+
+
+class Buffers(NamedTuple):
+    """The device arrays at their full size. What a step does not use is padding."""
+
+    positions: torch.Tensor
+    slot_mapping: torch.Tensor
+    query_starts: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    indptr: torch.Tensor | None = None
+    last_page_len: torch.Tensor | None = None
+    indices: torch.Tensor | None = None
+
+
+class Batch:
+    """Views of buffers whose addresses never change. They are valid until the next update."""
+
+    def __init__(
+        self,
+        buffers: Buffers,
+        starts: NDArray[np.int64],
+        ends: NDArray[np.int64],
+        num_sequences: int,
+        num_tokens: int,
+        is_latest: Callable[[NDArray[np.int64]], bool],
+    ) -> None:
+        self.starts = starts  # on the host: the step computes each sequence's tokens [start, end)
+        self.ends = ends
+        self.num_sequences = num_sequences  # with padding
+        self.num_tokens = num_tokens
+        self._buffers = buffers
+        self._is_latest = is_latest
+        self._plans: dict[object, Any] = {}  # what `paged_attention` shares between layers
+
+    @property
+    def is_valid(self) -> bool:
+        """False once the tables have been updated for another step."""
+        return self._is_latest(self.ends)
+
+    @property
+    def positions(self) -> torch.Tensor:
+        """int64 `[tokens]`: each new token's index in its sequence; 0 for padding."""
+        return self._buffers.positions[: self.num_tokens]
+
+    @property
+    def slot_mapping(self) -> torch.Tensor:
+        """int64 `[groups, tokens]`: where each new token's KV goes; -1 for padding."""
+        return self._buffers.slot_mapping[:, : self.num_tokens]
+
+    @property
+    def query_starts(self) -> torch.Tensor:
+        """int32 `[sequences + 1]`: where each sequence's new tokens begin in the packed step."""
+        return self._buffers.query_starts[: self.num_sequences + 1]
+
+    @property
+    def seq_lens(self) -> torch.Tensor:
+        """int32 `[sequences]`: the lengths with this step's tokens; 0 for padding."""
+        return self._buffers.seq_lens[: self.num_sequences]
+
+    @property
+    def block_table(self) -> torch.Tensor:
+        """int32 `[groups, sequences, width]`, with the pool's block of zeros where none is held."""
+        return self._buffers.block_table[:, : self.num_sequences]
+
+    @property
+    def indptr(self) -> torch.Tensor:
+        """int32 `[sequences + 1]`: where each sequence's blocks begin in `indices`."""
+        return _ragged(self._buffers.indptr)[: self.num_sequences + 1]
+
+    @property
+    def indices(self) -> torch.Tensor:
+        """int32 `[groups, capacity]`: all sequences' blocks end to end, up to `indptr[-1]`."""
+        return _ragged(self._buffers.indices)
+
+    @property
+    def last_page_len(self) -> torch.Tensor:
+        """int32 `[sequences]`: the tokens in each last block, from 1 to a block's size."""
+        return _ragged(self._buffers.last_page_len)[: self.num_sequences]
+
+    @property
+    def max_query_len(self) -> int:
+        return int((self.ends - self.starts).max(initial=0))
+
+    @property
+    def max_seq_len(self) -> int:
+        return int(self.ends.max(initial=0))
+
+    def padded(self, num_sequences: int, num_tokens: int | None = None) -> "Batch":
+        """The same step in larger views, as a CUDA graph needs. By default a token pads a row."""
+        most_rows, most_tokens = len(self._buffers.seq_lens), len(self._buffers.positions)
+        num_sequences = check_count("num_sequences", num_sequences, self.num_sequences, most_rows)
+        if num_tokens is None:
+            num_tokens = self.num_tokens + num_sequences - self.num_sequences
+        num_tokens = check_count("num_tokens", num_tokens, self.num_tokens, most_tokens)
+        return Batch(
+            self._buffers, self.starts, self.ends, num_sequences, num_tokens, self._is_latest
+        )
+
+
+def _ragged(buffer: torch.Tensor | None) -> torch.Tensor:
+    if buffer is None:
+        raise InvalidArgument("FlashInfer's arrays are kept only by BatchTables(..., ragged=True)")
+    return buffer

@@ -1,0 +1,60 @@
+"""A device buffer that never moves, and is kept equal to a host one by sending what changed."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvstate.gpu.memory import allocate
+
+
+class Field(NamedTuple):
+    """One array of the buffer."""
+
+    host: NDArray[Any]
+    device: torch.Tensor
+    offset: int  # in 32-bit words
+
+    def words(self, count: int) -> NDArray[np.int32]:
+        """Where the first `count` entries of each row lie in the buffer."""
+        per_entry, row_length = self.host.itemsize // 4, self.host.shape[-1]
+        rows = np.arange(0, self.host.size, row_length) * per_entry + self.offset
+        return (rows[:, None] + np.arange(count * per_entry)).astype(np.int32).ravel()
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype  # int32 or int64
+
+
+class MirroredBuffer:
+    def __init__(self, specs: list[Spec], device: torch.device) -> None:
+        """List the int64 arrays first, so that they are aligned."""
+        sizes = [prod(shape) * dtype.itemsize for shape, dtype in specs]
+        (on_host,) = allocate([sum(sizes)], torch.device("cpu"))
+        (on_device,) = allocate([sum(sizes)], device)
+        self.host: NDArray[np.int32] = on_host.view(torch.int32).numpy()
+        self._device = on_device.view(torch.int32)
+        self.fields: list[Field] = []
+        start = 0
+        for size, (shape, dtype) in zip(sizes, specs, strict=True):
+            host, twin = (
+                whole[start : start + size].view(dtype).view(shape)
+                for whole in (on_host, on_device)
+            )
+            self.fields.append(Field(host.numpy(), twin, start // 4))
+            start += size
+
+    def send_all(self) -> None:
+        self._device.copy_(torch.from_numpy(self.host))
+
+    def send(self, words: NDArray[np.int32]) -> None:
+        """Bring these words up to date: one copy to the device, and one scatter there."""
+        packet = torch.from_numpy(np.concatenate((words, self.host.take(words))))
+        if not self._device.is_cpu:
+            # Torch keeps pinned memory from reuse until its copy has ended, so nothing waits here.
+            staged = packet.pin_memory() if self._device.is_cuda else packet
+            packet = staged.to(self._device.device, non_blocking=True)
+        self._device.index_put_((packet[: len(words)],), packet[len(words) :])

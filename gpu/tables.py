@@ -1,0 +1,274 @@
+"""Batch metadata in preallocated device buffers.
+
+The tables follow the cache's events in a copy on the host. Each step sends the words that changed
+in one packet and scatters them on the device, so nothing is read back and no address moves.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvstate.gpu.arguments import MAX_COUNT, Indices, check_count, check_device, host_indices
+from kvstate.gpu.batch import Batch, Buffers
+from kvstate.gpu.mirror import MirroredBuffer, Spec
+from kvstate.gpu.rows import BatchMember, Rows
+from kvstate.model.events import Event
+from kvstate.model.terms import InvalidArgument, Layout
+
+
+class Cache(Protocol):
+    """What the tables ask of a manager."""
+
+    @property
+    def layout(self) -> Layout: ...
+    @property
+    def pool(self) -> object: ...
+    def subscribe(self, sink: Callable[[Sequence[Event]], object]) -> None: ...
+    def unsubscribe(self, sink: Callable[[Sequence[Event]], object]) -> None: ...
+    def can_append(self, sequences: Sequence[Any], num_tokens: int = 1) -> bool: ...
+
+
+class BatchTables:
+    def __init__(
+        self,
+        cache: Cache,
+        *,
+        max_sequences: int,
+        max_tokens: int | None = None,
+        max_length: int | None = None,
+        ragged: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        """Tables for steps of up to `max_sequences` sequences and `max_tokens` new tokens.
+
+        `max_length` bounds one sequence. Both default to the tokens that the pool holds, and
+        `device` to the pool's. With `ragged`, FlashInfer's arrays are kept as well.
+        """
+        if not (hasattr(cache, "subscribe") and hasattr(cache, "layout")):
+            raise InvalidArgument(f"expected a KVCacheManager, not {type(cache).__name__}")
+        layout = cache.layout
+        self._size = size = layout.tokens_per_block
+        held = min(max(group.num_blocks for group in layout.groups) * size, MAX_COUNT)
+        self.max_sequences = rows = check_count("max_sequences", max_sequences, 1)
+        self.max_tokens = held if max_tokens is None else check_count("max_tokens", max_tokens, 1)
+        self.max_length = held if max_length is None else check_count("max_length", max_length, 1)
+        self.device = check_device(device or getattr(cache.pool, "device", "cpu"))
+        groups, self._width = len(layout.groups), -(-self.max_length // size)
+        self._ragged = ragged
+        if groups * rows * self._width + 2 * (1 + groups) * self.max_tokens > MAX_COUNT // 2:
+            raise InvalidArgument(
+                "the tables would take over 4 GiB; lower max_length, max_sequences or max_tokens"
+            )
+        with torch.inference_mode(False):
+            self._allocate(layout)
+        self._row_starts = np.arange(groups * rows).reshape(groups, rows) * self._width
+        self._ends = np.zeros(0, np.int64)
+        self._num_tokens = 0
+        self._header = (0, 0), np.zeros(0, np.int32)
+        self._cache = cache
+        cache.subscribe(self._rows)
+
+    def update(
+        self,
+        sequences: Sequence[BatchMember],
+        *,
+        starts: Indices | None = None,
+        ends: Indices | None = None,
+    ) -> Batch:
+        """The step that computes each sequence's tokens `[start, end)`: its uncommitted ones."""
+        members = self._members(sequences)
+        newcomers = self._newcomers(members)
+        count = len(members)
+        last = np.fromiter([member.num_tokens for member in members], np.int64, count)
+        if ends is not None:
+            last = _bounds("ends", ends, last)
+        if starts is None:
+            starts = np.fromiter([m.num_committed_tokens for m in members], np.int64, count)
+        return self._update(members, newcomers, _bounds("starts", starts, last), last)
+
+    def decode(self, sequences: Sequence[BatchMember], slots: NDArray[np.int64]) -> Batch:
+        """The step after `slots = cache.append(sequences, tokens)`: one new token each.
+
+        While the batch stays the same, this asks the sequences nothing.
+        """
+        members, rows, positions = self._members(sequences), self._rows, self._ends
+        count, groups = len(members), len(self._row_starts)
+        if not isinstance(slots, np.ndarray) or slots.size != groups * count:
+            raise InvalidArgument(f"slots must be what append returned for the {count} sequences")
+        slots = slots.reshape(groups, count)
+        if (
+            0 < count == self._num_tokens
+            and self._is_decoding
+            and rows.is_current
+            and members == rows.members
+            and positions[positions.argmax()] < self.max_length
+            and (self._slots(self._row_starts[:, :count], positions) == slots).all()
+        ):
+            self._positions.host[:count] = positions
+            self._slot_mapping.host[:, :count] = slots
+            return self._send(positions, positions + 1, count)
+        newcomers = self._newcomers(members)
+        ends = np.fromiter([member.num_tokens for member in members], np.int64, count)
+        return self._update(members, newcomers, ends - 1, ends)
+
+    def close(self) -> None:
+        """Stop following the cache. Closing the cache does this too."""
+        self._cache.unsubscribe(self._rows)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _allocate(self, layout: Layout) -> None:
+        groups, rows, tokens = len(layout.groups), self.max_sequences, self.max_tokens
+        narrow = [(rows + 1,), (rows,), (groups, rows, self._width), (rows + 1,), (rows,)]
+        specs = [Spec((tokens,), torch.int64), Spec((groups, tokens), torch.int64)]
+        specs += [Spec(shape, torch.int32) for shape in narrow]
+        self._buffer = MirroredBuffer(specs, self.device)
+        fields = self._buffer.fields
+        self._positions, self._slot_mapping, self._query_starts, self._seq_lens = fields[:4]
+        table, self._indptr, self._last_page_len = fields[4:]
+        self._slot_mapping.host[...] = -1
+        self._rows = Rows(layout, table)
+        self._is_decoding = False  # the last step had one token for each sequence
+        self._buffer.send_all()
+        self._buffers = Buffers(*(field.device for field in fields[:5]))
+        if self._ragged:
+            self._counting = torch.arange(rows * self._width, dtype=torch.int32, device=self.device)
+            self._buffers = self._buffers._replace(
+                indptr=self._indptr.device,
+                last_page_len=self._last_page_len.device,
+                indices=table.device.flatten(1).clone(),
+            )
+
+    def _members(self, sequences: Sequence[BatchMember]) -> list[BatchMember]:
+        if not isinstance(sequences, Iterable):
+            raise InvalidArgument(f"expected a list of sequences, not {sequences!r:.60}")
+        return list(sequences)
+
+    def _newcomers(self, members: list[BatchMember]) -> list[BatchMember] | None:
+        """The members without a row, once all are checked. None if the batch is unchanged."""
+        rows = self._rows
+        if rows.is_current and members == rows.members:
+            return None
+        if rows.is_closed:
+            raise InvalidArgument("the tables or their cache were closed; make new ones")
+        _check_limit(len(members), "sequences", "max_sequences", self.max_sequences)
+        try:
+            newcomers = rows.newcomers(members)
+        except TypeError:  # something unhashable, which the manager names below
+            newcomers = members
+        self._cache.can_append(newcomers, 0)  # refuses the released and the foreign
+        if len(set(members)) != len(members):
+            raise InvalidArgument("a sequence is listed twice; list each once")
+        return newcomers
+
+    def _update(
+        self,
+        members: list[BatchMember],
+        newcomers: list[BatchMember] | None,
+        starts: NDArray[np.int64],
+        ends: NDArray[np.int64],
+    ) -> Batch:
+        count, query_lens = len(members), ends - starts
+        query_ends = query_lens.cumsum()
+        total = int(query_ends[-1]) if count else 0
+        _check_limit(total, "new tokens", "max_tokens", self.max_tokens)
+        _check_limit(
+            int(ends.max(initial=0)), "tokens in a sequence", "max_length", self.max_length
+        )
+        if newcomers is not None:
+            self._rows.seat(members, newcomers)
+        positions = np.arange(total) + (ends - query_ends).repeat(query_lens)
+        slots = self._slots(self._row_starts[:, :count].repeat(query_lens, axis=1), positions)
+        slots[slots >= self._rows.zero_blocks[:, None].astype(np.int64) * self._size] = -1
+        self._positions.host[:total], self._slot_mapping.host[:, :total] = positions, slots
+        self._positions.host[total : self._num_tokens] = 0
+        self._slot_mapping.host[:, total : self._num_tokens] = -1
+        self._query_starts.host[1 : count + 1] = query_ends
+        self._query_starts.host[count + 1 :] = total
+        self._seq_lens.host[count:] = self._last_page_len.host[count:] = 0
+        self._is_decoding = total == count and bool(query_lens.all())
+        return self._send(starts, ends, total)
+
+    def _slots(self, row_starts: NDArray[Any], positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        columns = positions // self._size
+        blocks = self._rows.table.take(row_starts + columns)
+        slots: NDArray[np.int64] = (blocks - columns) * self._size + positions
+        return slots
+
+    def _send(self, starts: NDArray[np.int64], ends: NDArray[np.int64], total: int) -> Batch:
+        count = len(ends)
+        self._seq_lens.host[:count] = ends
+        changes = self._rows.take_changes()
+        moved = self._ragged and self._count_pages(ends)
+        header = self._header_words(max(count, len(self._ends)), max(total, self._num_tokens))
+        self._buffer.send(np.concatenate((header, changes)))
+        if self._ragged and (moved or len(changes)):
+            self._compact(count)
+        starts.flags.writeable = ends.flags.writeable = False
+        self._ends, self._num_tokens = ends, total
+        return Batch(self._buffers, starts, ends, count, total, self._is_latest)
+
+    def _is_latest(self, ends: NDArray[np.int64]) -> bool:
+        return ends is self._ends
+
+    def _header_words(self, num_rows: int, num_tokens: int) -> NDArray[np.int32]:
+        """All that a step rewrites beside the block table, with the padding it leaves behind."""
+        if self._header[0] != (num_rows, num_tokens):
+            parts = [
+                self._positions.words(num_tokens),
+                self._slot_mapping.words(num_tokens),
+                self._query_starts.words(self.max_sequences + 1),
+                self._seq_lens.words(num_rows),
+            ]
+            if self._ragged:
+                parts.append(self._indptr.words(self.max_sequences + 1))
+                parts.append(self._last_page_len.words(num_rows))
+            self._header = (num_rows, num_tokens), np.concatenate(parts)
+        return self._header[1]
+
+    def _count_pages(self, ends: NDArray[np.int64]) -> bool:
+        """Fill in `indptr` and `last_page_len`. Returns whether `indptr` has changed."""
+        count, indptr = len(ends), self._indptr.host
+        before, whole = indptr.tobytes(), (ends - 1) // self._size
+        self._last_page_len.host[:count] = np.minimum(ends - whole * self._size, ends)
+        indptr[1 : count + 1] = (whole + 1).cumsum()
+        indptr[count + 1 :] = indptr[count]
+        return before != indptr.tobytes()
+
+    def _compact(self, count: int) -> None:
+        """Derive `indices` on the device: one new block shifts all of it that lies behind."""
+        total, indices = int(self._indptr.host[count]), self._buffers.indices
+        assert indices is not None
+        if total:
+            indptr = self._indptr.device[: count + 1]
+            shifts = self._counting[:: self._width][:count] - indptr[:-1]
+            sources = shifts.repeat_interleave(indptr.diff(), output_size=total)
+            sources += self._counting[:total]
+            for table, target in zip(self._buffers.block_table, indices, strict=True):
+                torch.index_select(table.view(-1), 0, sources, out=target[:total])
+
+
+def _bounds(name: str, given: Indices, limits: NDArray[np.int64]) -> NDArray[np.int64]:
+    values = host_indices(name, given, 0, MAX_COUNT + 1)
+    if len(values) != len(limits):
+        raise InvalidArgument(f"{name} has {len(values)} entries for {len(limits)} sequences")
+    if (past := values > limits).any():
+        row = past.argmax()
+        raise InvalidArgument(
+            f"{name}[{row}] is {values[row]}, past that sequence's end at {limits[row]}"
+        )
+    return values
+
+
+def _check_limit(count: int, what: str, setting: str, limit: int) -> None:
+    if count > limit:
+        raise InvalidArgument(
+            f"the step has {count:,} {what}, but the tables were made with {setting}={limit}"
+        )
