@@ -1,0 +1,1 @@
+"""Run other libraries' models on a kvstate cache. Each adapter needs the extra of its name."""

@@ -1,0 +1,156 @@
+"""One turn: as many of a call's prompts as the pool can see through to their end.
+
+transformers' own `generate` chooses the tokens, so every rule about them is its own. It runs on a
+stand-in for the model, with no cache, and so shows each row in full at every step. Each row
+continues a row of the step before; that is all that is needed to fork and prune sequences. Equal
+rows share one sequence, so a prompt is computed once however many beams it has.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutput
+
+from kvstate.adapters.transformers.completions import Completion, Endings, read_completions
+from kvstate.adapters.transformers.options import Options
+from kvstate.adapters.transformers.runner import Runner
+from kvstate.errors import OutOfBlocks
+from kvstate.manager.capacity import Budget
+from kvstate.manager.sequence import SequenceHandle
+from kvstate.model import ReuseScope
+
+_Row = tuple[int, ...]  # the number of its prompt in the turn, then its new tokens
+
+
+class Turn:
+    def __init__(self, runner: Runner, options: Options, width: int, first_prompt: int) -> None:
+        self._runner, self._cache, self._options = runner, runner.cache, options
+        self._width, self._first_prompt = width, first_prompt
+        self._prompts: list[list[int]] = []
+        self._num_reused: list[int] = []
+        self._sequences: list[SequenceHandle] = []
+        self._rows: dict[_Row, int] = {}  # to the index of its sequence
+        self._prompt_logits: list[Tensor] = []
+        self._endings = Endings()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for sequence in self._sequences:
+            if not sequence.is_released:
+                self._cache.release(sequence)
+
+    def admit(
+        self, prompts: Sequence[list[int]], scope: ReuseScope | None, budget: Budget, store: bool
+    ) -> int:
+        """Admit and prefill prompts until one does not fit, and return how many did."""
+        chunk = self._runner.chunk_tokens
+        for prompt in prompts:
+            if store and self._gains_by_waiting(prompt, scope):
+                self._prefill()
+            try:
+                sequence = self._cache.admit(
+                    prompt, scope, chunk_tokens=chunk, reserve=budget, store=store
+                )
+            except OutOfBlocks:
+                if not self._prompts:
+                    raise
+                break
+            self._sequences.append(sequence)
+            self._rows[len(self._prompts),] = len(self._prompts)
+            self._prompts.append(prompt)
+            self._num_reused.append(sequence.num_reused_tokens)
+            waiting = self._sequences[len(self._prompt_logits) :]
+            if sum(each.num_tokens - each.num_committed_tokens for each in waiting) >= chunk:
+                self._prefill()
+        self._prefill()
+        return len(self._prompts)
+
+    def generate(self) -> list[Completion]:
+        width, pad = self._width, self._options.pad_token
+        tokens = torch.tensor([[pad] * (width - len(each)) + each for each in self._prompts])
+        mask = torch.arange(width) >= torch.tensor([[width - len(each)] for each in self._prompts])
+        arguments = dict(self._options.arguments)
+        if (allowed := arguments.get("prefix_allowed_tokens_fn")) is not None:
+            first = self._first_prompt
+            arguments["prefix_allowed_tokens_fn"] = lambda index, row: allowed(first + index, row)
+        device = self._runner.model.device
+        output = self._stand_in().generate(
+            tokens.to(device), attention_mask=mask.long().to(device), **arguments
+        )
+        return read_completions(
+            output,
+            self._endings,
+            width=width,
+            first_prompt=self._first_prompt,
+            num_reused=self._num_reused,
+        )
+
+    def _gains_by_waiting(self, prompt: list[int], scope: ReuseScope | None) -> bool:
+        """Whether a prompt that is admitted but not computed has a block more to share."""
+        waiting = self._prompts[len(self._prompt_logits) :]
+        if not waiting:
+            return False
+        length = self._cache.match(prompt, scope) + self._cache.config.tokens_per_block
+        start = prompt[:length]
+        return length <= len(prompt) and any(other[:length] == start for other in waiting)
+
+    def _prefill(self) -> None:
+        """Compute the waiting prompts in one pass. Only the last can be longer than a chunk."""
+        waiting = self._sequences[len(self._prompt_logits) :]
+        if not waiting:
+            return
+        self._prompt_logits.extend(self._compute(waiting))
+        last, prompt, chunk = waiting[-1], self._prompts[-1], self._runner.chunk_tokens
+        for start in range(last.num_tokens, len(prompt), chunk):
+            self._cache.extend(last, prompt[start : start + chunk])
+            self._prompt_logits[-1] = self._compute([last])[0]
+
+    def _compute(self, sequences: list[SequenceHandle]) -> Tensor:
+        logits = self._runner.forward(sequences)
+        self._cache.commit_all(sequences)
+        return logits
+
+    def _step(self, input_ids: Tensor) -> CausalLMOutput:
+        """The next token's logits for each of transformers' rows."""
+        per_prompt = self._options.rows_per_prompt
+        if input_ids.shape[1] == self._width:
+            logits = torch.stack(self._prompt_logits).repeat_interleave(per_prompt, dim=0)
+            return CausalLMOutput(logits=logits[:, None])
+        ended = {} if self._options.is_beam_search else self._endings.lengths
+        rows = [
+            None if index in ended else (index // per_prompt, *tokens)
+            for index, tokens in enumerate(input_ids[:, self._width :].tolist())
+        ]
+        live = [row for row in dict.fromkeys(rows) if row is not None]
+        parents = [self._rows[row[:-1]] for row in live]
+        if parents != list(range(len(self._sequences))):
+            self._sequences = self._cache.reorder(self._sequences, parents)
+        self._rows = {row: index for index, row in enumerate(live)}
+        self._cache.append(self._sequences, [row[-1] for row in live])
+        logits = self._compute(self._sequences)
+        # An ended row is given padding whatever its logits are, so any will do.
+        return CausalLMOutput(logits=logits[[self._rows[row] if row else 0 for row in rows], None])
+
+    def _stand_in(self) -> Any:
+        """A shallow copy of the model, whose forward pass is `_step`."""
+        model: Any = self._runner.model
+
+        def watched_criteria(*arguments: Any, **options: Any) -> Endings:
+            self._endings.extend(model._get_stopping_criteria(*arguments, **options))
+            return self._endings
+
+        stand_in = copy.copy(model)
+        vars(stand_in).update(
+            forward=lambda input_ids, attention_mask=None, **_: self._step(input_ids),
+            prepare_inputs_for_generation=lambda input_ids, **kwargs: {"input_ids": input_ids},
+            _get_stopping_criteria=watched_criteria,
+            _compiled_call_impl=None,
+            _forward_hooks={},  # they run with the model itself
+            _forward_pre_hooks={},
+        )
+        return stand_in

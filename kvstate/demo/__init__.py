@@ -1,0 +1,1 @@
+"""The story that `kvstate demo` tells: a shop caches its catalogue and answers searches."""

@@ -1,0 +1,124 @@
+"""Cache the catalogue, answer each search with and without it, and replay the log."""
+
+import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvstate.adapters.transformers import PagedModel
+from kvstate.config import CacheConfig
+from kvstate.demo.catalogue import PRODUCTS, SEARCHES, Search, briefing
+from kvstate.demo.models import Speaker
+from kvstate.log import replay
+
+_NEW_TOKENS = 24
+_TOKENS_PER_BLOCK = 16
+_BLOCKS_PER_BEAM = 3  # for its tail of the prompt and its new tokens
+_TIMINGS = 2  # of which the best counts, since other work on the machine only ever adds time
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    product: str
+    query: str
+    text: str
+    prompt_tokens: int
+    reused_tokens: int
+    plain_seconds: float  # to the first token
+    cached_seconds: float
+    identical: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    answers: list[Answer]
+    catalogue_tokens: int
+    events: int
+    log_rebuilds_tree: bool
+
+    @property
+    def identical(self) -> bool:
+        return all(answer.identical for answer in self.answers)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(answer.prompt_tokens for answer in self.answers)
+
+    @property
+    def reused_tokens(self) -> int:
+        return sum(answer.reused_tokens for answer in self.answers)
+
+    @property
+    def speedup(self) -> float:
+        plain = sum(answer.plain_seconds for answer in self.answers)
+        return plain / sum(answer.cached_seconds for answer in self.answers)
+
+
+def tell(speaker: Speaker, *, beams: int, log: Path, progress: Callable[[str], None]) -> Outcome:
+    known = [_known_part(speaker, product) for product in PRODUCTS]
+    num_tokens = sum(map(len, known))
+    # Pins may hold half of a pool; the other half is for the searches.
+    num_blocks = 2 * (num_tokens // _TOKENS_PER_BLOCK + len(known)) + beams * _BLOCKS_PER_BEAM
+    config = CacheConfig(num_blocks=num_blocks, tokens_per_block=_TOKENS_PER_BLOCK)
+    with PagedModel(speaker.model, config, log=log) as paged:
+        progress(f"Caching {len(known)} product descriptions ({num_tokens:,} tokens)")
+        paged.cache.pin_prompts(known, lambda new: paged.forward([new]), names=list(PRODUCTS))
+        answers = []
+        for search in SEARCHES:
+            progress(f"Searching: {search.query}")
+            answers.append(_answer(speaker, paged, search, beams))
+        live = paged.cache.snapshot()
+    rebuilt = replay(log, until=live.last_event).snapshot()
+    return Outcome(answers, num_tokens, live.last_event + 1, rebuilt == live)
+
+
+def _known_part(speaker: Speaker, product: str) -> list[int]:
+    """The tokens that a product's prompts begin with, whatever the query."""
+    one, other = (speaker.prompt(briefing(product), query) for query in ("a", "b"))
+    return one[: sum(1 for _ in takewhile(bool, map(eq, one, other)))]
+
+
+def _answer(speaker: Speaker, paged: PagedModel, search: Search, beams: int) -> Answer:
+    prompt = speaker.prompt(briefing(search.product), search.query)
+    model, row = speaker.model, torch.tensor([prompt])
+    ends = model.generation_config.eos_token_id
+    ends = ends if isinstance(ends, list) else [ends]
+
+    def plain(**options: Any) -> Any:
+        mask = torch.ones_like(row)
+        return model.generate(
+            row, attention_mask=mask, do_sample=False, pad_token_id=ends[0], **options
+        )
+
+    def cached(**options: Any) -> Any:
+        return paged.generate([prompt], do_sample=False, pad_token_id=ends[0], **options)
+
+    # With one beam, or plain transformers would be charged for the prompt once for each. Storing
+    # nothing keeps one timing from serving the next.
+    plain_seconds = _best_time(lambda: plain(max_new_tokens=1, num_beams=1))
+    cached_seconds = _best_time(lambda: cached(max_new_tokens=1, num_beams=1, store=False))
+    options = {"max_new_tokens": _NEW_TOKENS, "num_beams": beams, "num_return_sequences": beams}
+    completions = cached(**options)
+    expected = [_until_end(tokens, ends) for tokens in plain(**options)[:, len(prompt) :].tolist()]
+    return Answer(
+        *search,
+        speaker.text(completions[0].tokens),
+        len(prompt),
+        completions[0].num_reused_tokens,
+        plain_seconds,
+        cached_seconds,
+        [completion.tokens for completion in completions] == expected,
+    )
+
+
+def _until_end(tokens: list[int], ends: list[int | None]) -> list[int]:
+    return next((tokens[: at + 1] for at, token in enumerate(tokens) if token in ends), tokens)
+
+
+def _best_time(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, number=1, repeat=_TIMINGS))
