@@ -1,0 +1,157 @@
+"""The fake engine's other calls: pins, holds, drops, time, mistakes and the end."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from kvstate import (
+    Hold,
+    InvalidArgument,
+    Media,
+    OutOfBlocks,
+    Pin,
+    PinBudgetExceeded,
+    ReuseScope,
+    SequenceHandle,
+)
+from kvstate.model import SubtreeReleased
+from specs.driver import needs
+from specs.driver.checks import check_empty, check_match
+from specs.driver.failures import Check, CheckFailed, require
+from specs.driver.labels import labels_of
+from specs.driver.rig import Rig
+from specs.driver.serving import UNSCOPED
+from specs.driver.shadow import Shadow
+
+
+def pin(
+    rig: Rig,
+    tokens: Sequence[int],
+    scope: ReuseScope = UNSCOPED,
+    media: tuple[Media, ...] = (),
+    duration: float | None = None,
+) -> None:
+    hit = check_match(rig, ((*tokens, 0), scope, media))  # a pin has no last token to compute
+    try:
+        handle = rig.cache.pin(tokens, scope, media=media, duration=duration)
+    except (OutOfBlocks, PinBudgetExceeded, InvalidArgument) as error:
+        require(
+            isinstance(error, InvalidArgument) == (not hit), Check.HIT_EQUALS_MODEL, "{}", error
+        )
+        rig.refused = True
+        return
+    deadline = None if duration is None else rig.clock.now + duration
+    rig.pins.append(shadow := Shadow(handle, scope, media, num_committed=hit, deadline=deadline))
+    shadow.add(tokens[:hit])
+
+
+def unpin(rig: Rig, index: int) -> None:
+    ended = rig.cache.unpin(cast(Pin, rig.pins.pop(index).handle))
+    require(ended, Check.HOLDS_STAY, "the pin had ended already")
+
+
+def hold(rig: Rig, sequence: int) -> None:
+    owner = rig.sequences[sequence]
+    try:
+        shadow = owner.twin(rig.cache.hold(*rig.handles([sequence])))
+    except OutOfBlocks:
+        require(needs.has_reservations(rig), Check.REFUSAL_IS_NEEDED, "a hold takes no block")
+        rig.refused = True
+        return
+    shadow.promise, shadow.may_store = None, False
+    shadow.fixed_tables = [table[:] for table in rig.tables(owner)]
+    rig.holds.append(shadow)
+
+
+def release_hold(rig: Rig, index: int) -> None:
+    ended = rig.cache.release_hold(cast(Hold, rig.holds.pop(index).handle))
+    require(ended, Check.HOLDS_STAY, "the hold had ended already")
+
+
+def release_subtree(
+    rig: Rig, prefix: Sequence[int], scope: ReuseScope = UNSCOPED, media: tuple[Media, ...] = ()
+) -> None:
+    labels = labels_of(scope, prefix, media)
+    count = rig.cache.release_subtree(prefix, scope, media=media)
+    _dropped(rig, count, lambda other, path: other == scope and path[: len(labels)] == labels)
+
+
+def release_scopes(rig: Rig, lora: str | None = None, salt: str | None = None) -> None:
+    count = rig.cache.release_scopes(lora=lora, salt=salt)
+    _dropped(rig, count, lambda scope, _: scope.lora == lora if lora else scope.salt == salt)
+
+
+def clear(rig: Rig) -> None:
+    _dropped(rig, rig.cache.clear(), lambda scope, path: True)
+
+
+def tick(rig: Rig) -> None:
+    rig.clock.now += 1
+
+
+def expire(rig: Rig) -> None:
+    rig.cache.expire()
+
+
+MISTAKES: dict[str, Callable[[Rig, SequenceHandle], object]] = {
+    "negative token": lambda rig, handle: rig.cache.extend(handle, [0, 1, -1]),
+    "float token": lambda rig, handle: rig.cache.append([handle], [0.5]),  # type: ignore[list-item]
+    "too many tokens": lambda rig, handle: rig.cache.append([handle], [0, 0]),
+    "listed twice": lambda rig, handle: rig.cache.append([handle, handle], [0, 0]),
+    "commit too far": lambda rig, handle: rig.cache.commit(handle, handle.num_tokens + 1),
+    "cut committed": lambda rig, h: rig.cache.truncate(h, h.num_committed_tokens - 1),
+    "no such parent": lambda rig, handle: rig.cache.reorder([handle], [0, 0, 1]),
+    "empty prompt": lambda rig, handle: rig.cache.admit([]),
+    "media outside": lambda rig, handle: rig.cache.admit([0], media=[Media(0, 2, b"a")]),
+}
+
+
+def mistake(rig: Rig, sequence: int, kind: str) -> None:
+    _must_refuse(lambda: MISTAKES[kind](rig, *rig.handles([sequence])))
+    rig.refused = True
+
+
+def release_twice(rig: Rig, sequence: int) -> None:
+    (handle,) = rig.handles([sequence])
+    rig.cache.release(handle)
+    rig.ended.append(rig.sequences.pop(sequence))
+    _must_refuse(lambda: rig.cache.release(handle))
+    _must_refuse(lambda: rig.cache.append([handle], [0]))
+
+
+def drain(rig: Rig) -> None:
+    """Release everything and clear."""
+    cache = rig.cache
+    for handle in rig.handles(range(len(rig.sequences))):
+        cache.release(handle)
+    for shadow in rig.holds:
+        cache.release_hold(cast(Hold, shadow.handle))
+    cache.clear()
+    _emptied(rig)
+
+
+def close(rig: Rig) -> None:
+    rig.cache.close()
+    _emptied(rig)
+
+
+def _must_refuse(call: Callable[[], object]) -> None:
+    try:
+        call()
+    except InvalidArgument:
+        return
+    raise CheckFailed(Check.REFUSAL_CHANGES_NOTHING, "an invalid call was accepted")
+
+
+def _dropped(rig: Rig, count: int, is_dropped: Callable[[ReuseScope, Sequence[int]], bool]) -> None:
+    rig.catch_up()
+    rig.is_dropped = is_dropped
+    told = sum(len(event.blocks) for event in rig.events if isinstance(event, SubtreeReleased))
+    require(count == told, Check.DROP_IS_EXACT, "it returned {} and announced {}", count, told)
+    for shadow in rig.sequences:
+        shadow.may_store &= not is_dropped(shadow.scope, shadow.labels)
+
+
+def _emptied(rig: Rig) -> None:
+    rig.catch_up()
+    rig.sequences, rig.holds, rig.pins = [], [], []
+    check_empty(rig, rig.cache.snapshot())

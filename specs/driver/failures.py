@@ -1,0 +1,81 @@
+"""The named checks. They cover what the model's rules cannot see in the events alone."""
+
+from enum import StrEnum
+
+from kvstate.model import Rule
+
+
+class Check(StrEnum):
+    LIVE_EQUALS_MODEL = "live-equals-model"
+    BLOCKS_ADD_UP = "blocks-add-up"
+    HANDLES_AGREE = "handles-agree"
+    HIT_EQUALS_MODEL = "hit-equals-model"
+    BYTES_READ_BACK = "bytes-read-back"
+    ONE_WRITER = "one-writer"
+    ONLY_COMMITTED_IS_CACHED = "only-committed-is-cached"
+    COMMITTED_IS_CACHED = "committed-is-cached"
+    DROP_IS_EXACT = "drop-is-exact"
+    HOLDS_STAY = "holds-stay"
+    BLANK_FIRST = "blank-first"
+    REFUSAL_CHANGES_NOTHING = "refusal-changes-nothing"
+    REFUSAL_IS_NEEDED = "refusal-is-needed"
+    ASKING_AGREES = "asking-agrees"
+    RESERVATION_HOLDS = "reservation-holds"
+    CALLS_RETURN = "calls-return"
+    ENDS_EMPTY = "ends-empty"
+    LOG_REBUILDS_LIVE = "log-rebuilds-live"
+    CHECKPOINT_RESUMES = "checkpoint-resumes"
+    MIRROR_IS_EXACT = "mirror-is-exact"
+
+
+MEANING: dict[Check, str] = {
+    Check.LIVE_EQUALS_MODEL: "The manager's snapshot equals the reference model's.",
+    Check.BLOCKS_ADD_UP: "Held, cached and blank blocks make up the pool, as in the model.",
+    Check.HANDLES_AGREE: (
+        "Handles show the tokens that the engine gave and the tables that events made, with a "
+        "block for each token in view and no others. Returned slots lie in those tables."
+    ),
+    Check.HIT_EQUALS_MODEL: "`match` and `admit` give the model's brute-force hit.",
+    Check.BYTES_READ_BACK: (
+        "Every slot of every table and cached block, on either tier, has the value that was "
+        "derived from its scope, media and whole prefix."
+    ),
+    Check.ONE_WRITER: "A slot that is handed out for writing lies in a block with one holder.",
+    Check.ONLY_COMMITTED_IS_CACHED: (
+        "A prefix enters the cache only if a sequence committed it that may store and was not "
+        "built on something dropped. The calls decide this, not the events."
+    ),
+    Check.COMMITTED_IS_CACHED: "A storing sequence's committed whole blocks are in the tree.",
+    Check.DROP_IS_EXACT: "A drop leaves nothing of its prefix or scopes, and spares the rest.",
+    Check.HOLDS_STAY: (
+        "A hold's blocks never move. A pin stays on the device until it is removed, dropped or "
+        "due, and no longer."
+    ),
+    Check.BLANK_FIRST: "Blocks are evicted only for as many as are not blank.",
+    Check.REFUSAL_CHANGES_NOTHING: (
+        "An invalid call is refused. A refused call, or a question, changes and emits nothing, "
+        "except that deadlines which are due take effect."
+    ),
+    Check.REFUSAL_IS_NEEDED: "Without reservations, `OutOfBlocks` means that blocks are short.",
+    Check.ASKING_AGREES: "`can_admit`, `can_append` and `available_tokens` foretell the calls.",
+    Check.RESERVATION_HOLDS: "A reserved request is never refused within its `Budget`.",
+    Check.CALLS_RETURN: "A call ends, and raises nothing but its documented refusals.",
+    Check.ENDS_EMPTY: "Releasing everything and clearing, or closing, leaves only blank blocks.",
+    Check.LOG_REBUILDS_LIVE: "The events, encoded and decoded, rebuild the manager's snapshot.",
+    Check.CHECKPOINT_RESUMES: "A model or live state restored from a snapshot follows on equal.",
+    Check.MIRROR_IS_EXACT: (
+        "A router's mirror of the feed holds exactly the cached full blocks. Each is announced "
+        "after its parent and removed once, before its parent."
+    ),
+}
+
+
+class CheckFailed(AssertionError):
+    def __init__(self, name: Check | Rule, detail: str) -> None:
+        super().__init__(f"[{name}] {detail}")
+        self.name = name
+
+
+def require(holds: object, check: Check, detail: str, *facts: object) -> None:
+    if not holds:
+        raise CheckFailed(check, detail.format(*facts))

@@ -1,0 +1,103 @@
+"""The manager under test, and everything that is compared with it."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+from kvstate import CacheConfig, KVCacheManager, Media, ReuseScope, SequenceHandle, Snapshot
+from kvstate.model import Event, ModelState, Tier, fold
+from kvstate.policies.lru import LeastRecentlyUsed
+from kvstate.state.run import Run
+from specs.driver.labels import LabelledRun
+from specs.driver.shadow import Shadow
+from specs.driver.stores import ListStore, Store
+
+Prompt = tuple[tuple[int, ...], ReuseScope, tuple[Media, ...]]
+
+
+class Observer(Protocol):
+    def follow(self, events: Sequence[Event], snapshot: Snapshot) -> None:
+        """Take one step's events, and compare the outcome with the manager's snapshot."""
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+
+class Inbox(list[Event]):
+    def __call__(self, events: Sequence[Event]) -> None:
+        self.extend(events)
+
+
+class ParentOfOldest(LeastRecentlyUsed):
+    """An outside policy that names an interior run whenever it may."""
+
+    def victim(self) -> Run:
+        run = super().victim()
+        parent = run.parent
+        if parent is not None and parent.tier is Tier.DEVICE and not parent.holders:
+            return parent
+        return run
+
+
+class Rig:
+    def __init__(self, config: CacheConfig, *, interior: bool = False, light: bool = False) -> None:
+        """`interior` evicts by `ParentOfOldest`. `light` leaves out torch, the log and the feed."""
+        self.config = config
+        self.interior = interior
+        self.layout = config.layout
+        self.clock = Clock()
+        self.list_store = ListStore(self.layout)
+        self.device_stores: list[Store] = []
+        self.observers: list[Observer] = []
+        pool = None
+        if not light:
+            from specs.driver.torch_store import TorchStore
+
+            self.device_stores.append(store := TorchStore(config))
+            pool = store.pool
+        policy = (lambda group, size: ParentOfOldest()) if interior else None
+        self.cache = KVCacheManager(config, pool, policy=policy, clock=self.clock)
+        self.inbox = Inbox()
+        self.cache.subscribe(self.inbox)
+        self.runs: list[LabelledRun] = []  # as of the last step
+        self.model = ModelState.empty(self.layout)
+        self.model.last_event = 0
+        if not light:
+            from specs.driver.observers import all_observers
+
+            self.observers = all_observers(self.cache, self.model)
+        self.sequences: list[Shadow] = []
+        self.holds: list[Shadow] = []
+        self.pins: list[Shadow] = []
+        self.recent: list[Prompt] = []  # looked up after every step
+        self.probes: list[Prompt] = []  # if there are any, looked up instead
+        self.forget_step()
+
+    def forget_step(self) -> None:
+        self.events: list[Event] = []
+        self.ended: list[Shadow] = []
+        self.refused = False
+        self.is_dropped: Callable[[ReuseScope, Sequence[int]], bool] | None = None
+
+    @property
+    def shadows(self) -> list[Shadow]:
+        return self.sequences + self.holds + self.pins
+
+    def handles(self, indices: Sequence[int]) -> list[SequenceHandle]:
+        return [cast(SequenceHandle, self.sequences[index].handle) for index in indices]
+
+    def tables(self, shadow: Shadow) -> list[list[int]]:
+        return self.model.sequences[shadow.handle.id].tables
+
+    def catch_up(self) -> None:
+        """Give the events that have arrived to the model and the list store."""
+        arrived = self.inbox[:]
+        self.inbox.clear()
+        for event in arrived:
+            fold(self.model, event)
+            self.list_store.apply(event)
+        self.events += arrived

@@ -1,0 +1,92 @@
+"""One step: a command, and then every check."""
+
+import signal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from kvstate import CacheConfig, InvariantViolation
+from specs.driver import control, serving
+from specs.driver.checks import check_standing, check_step
+from specs.driver.failures import Check, CheckFailed
+from specs.driver.rig import Prompt, Rig
+
+_ALL: tuple[Callable[..., None], ...] = (
+    *(serving.admit, serving.commit, serving.commit_all, serving.append, serving.extend),
+    *(serving.truncate, serving.fork, serving.reorder, serving.release, serving.add_dummies),
+    *(control.pin, control.unpin, control.hold, control.release_hold, control.release_subtree),
+    *(control.release_scopes, control.clear, control.tick, control.expire, control.mistake),
+    *(control.release_twice, control.drain, control.close),
+)
+COMMANDS = {command.__name__: command for command in _ALL}
+CPU_SECONDS_PER_STEP = 3.0  # a step takes about a millisecond
+
+
+class Step(NamedTuple):
+    command: str
+    arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        arguments = "".join(f", {name}={value!r}" for name, value in self.arguments.items())
+        return f"driver.step({self.command!r}{arguments})"
+
+
+class Hung(BaseException):
+    """Not an `Exception`, so that the code under test cannot swallow it."""
+
+
+def _interrupt(*_: object) -> None:
+    raise Hung
+
+
+class Driver(Rig):
+    def step(self, command: str, **arguments: Any) -> None:
+        """Raises `CheckFailed`, with the name of the rule or check."""
+        self.guarded(self.transition, Step(command, arguments))
+        self.guarded(check_standing, self)
+
+    def transition(self, step: Step) -> None:
+        self.act(step)
+        check_step(self)
+
+    def act(self, step: Step) -> None:
+        self.forget_step()
+        try:
+            COMMANDS[step.command](self, **step.arguments)
+        finally:
+            self.catch_up()  # an illegal event explains a crash better than the crash does
+
+    def guarded(self, action: Callable[[Any], None], argument: object) -> None:
+        """Run the action, and give every way of failing a name."""
+        if signal.getsignal(signal.SIGVTALRM) is not _interrupt:
+            signal.signal(signal.SIGVTALRM, _interrupt)
+        signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS_PER_STEP)
+        try:
+            action(argument)
+        except CheckFailed:
+            raise
+        except InvariantViolation as violation:
+            raise CheckFailed(violation.rule, str(violation)) from violation
+        except Hung as error:
+            raise CheckFailed(Check.CALLS_RETURN, "it does not end") from error
+        except Exception as error:
+            raise CheckFailed(Check.CALLS_RETURN, f"it raised {error!r}") from error
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def script(
+    config: CacheConfig, interior: bool, steps: Iterable[Step], probes: Sequence[Prompt] = ()
+) -> str:
+    """A program that repeats the steps, to run from the root of the checkout."""
+    settings = config.model_dump(exclude_defaults=True)
+    fields = ", ".join(f"{name}={getattr(config, name)!r}" for name in settings)
+    return "\n".join(
+        [
+            "from kvstate import *",
+            "from specs.driver import Driver",
+            "",
+            f"driver = Driver(CacheConfig({fields}){', interior=True' if interior else ''})",
+            *([f"driver.probes = {list(probes)}"] if probes else []),
+            *map(str, steps),
+        ]
+    )

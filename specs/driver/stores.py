@@ -1,0 +1,43 @@
+"""Where the fake engine keeps its labels."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from kvstate.model import Copied, Event, Layout, Moved
+from kvstate.model.events import blocks_freed
+
+GARBAGE = -1
+
+
+class Store(Protocol):
+    def write(self, group: int, slots: Sequence[int], labels: Sequence[int]) -> None: ...
+
+    def read(self, group: int, blocks: Sequence[int]) -> list[int]:
+        """Every slot of these blocks, in order."""
+
+
+class ListStore:
+    """Both tiers in plain lists. A block that turns blank is wiped, so stale luck cannot pass."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.size = size = layout.tokens_per_block
+        self.slots = [[GARBAGE] * (g.num_blocks + g.host_blocks) * size for g in layout.groups]
+
+    def apply(self, event: Event) -> None:
+        size, slots = self.size, self.slots[event.group]
+        if isinstance(event, Copied):
+            source, target, count = event.source * size, event.target * size, event.num_tokens
+            slots[target : target + count] = slots[source : source + count]
+        elif isinstance(event, Moved):
+            for old, new in zip(event.blocks, event.targets, strict=True):
+                slots[new * size : (new + 1) * size] = slots[old * size : (old + 1) * size]
+        for block in blocks_freed(event):
+            slots[block * size : (block + 1) * size] = [GARBAGE] * size
+
+    def write(self, group: int, slots: Sequence[int], labels: Sequence[int]) -> None:
+        for slot, label in zip(slots, labels, strict=True):
+            self.slots[group][slot] = label
+
+    def read(self, group: int, blocks: Sequence[int]) -> list[int]:
+        size, slots = self.size, self.slots[group]
+        return [label for block in blocks for label in slots[block * size : (block + 1) * size]]

@@ -1,0 +1,85 @@
+"""Making a failing run short."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from kvstate import AttentionGroup, CacheConfig
+from specs.driver import CheckFailed, Driver, Step, script
+from specs.driver.rig import Prompt
+
+_OPTIONAL = ("scope", "media", "chunk_tokens", "reserve", "retention", "store", "num_tokens")
+_PLAIN = {"groups": (AttentionGroup(),), "host_blocks": 0, "policy": "lru"}
+
+
+@dataclass(frozen=True)
+class Case:
+    config: CacheConfig
+    interior: bool
+    steps: tuple[Step, ...]
+    probes: tuple[Prompt, ...] = ()
+
+    def __str__(self) -> str:
+        return script(self.config, self.interior, self.steps, self.probes)
+
+    def run(self, *, light: bool = False) -> tuple[int, CheckFailed | None]:
+        """How many steps ran, and how the last one failed."""
+        driver = Driver(self.config, interior=self.interior, light=light)
+        driver.probes = list(self.probes)
+        for count, step in enumerate(self.steps, 1):
+            try:
+                driver.step(step.command, **step.arguments)
+            except CheckFailed as failure:
+                return count, failure
+        return len(self.steps), None
+
+
+def shrink(
+    case: Case, failure: CheckFailed, is_fair: Callable[[Case], bool] = lambda case: True
+) -> Case:
+    """A case that fails in the same way, and that no single simplification keeps failing."""
+    light = _same(case.run(light=True)[1], failure)
+    tried = {str(case)}
+    while True:
+        for candidate in _simpler(case):
+            if (text := str(candidate)) not in tried:
+                tried.add(text)
+                count, outcome = candidate.run(light=light)
+                shorter = replace(candidate, steps=candidate.steps[:count])
+                if _same(outcome, failure) and is_fair(shorter):
+                    case = shorter
+                    break
+        else:
+            return case
+
+
+def _same(outcome: CheckFailed | None, failure: CheckFailed) -> bool:
+    if outcome is None:
+        return False
+    return (outcome.name, type(outcome.__cause__)) == (failure.name, type(failure.__cause__))
+
+
+def _simpler(case: Case) -> Iterator[Case]:
+    steps = case.steps
+    for width in (32, 16, 8, 4, 3, 2, 1):
+        for start in range(0, len(steps) - width, max(1, width // 2)):
+            head, tail = steps[:start], steps[start + width :]
+            yield replace(case, steps=head + tail)
+            for gone in range(3) if width <= 2 else ():
+                yield replace(case, steps=head + tuple(_without(step, gone) for step in tail))
+    for index, (command, arguments) in enumerate(steps):
+        for name in arguments.keys() & _OPTIONAL:
+            plainer = Step(command, {key: arguments[key] for key in arguments if key != name})
+            yield replace(case, steps=(*steps[:index], plainer, *steps[index + 1 :]))
+    yield replace(case, interior=False)
+    for change in (*_PLAIN.items(), ("num_blocks", max(1, case.config.num_blocks - 1))):
+        yield replace(case, config=case.config.model_copy(update=dict([change])))
+
+
+def _without(step: Step, gone: int) -> Step:
+    """The step, in a run that has lost the sequence with this index."""
+    arguments = dict(step.arguments)
+    if "sequence" in arguments:
+        arguments["sequence"] -= arguments["sequence"] > gone
+    if "batch" in arguments:
+        arguments["batch"] = [index - (index > gone) for index in arguments["batch"]]
+    return Step(step.command, arguments)

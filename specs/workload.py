@@ -1,0 +1,260 @@
+"""Random configurations and steps: pools and alphabets so small that sharing is the rule.
+
+Every choice goes through one `Random`, which Hypothesis can supply and shrink.
+"""
+
+from collections.abc import Callable, Iterator
+from random import Random
+from typing import Any
+
+from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention, ReuseScope
+from kvstate.policies.builtin import BUILT_IN
+from specs.driver import Driver, Step, script
+from specs.driver.control import MISTAKES
+from specs.driver.rig import Prompt
+
+SCOPES = (ReuseScope(), ReuseScope(salt="x"), ReuseScope(lora="x"), ReuseScope("x", "y"))
+MOST_SEQUENCES = 6
+
+
+def draw_setup(random: Random) -> tuple[CacheConfig, bool]:
+    """A configuration, and whether its policy names interior runs."""
+    full = AttentionGroup()
+    window = AttentionGroup(window=random.randint(2, 7), num_blocks=random.choice([None, 4, 9]))
+    policy = random.choice(["lru", *BUILT_IN, "interior"])
+    config = CacheConfig(
+        num_blocks=random.randint(3, 14),
+        tokens_per_block=random.choice([2, 3, 1, 4]),
+        partial_reuse=random.choice([True, True, False]),
+        verify=random.choice([False, False, True]),
+        policy="lru" if policy == "interior" else policy,
+        groups=random.choice([[full]] * 3 + [[full, window], [window], [window, full, full]]),
+        host_blocks=random.choice([0, 0, 1, 3, 8]),
+        pin_budget=random.choice([0.5, 1.0]),
+    )
+    return config, policy == "interior"
+
+
+class Workload:
+    """Plays random steps on one driver, and remembers them."""
+
+    def __init__(self, random: Random, *, light: bool = False) -> None:
+        self.random = random
+        config, interior = draw_setup(random)
+        self.driver = Driver(config, interior=interior, light=light)
+        self.steps: list[Step] = []
+        self.known: list[Prompt] = []
+        self.on_step: Callable[[Driver, Step], None] = lambda driver, step: None
+        # Half of the runs leave each feature out, so that the others go deep.
+        features = ("scopes", "media", "retention", "reserve", "chunks")
+        self.features = {name for name in features if self.chance(2)}
+
+    def script(self) -> str:
+        return script(self.driver.config, self.driver.interior, self.steps)
+
+    def do(self, command: str, **arguments: Any) -> None:
+        self.steps.append(step := Step(command, arguments))
+        self.driver.step(command, **arguments)
+        self.on_step(self.driver, step)
+
+    def play(self, family: str) -> None:
+        """One move, which is one step or a few that belong together."""
+        move = self.random.choice(FAMILIES[family])
+        if not self.driver.sequences and move not in _NEED_NO_SEQUENCE:
+            move = Workload.admit
+        elif len(self.driver.sequences) >= MOST_SEQUENCES and move in _ADD_SEQUENCES:
+            move = Workload.release
+        move(self)
+
+    def chance(self, one_in: int) -> bool:
+        return self.random.randint(1, one_in) == one_in
+
+    def uses(self, feature: str, one_in: int) -> bool:
+        return feature in self.features and self.chance(one_in)
+
+    def tokens(self, count: int) -> list[int]:
+        bits = self.random.getrandbits(2 * count) if count else 0
+        return [(0, 0, 1, 2)[bits >> 2 * index & 3] for index in range(count)]
+
+    def sequence(self) -> int:
+        return self.random.randrange(len(self.driver.sequences))
+
+    def batch(self) -> list[int]:
+        """One request's beams, or a stretch of all sequences."""
+        sequences, first = self.driver.sequences, self.sequence()
+        if (promise := sequences[first].promise) is not None and not self.chance(4):
+            return [index for index, other in enumerate(sequences) if other.promise is promise]
+        return [*range(first, len(sequences)), *range(self.random.randint(0, first))]
+
+    def prompt(self, least_new: int = 0) -> Prompt:
+        """Mostly the head of something seen before, with a new tail."""
+        random, size = self.random, self.driver.layout.tokens_per_block
+        head, scope, media = random.choice([*self.known[-5:], ((), SCOPES[0], ())])
+        head = head[: len(head) - random.choice([0, 0, 1, 2, size + 1, len(head)])]
+        tokens = (*head, *self.tokens(random.randint(0, 2 * size + 1 if head else 4 * size)))
+        tokens = tokens[: 6 * size] or (0,) * least_new
+        if self.uses("scopes", 3):
+            scope = random.choice(SCOPES)
+        media = tuple(item for item in media if item.end <= len(tokens))
+        if tokens and self.uses("media", 3):
+            start = random.randrange(len(tokens))
+            item = Media(start, min(start + 2, len(tokens)), random.choice([b"p", b"q"]))
+            media = (*(other for other in media if other.end <= start), item)
+        return tokens, scope, media
+
+    def prompt_arguments(self, name: str, least_new: int = 1) -> dict[str, Any]:
+        tokens, scope, media = self.prompt(least_new)
+        arguments: dict[str, Any] = {name: list(tokens)}
+        arguments |= {"scope": scope} if scope != SCOPES[0] else {}
+        return arguments | ({"media": media} if media else {})
+
+    def retention(self) -> Retention:
+        random, start = self.random, self.random.randint(0, 4)
+        span = PriorityRange(
+            start=start,
+            end=random.choice([None, start + 3]),
+            priority=random.choice([80, 10, 35]),
+            duration=random.choice([None, 1, 0, 2]),
+        )
+        decode = random.choice([{}, {"decode_priority": 60, "decode_duration": 1}])
+        return Retention(ranges=[span], **decode)
+
+    def admit(self) -> None:
+        random, arguments = self.random, self.prompt_arguments("tokens")
+        if self.uses("chunks", 3):
+            arguments["chunk_tokens"] = random.randint(1, 4)
+        if self.uses("reserve", 2):
+            sizes = (random.randint(0, 6), random.randint(1, 3), random.choice([0, 0, 1, 2]))
+            arguments["reserve"] = Budget(*sizes, extra_tokens=int(self.chance(5)))
+        if self.uses("retention", 2):
+            arguments["retention"] = self.retention()
+        if self.chance(10):
+            arguments["store"] = False
+        scope, media = arguments.get("scope", SCOPES[0]), arguments.get("media", ())
+        self._remember(((*arguments["tokens"],), scope, media))
+        self.do("admit", **arguments)
+
+    def prefill(self) -> None:
+        self.admit()
+        if not self.driver.refused:
+            self.do("commit", sequence=len(self.driver.sequences) - 1)
+
+    def run_request(self) -> None:
+        self.prefill()
+        if not self.driver.refused:
+            self.do("release", sequence=len(self.driver.sequences) - 1)
+
+    def commit(self) -> None:
+        self.do("commit", sequence=self.sequence())
+
+    def commit_part(self) -> None:
+        index = self.sequence()
+        length = len(self.driver.sequences[index].tokens)
+        self.do("commit", sequence=index, num_tokens=self.random.randint(0, length))
+
+    def release(self) -> None:
+        shadow = self.driver.sequences[index := self.sequence()]
+        media = tuple(item for item in shadow.media if item.end <= len(shadow.tokens))
+        self._remember((tuple(shadow.tokens), shadow.scope, media))
+        self.do("release_twice" if self.chance(8) else "release", sequence=index)
+
+    def decode(self) -> None:
+        """Steps on one batch, as the fast path of `append` expects, with a surprise between."""
+        batch, commits = self.batch(), not self.chance(3)
+        for _ in range(self.random.randint(1, 4)):
+            if commits:
+                self.do("commit_all", batch=batch)
+            self.do("append", batch=batch, tokens=self.tokens(len(batch)))
+            if self.chance(4):
+                self.random.choice(_KEEP_INDICES)(self)
+
+    def extend(self) -> None:
+        """The next chunk of the prompt, or drafts."""
+        shadow = self.driver.sequences[index := self.sequence()]
+        count, done = self.random.randint(0, 4), len(shadow.tokens)
+        tokens = list(shadow.prompt[done : done + count]) or self.tokens(count)
+        self.do("extend", sequence=index, tokens=tokens)
+
+    def truncate(self) -> None:
+        shadow = self.driver.sequences[index := self.sequence()]
+        length = self.random.randint(shadow.shortest, len(shadow.tokens))
+        self.do("truncate", sequence=index, length=length)
+
+    def fork(self) -> None:
+        self.do("fork", sequence=self.sequence())
+
+    def reorder(self) -> None:
+        batch = self.batch()
+        parents = [self.random.randrange(len(batch)) for _ in range(self.random.randint(1, 3))]
+        self.do("reorder", batch=batch, parents=parents)
+
+    def warm_up(self) -> None:
+        random, driver = self.random, self.driver
+        width, drafts, short = random.randint(1, 3), random.randint(0, 3), random.randint(0, 1)
+        self.do("expire")
+        edge = driver.cache.available_tokens(
+            beam_width=width, draft_tokens=drafts, beside=[1] * short
+        )
+        length = max(1, random.choice([edge, edge + 1, random.randint(1, 6)]))
+        before = len(driver.sequences)
+        self.do("add_dummies", lengths=[1] * short + [length], beam_width=width, drafts=drafts)
+        while len(driver.sequences) > before and not self.chance(8):
+            self.do("release", sequence=len(driver.sequences) - 1)
+
+    def pin(self) -> None:
+        duration = self.random.choice([None, 1, 0])
+        self.do("pin", **self.prompt_arguments("tokens"), duration=duration)
+
+    def hold(self) -> None:
+        self.do("hold", sequence=self.sequence())
+
+    def let_go(self) -> None:
+        holders = [("unpin", self.driver.pins), ("release_hold", self.driver.holds)]
+        for command, shadows in holders:
+            if shadows:
+                self.do(command, index=self.random.randrange(len(shadows)))
+
+    def tick(self) -> None:
+        self.do("tick")
+
+    def release_subtree(self) -> None:
+        arguments = self.prompt_arguments("prefix", 0)
+        if "media" not in arguments:
+            del arguments["prefix"][self.random.randint(0, 8) :]
+        self.do("release_subtree", **arguments)
+
+    def release_scopes(self) -> None:
+        self.do("release_scopes", **self.random.choice([{"lora": "x"}, {"salt": "x"}]))
+
+    def clear(self) -> None:
+        self.do(self.random.choice(["clear", "drain"]))
+
+    def mistake(self) -> None:
+        self.do("mistake", sequence=self.sequence(), kind=self.random.choice(list(MISTAKES)))
+
+    def _remember(self, prompt: Prompt) -> None:
+        self.known = [*self.known[-4:], prompt]
+
+
+W = Workload
+FAMILIES: dict[str, list[Callable[[Workload], None]]] = {
+    "arrive": [W.run_request, W.run_request, W.prefill, W.admit, W.admit],
+    "advance": [W.commit, W.commit_part, W.extend, W.release, W.release],
+    "decode": [W.decode, W.decode, W.extend, W.truncate, W.release],
+    "branch": [W.fork, W.fork, W.reorder, W.truncate, W.decode],
+    "retain": [W.pin, W.pin, W.hold, W.let_go, W.let_go, W.tick, W.tick],
+    "disturb": [*[W.release_subtree] * 3, W.release_scopes, W.clear, W.warm_up, W.mistake],
+}
+_NEED_NO_SEQUENCE = {
+    *(W.run_request, W.prefill, W.pin, W.let_go, W.tick),
+    *(W.release_subtree, W.release_scopes, W.clear, W.warm_up),
+}
+_ADD_SEQUENCES = {W.run_request, W.prefill, W.admit, W.fork, W.reorder, W.warm_up}
+_KEEP_INDICES = [W.pin, W.hold, W.fork, W.admit, W.truncate, W.extend, W.commit_part, W.let_go]
+_MIX = ["arrive"] * 4 + ["advance"] * 4 + ["decode", "decode", "branch", "retain", "retain"]
+
+
+def families(random: Random, count: int) -> Iterator[str]:
+    """A run's moves, for players other than Hypothesis."""
+    mix = _MIX + random.choice([["disturb"], ["branch", "decode"], ["disturb", "retain"]])
+    return (random.choice(mix) for _ in range(count))
