@@ -13,6 +13,7 @@ from kvstate.model.terms import NO_BLOCK, Layout, ReuseScope
 from kvstate.policies.interface import EvictionPolicy
 from kvstate.state.group import Group, Table
 from kvstate.state.run import Run
+from kvstate.state.tree import DEVICE, HOST
 
 _GROUP_EFFECTS: dict[type[ev.Event], Callable[[Group, Any], None]] = {
     ev.Reused: Group.reused,
@@ -137,3 +138,5 @@ def _restore_holds(group: Group) -> None:
         group.hold_path(table, table.first, end)
         group.extra_holders.update(seen.intersection(table.blocks[end:]))
         seen.update(table.blocks[end:])
+    group.blanks[DEVICE].take(group.tree.num_cached[DEVICE] + len(seen))
+    group.blanks[HOST].take(group.tree.num_cached[HOST])
