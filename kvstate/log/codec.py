@@ -1,27 +1,32 @@
 """Events, snapshots and headers to and from the payloads of records.
 
-An event is a MessagePack array of its fields and then its kind. What a sequence stores nearly
-always repeats its prompt, and the blocks that it stores or releases repeat those that it was given.
-Where the same record has them already, their length in bytes stands in their place.
+A payload of events is a length, that much MessagePack, and then the prompts, which so go from the
+events to the file without a copy. The MessagePack has the number of events in each command, a byte
+for each event's kind, and an array of each event's fields. What a sequence stores nearly always
+repeats its prompt, so tokens may be given as an offset and a length among the prompts.
 """
 
+import operator
 from array import array
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain, compress, count, islice
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import astuple
 from pydantic import ValidationError
 
+from kvstate.config import CacheConfig
 from kvstate.errors import UnreadableInput
 from kvstate.log.records import Checkpoint, LogHeader
-from kvstate.log.soundness import check_layout, check_snapshot
+from kvstate.log.soundness import check_snapshot
 from kvstate.model import events as ev
 from kvstate.model.schema import describe, packed_validator, row_validator
 from kvstate.model.snapshot import Snapshot
 from kvstate.model.terms import TOKEN_BYTES, Layout
 
-Row: TypeAlias = list[Any]
+_Body = tuple[list[Annotated[int, msgspec.Meta(ge=1)]], bytes, list[list[Any]]]
 
 # A kind's code is its place here, for ever: new kinds go at the end, in a new format.
 KINDS: tuple[type[ev.Event], ...] = (
@@ -30,156 +35,108 @@ KINDS: tuple[type[ev.Event], ...] = (
     *(ev.SubtreeReleased, ev.Moved, ev.Reprioritized),
 )
 _CODES = {kind: code for code, kind in enumerate(KINDS)}
-_SEQUENCE, _GROUP, _START, _BLOCKS = map(
-    ev.Stored.__struct_fields__.index, ("sequence", "group", "start", "blocks")
-)
-_TOKENS: dict[type[ev.Event], int] = {
-    kind: kind.__struct_fields__.index("tokens") for kind in (ev.Stored, ev.Deduplicated)
+_TOKENS_AT: dict[type[ev.Event], int] = {
+    kind: kind.__struct_fields__.index("tokens")
+    for kind in (ev.Admitted, ev.Stored, ev.Deduplicated)
 }
-_GIVING = frozenset({ev.Reused, ev.Allocated})
-_REPEATING = frozenset({ev.Released, *_TOKENS})
-_ID_BYTES = 4
-_MOST_REPEATS = 4  # bounds how much larger than its record the decoded events can be
+_MOST_USES = 5  # of the prompts' bytes; it bounds how much larger than a record its events can be
+_LENGTH_BYTES = 8
+_LAYOUT_SETTINGS = ("num_blocks", "tokens_per_block", "partial_reuse", "groups", "host_blocks")
 
 
-def _as_buffer(value: object) -> memoryview:
-    if not isinstance(value, array):
-        raise TypeError(f"a log cannot hold {type(value).__name__}")
-    return memoryview(value)
+def _plain(value: Any) -> object:
+    """Block lists become bytes. A caller's own kind of string or number becomes the usual one."""
+    if type(value) is array or isinstance(value, bytes):
+        return memoryview(value)
+    if isinstance(value, str):
+        return "".join(value)
+    return operator.index(value) if hasattr(value, "__index__") else float(value)
 
 
-class _Known:
-    """The prompts and tables that one record has spelled out so far."""
+_encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 
-    __slots__ = ("credit", "prompts", "tables")
 
-    def __init__(self) -> None:
-        self.prompts: dict[int | None, bytes] = {}
-        self.tables: dict[tuple[int | None, int], tuple[int, bytearray]] = {}  # from an index on
-        self.credit = 0  # the bytes that may still be left out
-
-    def note_prompt(self, event: ev.Admitted) -> None:
-        self.prompts[event.sequence] = event.tokens
-        self.credit += _MOST_REPEATS * len(event.tokens)
-
-    def note_blocks(self, event: ev.Reused | ev.Allocated) -> None:
-        key = event.sequence, event.group
-        table = self.tables.get(key)
-        if table is not None and len(table[1]) == (event.start - table[0]) * _ID_BYTES:
-            table[1].extend(event.blocks.tobytes())
+def encode_commands(commands: Sequence[Sequence[ev.Event]], layout: Layout) -> list[bytes]:
+    """A record's payload, in pieces."""
+    events: list[Any] = list(chain.from_iterable(commands))
+    kinds, rows = list(map(type, events)), list(map(astuple, events))
+    block_bytes = layout.tokens_per_block * TOKEN_BYTES
+    prompts: list[bytes] = []
+    places: dict[int, tuple[int, bytes]] = {}  # by sequence: its prompt's offset, and the prompt
+    end = used = 0
+    for index in compress(count(), map(_TOKENS_AT.__contains__, kinds)):
+        event, row, kind = events[index], rows[index], kinds[index]
+        size = len(event.tokens)
+        if kind is ev.Admitted:
+            offset, prompt = places[event.sequence] = end, event.tokens
+            prompts.append(prompt)
+            end += size
+        elif event.sequence in places and used + size <= _MOST_USES * end:
+            offset, prompt = places[event.sequence]
+            if not prompt.startswith(event.tokens, event.start * block_bytes):
+                continue
+            offset += event.start * block_bytes
         else:
-            self.tables[key] = event.start, bytearray(event.blocks)
-        self.credit += _MOST_REPEATS * _ID_BYTES * len(event.blocks)
-
-    def shorten(self, event: Any, row: Row, block_bytes: int) -> None:
-        """Put lengths in the row in place of what the record already has."""
-        table = self.tables.get((event.sequence, event.group))
-        size = len(event.blocks) * _ID_BYTES
-        if (
-            table is not None
-            and event.start >= table[0]
-            and size <= self.credit
-            and table[1].startswith(event.blocks, (event.start - table[0]) * _ID_BYTES)
-        ):
-            row[_BLOCKS] = size
-            self.credit -= size
-        index = _TOKENS.get(type(event))
-        if index is not None and (prompt := self.prompts.get(event.sequence)):
-            size = len(event.tokens)
-            if size <= self.credit and prompt.startswith(event.tokens, event.start * block_bytes):
-                row[index] = size
-                self.credit -= size
-
-    def lengthen(self, kind: type[ev.Event], row: Row, block_bytes: int) -> None:
-        """Undo `shorten`. A row too malformed for that is left for validation to refuse."""
-        sequence, group, start = row[_SEQUENCE], row[_GROUP], row[_START]
-        if not type(sequence) is type(group) is type(start) is int:
-            return
-        if type(row[_BLOCKS]) is int:
-            first, table = self.tables.get((sequence, group), (0, bytearray()))
-            row[_BLOCKS] = self._repeat(table, (start - first) * _ID_BYTES, row[_BLOCKS])
-        index = _TOKENS.get(kind)
-        if index is not None and type(row[index]) is int:
-            prompt = self.prompts.get(sequence, b"")
-            row[index] = self._repeat(prompt, start * block_bytes, row[index])
-
-    def _repeat(self, source: bytes | bytearray, offset: int, size: int) -> bytes:
-        self.credit -= size
-        if min(offset, size, self.credit) < 0 or offset + size > len(source):
-            raise UnreadableInput("an event repeats tokens or blocks that its record does not have")
-        return bytes(source[offset : offset + size])
-
-
-class EventPacker:
-    """Collects whole commands for one record."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._block_bytes = layout.tokens_per_block * TOKEN_BYTES
-        self._known = _Known()
-        self._commands: list[list[Row]] = []
-        self.awaited: set[int | None] = set()  # sequences whose prompt is yet to be repeated
-
-    def add(self, command: Iterable[ev.Event]) -> None:
-        known, rows = self._known, []
-        event: Any
-        for event in command:
-            kind = type(event)
-            row = [*astuple(event), _CODES[kind]]
-            if kind in _GIVING:
-                known.note_blocks(event)
-            elif kind in _REPEATING:
-                known.shorten(event, row, self._block_bytes)
-                self.awaited.discard(event.sequence)
-            elif kind is ev.Admitted:
-                known.note_prompt(event)
-                self.awaited.add(event.sequence)
-            rows.append(row)
-        self._commands.append(rows)
-
-    def pack(self) -> bytes:
-        return msgspec.msgpack.encode(self._commands, enc_hook=_as_buffer)
+            continue
+        used += size
+        at = _TOKENS_AT[kind]
+        rows[index] = (*row[:at], (offset, size), *row[at + 1 :])
+    body = _encode((list(map(len, commands)), bytes(map(_CODES.__getitem__, kinds)), rows))
+    return [len(body).to_bytes(_LENGTH_BYTES, "little"), body, *prompts]
 
 
 def decode_commands(payload: bytes, layout: Layout) -> list[list[ev.Event]]:
-    commands = _unpack(payload)
-    if type(commands) is not list or not all(type(rows) is list and rows for rows in commands):
-        raise UnreadableInput("the record is not a list of commands")
-    known, block_bytes = _Known(), layout.tokens_per_block * TOKEN_BYTES
-    return [[_decode_row(row, known, block_bytes) for row in rows] for rows in commands]
+    end = _LENGTH_BYTES + int.from_bytes(payload[:_LENGTH_BYTES], "little")
+    if end > len(payload):
+        raise UnreadableInput("the record's events are longer than the record")
+    sizes, codes, rows = _unpack(memoryview(payload)[_LENGTH_BYTES:end], _Body)
+    if not sum(sizes) == len(codes) == len(rows):
+        raise UnreadableInput("the record's commands, kinds and events do not add up")
+    prompts = _Prompts(memoryview(payload)[end:])
+    events = map(partial(_decode_event, layout, prompts), codes, rows)
+    return [list(islice(events, size)) for size in sizes]
 
 
-def _decode_row(row: object, known: _Known, block_bytes: int) -> ev.Event:
-    code = row.pop() if type(row) is list and row else None
-    if type(row) is not list or type(code) is not int or not 0 <= code < len(KINDS):
-        raise UnreadableInput("an event is of no known kind")
+class _Prompts:
+    def __init__(self, packed: memoryview) -> None:
+        self._packed = packed
+        self._bytes_left = _MOST_USES * len(packed)
+
+    def tokens_at(self, place: list[object]) -> bytes:
+        match place:
+            case [int(offset), int(size)] if 0 <= offset <= offset + size <= len(self._packed):
+                self._bytes_left -= size
+                if self._bytes_left >= 0:
+                    return bytes(self._packed[offset : offset + size])
+        raise UnreadableInput("an event refers to tokens that its record does not have")
+
+
+def _decode_event(layout: Layout, prompts: _Prompts, code: int, row: list[Any]) -> ev.Event:
+    if code >= len(KINDS):
+        raise UnreadableInput(f"there is no kind of event with code {code}")
     kind = KINDS[code]
     if len(row) != len(kind.__struct_fields__):
         raise UnreadableInput(f"{kind.__name__} cannot have {len(row)} fields")
-    if kind in _REPEATING:
-        known.lengthen(kind, row, block_bytes)
+    at = _TOKENS_AT.get(kind)
+    if at is not None and type(row[at]) is list:
+        row[at] = prompts.tokens_at(row[at])
     try:
-        event: Any = kind(*row_validator(kind)(row))
+        event = kind(*row_validator(kind)(row))
     except ValidationError as error:
         raise UnreadableInput(describe(error, kind)) from None
-    if kind in _GIVING:
-        known.note_blocks(event)
-    elif kind is ev.Admitted:
-        known.note_prompt(event)
-    decoded: ev.Event = event
-    return decoded
+    if event.group >= len(layout.groups):
+        raise UnreadableInput(f"{kind.__name__}.group: the cache has no group {event.group}")
+    return event
 
 
 def encode_events(events: Sequence[ev.Event], layout: Layout) -> bytes:
     """The events as a log's record holds them."""
-    packer = EventPacker(layout)
-    if events:
-        packer.add(events)
-    return packer.pack()
+    return b"".join(encode_commands([events] if events else [], layout))
 
 
 def decode_events(payload: bytes, layout: Layout) -> list[ev.Event]:
     """The inverse of `encode_events`. Raises `UnreadableInput`."""
-    return [event for command in decode_commands(payload, layout) for event in command]
+    return list(chain.from_iterable(decode_commands(payload, layout)))
 
 
 class _CheckpointFields(msgspec.Struct):
@@ -190,7 +147,7 @@ class _CheckpointFields(msgspec.Struct):
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
     fields = _CheckpointFields(checkpoint.snapshot, checkpoint.time, checkpoint.gap_cause)
-    return msgspec.msgpack.encode(fields, enc_hook=_as_buffer)
+    return _encode(fields)
 
 
 def decode_checkpoint(payload: bytes) -> Checkpoint:
@@ -216,17 +173,19 @@ def encode_header(header: LogHeader) -> bytes:
 def decode_header(payload: bytes) -> LogHeader:
     try:
         header = msgspec.json.decode(payload, type=LogHeader)
-    except (ValueError, RecursionError) as error:
+        layout = CacheConfig(**{name: header.config[name] for name in _LAYOUT_SETTINGS}).layout
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise UnreadableInput(f"the header is malformed: {error!s:.200}") from None
-    check_layout(header.layout)
+    if header.layout != layout:
+        raise UnreadableInput("the header's layout is not that of its config")
     return header
 
 
-def _unpack(payload: bytes) -> Any:
+def _unpack(payload: bytes | memoryview, shape: Any = Any) -> Any:
     try:
-        return msgspec.msgpack.decode(payload)
+        return msgspec.msgpack.decode(payload, type=shape)
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise UnreadableInput(f"the record is not MessagePack: {error!s:.200}") from None
+        raise UnreadableInput(f"the record is malformed: {error!s:.200}") from None
 
 
 def _validate(kind: type[msgspec.Struct], value: object) -> Any:

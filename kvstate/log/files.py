@@ -5,9 +5,11 @@ import io
 import logging
 import os
 import stat
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate, chain
 from pathlib import Path
 
 from kvstate.diagnostics import report
@@ -22,6 +24,7 @@ class LogFiles:
 
     def __init__(self, path: Path, max_bytes: int | None, opening: bytes) -> None:
         self.path = path.absolute()
+        self.num_appended = 0  # records
         self._max_bytes = max_bytes
         self._older: deque[tuple[Path, int]] = deque()  # segments, with their sizes
         self._num_segments = 1
@@ -39,19 +42,24 @@ class LogFiles:
             raise LogWriteError(f"cannot start a log at {path}: {cause_of(error)}") from error
         self._size = len(opening)
 
-    def append(self, parts: Sequence[bytes]) -> None:
-        """Add whole records, or raise and add nothing."""
-        size = sum(map(len, parts))
+    def append(self, records: Sequence[Sequence[bytes]]) -> None:
+        """Add records. A failure keeps the complete ones, which a follower may have read."""
+        ends = list(accumulate((sum(map(len, parts)) for parts in records), initial=self._size))
         self._mend()
-        self._make_room(size)
+        self._make_room(ends[-1] - ends[0])
+        reached = ends[-1]
         try:
-            _write_all(self._file, parts)
+            _write_all(self._file, list(chain.from_iterable(records)))
         except BaseException:
-            self._torn = True
+            self._torn, reached = True, ends[0]
+            reached = os.fstat(self._file.fileno()).st_size
+            raise
+        finally:
+            num_complete = max(0, bisect_right(ends, reached) - 1)
+            self._size = ends[num_complete]
+            self.num_appended += num_complete
             with suppress(OSError):
                 self._mend()
-            raise
-        self._size += size
 
     def start_segment(self, parts: Sequence[bytes]) -> None:
         """Go on in a new file. It gets its name only once it can be replayed by itself."""
@@ -155,10 +163,10 @@ def _taken(path: Path) -> LogExists:
 
 
 def _write_all(file: io.FileIO, parts: Sequence[bytes]) -> None:
-    left = deque(memoryview(part) for part in parts if part)
-    while left:
-        written = os.writev(file.fileno(), list(left)[:_MOST_BUFFERS])
-        while left and written >= len(left[0]):
-            written -= len(left.popleft())
-        if written:
-            left[0] = left[0][written:]
+    for start in range(0, len(parts), _MOST_BUFFERS):
+        some = parts[start : start + _MOST_BUFFERS]
+        written = os.writev(file.fileno(), some)
+        if written < sum(map(len, some)):  # the next write goes on, or fails with the reason
+            rest = memoryview(b"".join(some))[written:]
+            while rest:
+                rest = rest[os.write(file.fileno(), rest) :]

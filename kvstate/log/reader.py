@@ -5,7 +5,6 @@ import re
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -88,7 +87,9 @@ class LogReader:
             segments = self._scan()
         except FileNotFoundError:
             segments = []
-        except (OSError, RuntimeError) as error:  # the latter is a loop of links
+        except UnreadableInput:
+            raise
+        except (OSError, RuntimeError, ValueError) as error:  # also a loop of links, a null byte
             cause = getattr(error, "strerror", error)
             raise UnreadableInput(f"cannot read {self.path}: {cause}") from error
         if not segments:
@@ -169,10 +170,13 @@ class LogReader:
         """The records from the one that has event `start`, or from a checkpoint just before it."""
         segment, index = self._locate(start)
         while True:
-            with suppress(FileNotFoundError), segment.open() as file:  # the cap may have removed it
-                while index < len(segment.heads):
-                    yield segment, file, segment.heads[index]
-                    index += 1
+            try:
+                with segment.open() as file:
+                    while index < len(segment.heads):
+                        yield segment, file, segment.heads[index]
+                        index += 1
+            except FileNotFoundError:  # the cap has removed it
+                self.refresh()
             if segment.damage is not None:
                 raise segment.damage
             later = [other for other in self._segments if _order(other.path) > _order(segment.path)]
@@ -206,20 +210,46 @@ class LogReader:
         return False
 
     def _scan(self) -> list[Segment]:
-        paths = [self.path]
-        if self.path.is_dir():
-            names = (name for name in os.listdir(self.path) if re.fullmatch(SEGMENT_PATTERN, name))
-            paths = sorted((self.path / name for name in names), key=_order)
-        known = {segment.path: segment for segment in self._segments}
+        if not self.path.is_dir():
+            return [self._scan_file(self.path, None)]
         segments: list[Segment] = []
-        for path in paths:
-            with suppress(FileNotFoundError):
-                segment = known.get(path) or Segment(path)
-                segment.scan()
-                if segment.header != (self._segments or segments or [segment])[0].header:
-                    raise UnreadableInput(f"{path} is a segment of another log")
-                segments.append(segment)
+        tried: list[Path] = []
+        while not segments and (paths := self._segment_paths()) != tried:  # a cap can remove all
+            tried = paths
+            for path in paths:
+                self._add_segment(segments, path)
         return segments
+
+    def _segment_paths(self) -> list[Path]:
+        names = (name for name in os.listdir(self.path) if re.fullmatch(SEGMENT_PATTERN, name))
+        return sorted((self.path / name for name in names), key=_order)
+
+    def _add_segment(self, segments: list[Segment], path: Path) -> None:
+        """A bad segment counts as damage at the end of the one before, which stays readable."""
+        before = segments[-1] if segments else None
+        if before is not None and (torn := before.torn_tail):
+            cause = "the segment is cut short, though it is not the last"
+            before.damage = LogDamaged(torn.path, torn.offset, cause, before.last_event)
+        try:
+            segments.append(self._scan_file(path, before))
+        except FileNotFoundError:
+            pass
+        except UnreadableInput as error:
+            if before is None:
+                raise
+            offset, cause = (
+                (error.offset, error.cause) if isinstance(error, LogDamaged) else (0, str(error))
+            )
+            before.damage = before.damage or LogDamaged(path, offset, cause, before.last_event)
+
+    def _scan_file(self, path: Path, before: Segment | None) -> Segment:
+        segment = next((known for known in self._segments if known.path == path), None)
+        segment = segment or Segment(path)
+        segment.scan()
+        peer = self._segments[0] if self._segments else before
+        if peer is not None and segment.header != peer.header:
+            raise UnreadableInput(f"{path} is a segment of another log")
+        return segment
 
 
 def _order(path: Path) -> tuple[int, str]:

@@ -6,12 +6,13 @@ to find an event. Every record can be decoded without the others.
 """
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_intdigest, xxh32_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh32_intdigest
 
 from kvstate.model import Layout, Snapshot
 
@@ -23,6 +24,7 @@ SEGMENT_PATTERN = r"[0-9]{8,}\.kvlog"
 
 _FIELDS = struct.Struct("<BQQIQ")
 _HEAD_CHECKSUM_BYTES = 4
+_HASH_BYTES = 60_000  # xxhash gives up the GIL for more, and a busy thread is slow to give it back
 HEAD_BYTES = _FIELDS.size + _HEAD_CHECKSUM_BYTES
 
 
@@ -89,13 +91,21 @@ class TornTail:
     num_bytes: int
 
 
-def pack_head(kind: Kind, payload: bytes | memoryview, next_event: int, num_events: int) -> bytes:
-    fields = _FIELDS.pack(kind, len(payload), next_event, num_events, xxh3_64_intdigest(payload))
-    return fields + xxh32_intdigest(fields).to_bytes(_HEAD_CHECKSUM_BYTES, "little")
-
-
-def pack_record(kind: Kind, payload: bytes, next_event: int, num_events: int = 0) -> bytes:
-    return pack_head(kind, payload, next_event, num_events) + payload
+def pack_record(
+    kind: int, payload: Sequence[bytes], next_event: int, num_events: int = 0
+) -> list[bytes]:
+    """The record's head, and then the pieces of its payload, which are not copied."""
+    checksum = xxh3_64()
+    for piece in payload:
+        if len(piece) <= _HASH_BYTES:
+            checksum.update(piece)
+            continue
+        view = memoryview(piece)
+        for offset in range(0, len(view), _HASH_BYTES):
+            checksum.update(view[offset : offset + _HASH_BYTES])
+    size = sum(map(len, payload))
+    fields = _FIELDS.pack(kind, size, next_event, num_events, checksum.intdigest())
+    return [fields + xxh32_intdigest(fields).to_bytes(_HEAD_CHECKSUM_BYTES, "little"), *payload]
 
 
 def unpack_head(raw: bytes, offset: int) -> Head | None:

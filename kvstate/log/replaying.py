@@ -77,15 +77,15 @@ def replay(log: str | os.PathLike[str] | LogReader, until: int | None = None) ->
     start = max((number + 1 for number in reader.checkpoints if number <= target), default=0)
     result = Replay(reader)
     for item in reader.read(start):
-        if isinstance(item, Gap):
+        if isinstance(item, Gap) and until is not None:
             raise InvalidArgument(
                 f"{reader.path} lacks events {item.first_event} to {item.last_event} "
                 f"({item.cause}); it can be replayed again from event {item.last_event} on"
             )
         if isinstance(item, Checkpoint):
             result.restore(item)
-        else:
-            for event in item[: target - result.last_event]:
+        elif isinstance(item, list):
+            for event in item if until is None else item[: target - result.last_event]:
                 result.apply(event)
         if until is not None and result.last_event == target:
             return result

@@ -47,6 +47,7 @@ class Segment:
             raise UnreadableInput(f"{path} is not a regular file; a log is read by seeking in it")
         with self.open() as file:
             self.header, self._end = self._read_header(file)
+            self._opening = os.pread(file.fileno(), self._end, 0)
 
     @property
     def last_event(self) -> int:
@@ -73,9 +74,8 @@ class Segment:
         """Find the records that have been added, reading only their heads."""
         with self.open() as file:
             size = os.fstat(file.fileno()).st_size
-            if size < self._end:  # the writer took back a write that failed
-                self.heads = [head for head in self.heads if head.end <= size]
-                self._end = self.heads[-1].end if self.heads else self._read_header(file)[1]
+            if size < self._end or file.read(len(self._opening)) != self._opening:
+                raise UnreadableInput(f"{self.path} was cut or replaced while it was being read")
             cause = self._find_heads(file, size)
         self.damage = LogDamaged(self.path, self._end, cause, self.last_event) if cause else None
         is_torn = cause is None and self._end < size
@@ -108,7 +108,6 @@ class Segment:
         return None
 
     def _read_header(self, file: BinaryIO) -> tuple[LogHeader, int]:
-        file.seek(0)
         self._check_first_line(file.readline(64))
         offset, raw = len(FIRST_LINE), file.read(HEAD_BYTES)
         head = unpack_head(raw, offset) if len(raw) == HEAD_BYTES else None

@@ -10,7 +10,7 @@ from kvstate.model.snapshot import RunView, Snapshot
 from kvstate.model.terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, Layout, Tier
 
 
-def check_layout(layout: Layout) -> None:
+def _check_layout(layout: Layout) -> None:
     possible = (
         1 <= layout.tokens_per_block <= MAX_TOKENS_PER_BLOCK
         and 1 <= len(layout.groups) <= MAX_GROUPS
@@ -38,7 +38,7 @@ def require_memory(layout: Layout, *, bytes_per_block: int) -> None:
 def check_snapshot(snapshot: Snapshot) -> None:
     """It describes a forest over existing blocks. `check_state` knows the deeper rules."""
     layout = snapshot.layout
-    check_layout(layout)
+    _check_layout(layout)
     edges = set()
     cached: dict[tuple[int, Tier], list[Blocks]] = {}
     for index, run in enumerate(snapshot.runs):

@@ -15,6 +15,7 @@ from pathlib import Path
 from kvstate.log.recorder import Entry, Recorder
 
 _WAKE_BYTES = 2 << 20
+_EXIT_POLL_SECONDS = 0.1
 
 # Readers look here, so that a log that this process writes is always read up to date.
 _open_spools: "weakref.WeakValueDictionary[Path, Spool]" = weakref.WeakValueDictionary()
@@ -71,6 +72,9 @@ class Spool:
                     self.recorder.record(entries)
                 if sync:
                     self.recorder.sync()
+            except BaseException as error:  # such as Ctrl-C; the entries are gone, so mark a gap
+                self.recorder.fail(error)
+                raise
             finally:
                 self._busy_since = None
                 with self._progress:
@@ -102,18 +106,27 @@ class Spool:
 
     def _run(self) -> None:
         try:
+            self._pause()
             while self._entries and threading.main_thread().is_alive():
-                self._pause()
                 self.drain()
-                if not self._entries:
-                    self._pause()
+                self._pause()
         finally:
             self._running = False
-            self.drain()  # whatever was put while `_running` was still set
+            with self._writing:
+                self.drain()  # whatever was put while `_running` was still set
+                if self.recorder.owes_sync:
+                    self.recorder.sync()
 
     def _pause(self) -> None:
-        if self._bytes_put - self._bytes_done < self._wake_bytes:
-            self._wake.wait(self._flush_interval / 2)
+        """Let work gather, but notice soon that the process is ending."""
+        deadline = time.monotonic() + self._flush_interval
+        while (
+            self._bytes_put - self._bytes_done < self._wake_bytes
+            and threading.main_thread().is_alive()
+            and (left := deadline - time.monotonic()) > 0
+        ):
+            if self._wake.wait(min(left, _EXIT_POLL_SECONDS)):
+                break
         self._wake.clear()
 
 

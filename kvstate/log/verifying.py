@@ -89,7 +89,7 @@ def _require_equal(expected: Snapshot, found: Snapshot) -> None:
     what = "holders" if expected.runs == found.runs else "tree"
     place = "" if group is None else f" in group {group}"
     detail = f"the checkpoint after event {found.last_event} and the events differ on the {what}"
-    raise InvariantViolation(Rule.TABLE_AGREES, detail + place, block)
+    raise InvariantViolation(Rule.CHECKPOINT_AGREES, detail + place, block)
 
 
 def _facts_by_block(snapshot: Snapshot) -> dict[tuple[int, int], object]:

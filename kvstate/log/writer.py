@@ -26,10 +26,9 @@ _WITH_TOKENS = frozenset(kind for kind in EVENT_TYPES if "tokens" in kind.__stru
 _WITH_BLOCKS = frozenset(kind for kind in EVENT_TYPES if "blocks" in kind.__struct_fields__)
 
 # A checkpoint follows this much, or this many times the last one if that is more.
-_LEAST_BYTES, _BYTES_RATIO = 128 << 20, 24
+_LEAST_BYTES, _BYTES_RATIO = 384 << 20, 32
 _LEAST_EVENTS, _EVENTS_RATIO = 32_768, 8
 _FIRST_RETRY, _LAST_RETRY = 0.05, 10.0  # seconds between attempts to resume
-_QUEUE_FULL = "the disk did not keep up"
 
 
 class LogWriter:
@@ -59,7 +58,8 @@ class LogWriter:
         self._snapshot = snapshot
         self._last: Event | None = None
         self._has_room = True
-        self._overflowed = False
+        self._gap_cause: str | None = None  # why commands are skipped until the next checkpoint
+        self._num_failures = 0  # those of the recorder that a checkpoint has been offered for
         self._closed = False
         self._retry_at, self._retry_delay = 0.0, _FIRST_RETRY
         self._plan_checkpoint(next_event=0, num_bytes=0, num_items=0)
@@ -73,20 +73,21 @@ class LogWriter:
         if not events:
             return
         self._last = last = events[-1]
-        if self._overflowed or self._recorder.failure or not (self._has_room or self._wait()):
+        if self._recorder.num_failures != self._num_failures or not self._has_room:
+            self._gap_cause = self._gap_cause or self._obstacle()
+        if self._gap_cause:
             self._retry()
             return
-        size = _ITEM_BYTES * len(events)
+        size = (_ITEM_BYTES + len(last.request or "")) * len(events)
         for event in events:
             kind = type(event)
             if kind in _WITH_BLOCKS:
                 size += _ID_BYTES * len(event.blocks)  # type: ignore[attr-defined]
             if kind in _WITH_TOKENS:
                 size += len(event.tokens)  # type: ignore[attr-defined]
-        self._has_room = self._spool.put(tuple(events), size)
+        self._has_room = self._spool.put(events, size)
         self._bytes_left -= size
         if self._bytes_left <= 0 or last.number >= self._checkpoint_event:
-            self._retry_delay = _FIRST_RETRY
             self._checkpoint()
 
     @property
@@ -98,7 +99,7 @@ class LogWriter:
     @property
     def lost_events(self) -> int:
         """Events that the log will never have."""
-        interrupted = self._overflowed or self._recorder.failure
+        interrupted = self._gap_cause or self._recorder.failure
         return self._recorder.num_lost + (self.backlog if interrupted else 0)
 
     def flush(self, *, sync: bool = False) -> None:
@@ -123,20 +124,25 @@ class LogWriter:
             self._spool.close(complete=not self.backlog)
         self._require_written()
 
-    def _wait(self) -> bool:
-        """Whether the full queue gets room in time. If not, a gap begins."""
-        self._overflowed = not self._spool.wait_for_room(self._options.max_stall)
-        if self._overflowed:
-            path = str(self._options.path)
-            report(logging.ERROR, "log interrupted", path=path, cause=_QUEUE_FULL)
-        return not self._overflowed
+    def _obstacle(self) -> str | None:
+        """Why a gap must begin, unless a full queue gets room in time."""
+        if self._recorder.num_failures != self._num_failures:
+            return self._recorder.failure or "a write failed"
+        if self._spool.wait_for_room(self._options.max_stall):
+            return None
+        cause = "the disk did not keep up"
+        report(logging.ERROR, "log interrupted", path=str(self._options.path), cause=cause)
+        return cause
 
     def _retry(self) -> None:
         """Offer a checkpoint to resume from, ever more rarely, since each costs a snapshot."""
         now = time.monotonic()
         if now >= self._retry_at and self._spool.wait_for_room(0):
+            is_same_trouble = now < self._retry_at + _LAST_RETRY
+            self._retry_delay = (
+                min(2 * self._retry_delay, _LAST_RETRY) if is_same_trouble else _FIRST_RETRY
+            )
             self._retry_at = now + self._retry_delay
-            self._retry_delay = min(2 * self._retry_delay, _LAST_RETRY)
             self._checkpoint()
 
     def _catch_up(self, *, sync: bool) -> None:
@@ -155,7 +161,8 @@ class LogWriter:
             + sum(len(run.tokens) + _ID_BYTES * len(run.blocks) for run in snapshot.runs)
             + sum(_ID_BYTES * len(table) for view in snapshot.sequences for table in view.tables)
         )
-        cause, self._overflowed = _QUEUE_FULL if self._overflowed else None, False
+        cause, self._gap_cause = self._gap_cause or "a command was cut short", None
+        self._num_failures = self._recorder.num_failures
         self._has_room = self._spool.put(Checkpoint(snapshot, self._last.time, cause), size)
         self._plan_checkpoint(snapshot.last_event + 1, size, num_items)
 

@@ -1,0 +1,83 @@
+"""A Prometheus collector. It reads counters when it is scraped, so serving pays nothing for it."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from kvstate.errors import InvalidArgument
+from kvstate.manager.manager import KVCacheManager
+from kvstate.manager.stats import CacheStats
+from kvstate.model.terms import check_name
+
+_COUNTERS = {
+    "requests": "Requests admitted. A refused attempt is not one.",
+    "prompt_tokens": "Prompt tokens of admitted requests.",
+    "reused_tokens": "Prompt tokens of admitted requests that were found in the cache.",
+    "refusals": "Calls refused for lack of blocks.",
+    "evicted_blocks": "Blocks that left the cache for lack of room.",
+    "offloaded_blocks": "Blocks moved to the host.",
+    "onboarded_blocks": "Blocks moved back to the device.",
+    "events": "Events applied.",
+    "log_lost_events": "Events that fell into a gap of the log.",
+    "plugin_failures": "Sinks and policies that failed and were dropped.",
+}
+_BLOCKS = {  # a field of `GroupStats`: its tier and phase
+    "blank": ("device", "blank"),
+    "private": ("device", "private"),
+    "active": ("device", "active"),
+    "idle": ("device", "idle"),
+    "host_blank": ("host", "blank"),
+    "host_idle": ("host", "idle"),
+}
+
+
+class CacheCollector(Collector):
+    """Exports one cache, or several by name, which becomes their `cache` label."""
+
+    def __init__(self, caches: KVCacheManager | Mapping[str, KVCacheManager]) -> None:
+        self._caches = dict(caches) if isinstance(caches, Mapping) else {"default": caches}
+        for name, cache in self._caches.items():
+            check_name("a cache's name", name)
+            if not isinstance(cache, KVCacheManager):
+                raise InvalidArgument(f"expected a KVCacheManager, not {type(cache).__name__}")
+
+    def describe(self) -> Iterator[Metric]:
+        return _families({})
+
+    def collect(self) -> Iterator[Metric]:
+        return _families({name: cache.stats() for name, cache in self._caches.items()})
+
+
+def _families(stats_by_cache: Mapping[str, CacheStats]) -> Iterator[Metric]:
+    for field, meaning in _COUNTERS.items():
+        counter = CounterMetricFamily(f"kvstate_{field}", meaning, labels=["cache"])
+        for cache, stats in stats_by_cache.items():
+            counter.add_metric([cache], getattr(stats, field))
+        yield counter
+    blocks = GaugeMetricFamily(
+        "kvstate_blocks", "Blocks in each phase.", labels=["cache", "group", "tier", "phase"]
+    )
+    backlog = GaugeMetricFamily(
+        "kvstate_sink_backlog_events", "Events that the slowest sink has queued.", labels=["cache"]
+    )
+    ages = HistogramMetricFamily(
+        "kvstate_eviction_age_seconds", "How long evicted blocks had been idle.", labels=["cache"]
+    )
+    for cache, stats in stats_by_cache.items():
+        for index, group in enumerate(stats.groups):
+            for field, place in _BLOCKS.items():
+                # A scrape can fall between two of a command's updates, and some are differences.
+                blocks.add_metric([cache, str(index), *place], max(0, getattr(group, field)))
+        backlog.add_metric([cache], stats.sink_backlog)
+        bounds = map(floatToGoString, stats.eviction_ages)
+        buckets = list(zip(bounds, accumulate(stats.eviction_ages.values()), strict=True))
+        ages.add_metric([cache], buckets, stats.eviction_age_sum)
+    yield from (blocks, backlog, ages)

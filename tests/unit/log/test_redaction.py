@@ -1,0 +1,66 @@
+from array import array
+
+import numpy as np
+import pytest
+
+from kvstate import CacheConfig, KVCacheManager, ReuseScope, replay
+from kvstate.log import LogConfig, LogReader, verify_log
+from kvstate.log.redaction import _permute
+from kvstate.model import Admitted, unpack_tokens
+from tests.unit.log.support import DIGEST, SALT, TOKENS, record
+
+
+def shape(snapshot):
+    """All but tokens, salts and digests, and the order that they give the runs."""
+    names = []
+    for run in snapshot.runs:
+        above = None if run.parent is None else names[run.parent]
+        facts = run.group, run.scope.lora, run.start, len(run.tokens), run.blocks, len(run.media)
+        names.append(repr((above, facts, run.tier, run.priority, run.duration)))
+    return sorted(names), [(view.id, view.request, view.tables) for view in snapshot.sequences]
+
+
+def prompts_in(path, prompts, scopes=None):
+    config = CacheConfig(num_blocks=2000, tokens_per_block=4)
+    with KVCacheManager(config, log=LogConfig(path, redact=True)) as cache:
+        for prompt, scope in zip(prompts, scopes or [ReuseScope()] * len(prompts)):
+            cache.admit(prompt, scope)
+    return [unpack_tokens(e.tokens) for e in LogReader(path).events() if isinstance(e, Admitted)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_redacted_log_has_no_secrets_and_the_same_shape(tmp_path, seed):
+    log = LogConfig(tmp_path / "log", redact=True, checkpoint_events=200 if seed % 2 else None)
+    events, snapshots = record(log, seed=seed, num_steps=400)
+    record(tmp_path / "plain", seed=seed, num_steps=400)
+    for secret in [SALT.encode(), DIGEST, *(array("i", [token]).tobytes() for token in TOKENS)]:
+        assert secret in (tmp_path / "plain").read_bytes()
+        assert secret not in log.path.read_bytes()
+    reader = LogReader(log.path)
+    result = verify_log(reader)
+    assert (reader.header.redacted, result.ok, result.events) == (True, True, len(events) + 1)
+    for snapshot in snapshots[::40]:
+        assert shape(replay(reader, until=snapshot.last_event).snapshot()) == shape(snapshot)
+
+
+def test_pseudonyms_share_exactly_the_prefix_that_prompts_do(tmp_path):
+    base = list(range(20))
+    prompts = [base, *([*base[:index], 99, *base[index + 1 :]] for index in range(20))]
+    first, *others = prompts_in(tmp_path / "log", prompts)
+    for index, other in enumerate(others):
+        assert first[:index] == other[:index]
+        assert not set(first[index:]) & set(other)
+
+
+def test_pseudonyms_cannot_be_counted_or_linked_across_scopes_and_logs(tmp_path):
+    scopes = [ReuseScope(), ReuseScope(salt="a")]
+    prompts = prompts_in(tmp_path / "one", [[7] * 200] * 2, scopes)
+    prompts += prompts_in(tmp_path / "two", [[7] * 200])
+    assert len({token for prompt in prompts for token in prompt}) >= 599
+
+
+def test_tokens_after_one_prefix_never_collide():
+    tokens = np.random.default_rng(0).choice(1 << 31, 500_000, replace=False).astype(np.uint32)
+    pseudonyms = np.sort(_permute(tokens, np.full(len(tokens), 0xDEADBEEF_12345678, np.uint64)))
+    assert np.diff(pseudonyms).all()
+    assert pseudonyms[-1] < 1 << 31

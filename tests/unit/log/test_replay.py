@@ -1,0 +1,156 @@
+import json
+import shutil
+import subprocess
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kvstate import CacheConfig, InvalidArgument, KVCacheManager, ReuseScope, replay
+from kvstate.log import (
+    LogConfig,
+    LogReader,
+    decode_events,
+    decode_snapshot,
+    encode_events,
+    encode_snapshot,
+    verify_log,
+)
+from kvstate.log.codec import KINDS
+from kvstate.model import EVENT_TYPES, ModelState, fold
+from kvstate.model.schema import to_json
+from tests.unit.log.support import PLAIN, RICH, record, serve, serve_many, split
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+@pytest.mark.parametrize("checkpoint_events", [None, 25])
+def test_every_event_can_be_replayed_to(tmp_path, checkpoint_events):
+    path = tmp_path / "run.kvlog"
+    events, snapshots = record(LogConfig(path, checkpoint_events=checkpoint_events), num_steps=50)
+    reader, model = LogReader(path), ModelState.empty(RICH.layout)
+    assert list(reader.events(1)) == events
+    assert bool(reader.checkpoints) == bool(checkpoint_events)
+    for event in reader.events():
+        fold(model, event)
+        assert replay(reader, until=event.number).snapshot() == model.snapshot()
+    for snapshot in snapshots:
+        assert replay(reader, until=snapshot.last_event).snapshot() == snapshot
+    assert replay(str(path)).snapshot() == snapshots[-1]
+
+
+def test_every_kind_of_event_survives_encoding():
+    events, snapshots = record(None, num_steps=800)
+    assert {type(event) for event in events} == set(EVENT_TYPES[1:]) == set(KINDS[1:])
+    assert decode_events(encode_events(events, RICH.layout), RICH.layout) == events
+    assert decode_events(encode_events([], RICH.layout), RICH.layout) == []
+    for snapshot in snapshots[::10]:
+        assert decode_snapshot(encode_snapshot(snapshot)) == snapshot
+
+
+def test_an_open_log_replays_in_its_own_process_and_can_be_copied(tmp_path):
+    path, copy = tmp_path / "run.kvlog", tmp_path / "copy"
+    with KVCacheManager(PLAIN, log=LogConfig(path, flush_interval=10)) as cache:
+        serve_many(cache, range(5))
+        assert replay(path).snapshot() == cache.snapshot()
+        cache.admit([1, 2, 3])
+        cache.flush()
+        assert cache.stats().sink_backlog == 0
+        shutil.copy(path, copy)
+        assert replay(copy).snapshot() == cache.snapshot()
+        assert not LogReader(path).closed
+    assert LogReader(path).closed
+
+
+def test_ranges_of_events(tmp_path):
+    events, _ = record(LogConfig(tmp_path / "log", checkpoint_events=20), num_steps=40)
+    reader = LogReader(tmp_path / "log")
+    assert (reader.first_event, reader.last_event) == (0, len(events))
+    for start in range(1, len(events) + 3):
+        for length in (0, 1, 30):
+            wanted = events[start - 1 : start - 1 + length]
+            assert list(reader.events(start, start + length)) == wanted
+    for number in reader.checkpoints:
+        assert next(reader.read(number + 1)).snapshot.last_event == number
+
+
+@pytest.mark.parametrize("until", [-1, 10**30, 1.5, "3", True])
+def test_an_event_that_is_not_there_is_refused(tmp_path, until):
+    record(tmp_path / "log", num_steps=3)
+    with pytest.raises(InvalidArgument, match=r"no event|number of an event"):
+        replay(tmp_path / "log", until=until)
+
+
+def test_the_header_has_the_config_and_both_clocks(tmp_path):
+    before = time.time()
+    KVCacheManager(RICH, log=tmp_path / "log", clock=lambda: 500.0).close()
+    header = LogReader(tmp_path / "log").header
+    assert (header.format, CacheConfig(**header.config), header.layout) == (1, RICH, RICH.layout)
+    assert before + 59 < header.wall_time_of(560.0) < time.time() + 61
+
+
+def test_a_prompt_is_written_once(tmp_path):
+    config = CacheConfig(num_blocks=8, tokens_per_block=1000)
+    with KVCacheManager(config, log=LogConfig(tmp_path / "log", flush_interval=10)) as cache:
+        for number in range(30):
+            serve(cache, [number] * 4000)
+    prompt_bytes = 30 * 4000 * 4
+    assert prompt_bytes < (tmp_path / "log").stat().st_size < 1.1 * prompt_bytes
+
+
+def test_a_prompt_that_many_groups_store_still_decodes(tmp_path):
+    config = CacheConfig(num_blocks=8, tokens_per_block=2, groups=[{}] * 9)
+    events, _ = record(tmp_path / "log", config=config, num_steps=20)
+    assert list(LogReader(tmp_path / "log").events(1)) == events
+
+
+def test_a_long_log_has_many_records_and_checkpoints_by_default(tmp_path):
+    config = CacheConfig(num_blocks=4, tokens_per_block=1, verify=False)
+    with KVCacheManager(config, log=tmp_path / "log") as cache:
+        sequence = cache.admit([0])
+        for _ in range(17_000):
+            cache.extend(sequence, [1])
+            cache.truncate(sequence, 1)
+    assert len(LogReader(tmp_path / "log").checkpoints) == 1
+    assert max(head.num_events for head, _ in split((tmp_path / "log").read_bytes())) < 600
+
+
+def test_numpy_values_and_kinds_of_string_are_logged_as_their_values(tmp_path):
+    class Tenant(StrEnum):
+        A = "a"
+
+    with KVCacheManager(PLAIN, log=tmp_path / "log") as cache:
+        scope = ReuseScope(np.str_("adapter"), Tenant.A)
+        sequence = cache.admit(np.arange(20), scope, request_id=np.str_("r"))
+        cache.commit(sequence, np.int64(9))
+        cache.truncate(sequence, np.int32(10))
+        assert replay(tmp_path / "log").snapshot() == cache.snapshot()
+
+
+def test_the_log_of_format_1_still_opens():
+    """Never write these two files again: every release must read what the first one wrote."""
+    path = FIXTURES / "format-1.kvlog"
+    expected = json.loads((FIXTURES / "format-1.kvlog.json").read_text())
+    result = verify_log(path)
+    assert (result.ok, result.closed, result.events) == (True, True, expected["events"])
+    assert result.checkpoints > 0
+    assert [[gap.first_event, gap.last_event] for gap in result.gaps] == expected["gaps"]
+    reader = LogReader(path)
+    assert {event["kind"] for event in expected["samples"]} == {
+        kind.__name__ for kind in KINDS[:16]
+    }
+    for event in expected["samples"]:
+        assert to_json(next(reader.events(event["number"]))) == event
+    snapshot = expected["snapshot"]
+    assert to_json(replay(reader, snapshot["last_event"]).snapshot()) == snapshot
+
+
+def test_the_log_tools_do_not_import_torch():
+    script = (
+        "import sys, kvstate.log, kvstate.metrics, kvstate.cli.commands.verify;"
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,252 @@
+"""Who may write where, and what a failing or slow disk does."""
+
+import errno
+import os
+import resource
+import signal
+import stat
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from kvstate import ConfigError, InvalidArgument, KVCacheManager, PluginError, replay
+from kvstate.log import LogConfig, LogExists, LogReader, LogWriteError, verify_log
+from tests.unit.log.support import PLAIN, churn, serve_many
+
+
+@contextmanager
+def disk_with_room_for(num_bytes):
+    """Real short writes and real errors, from the kernel's limit on the size of a file."""
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
+    resource.setrlimit(resource.RLIMIT_FSIZE, (num_bytes, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+@pytest.mark.parametrize("max_bytes", [None, 1 << 20])
+def test_an_existing_log_is_never_overwritten_or_shared(tmp_path, max_bytes):
+    log = LogConfig(tmp_path / "log", max_bytes=max_bytes)
+    with KVCacheManager(PLAIN, log=log) as cache:
+        serve_many(cache, range(3))
+        with pytest.raises(LogExists, match="already exists"):
+            KVCacheManager(PLAIN, log=log)
+    events = list(LogReader(log.path).events())
+    for other in (log.path, LogConfig(log.path, max_bytes=1 << 20)):
+        with pytest.raises(FileExistsError):
+            KVCacheManager(PLAIN, log=other)
+    assert list(LogReader(log.path).events()) == events
+
+
+@pytest.mark.parametrize("max_bytes", [None, 1 << 20])
+def test_one_of_many_racing_writers_wins(tmp_path, max_bytes):
+    log, barrier, caches = (
+        LogConfig(tmp_path / "log", max_bytes=max_bytes),
+        threading.Barrier(8),
+        [],
+    )
+
+    def start():
+        barrier.wait()
+        try:
+            caches.append(KVCacheManager(PLAIN, log=log))
+        except LogExists:
+            caches.append(None)
+
+    threads = [threading.Thread(target=start) for _ in range(8)]
+    for action in (threading.Thread.start, threading.Thread.join):
+        for thread in threads:
+            action(thread)
+    assert caches.count(None) == 7
+    next(filter(None, caches)).close()
+    assert verify_log(log.path).events == 1
+
+
+def test_links_are_not_written_through(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(LogExists):
+        KVCacheManager(PLAIN, log=tmp_path / "link")
+    assert not (tmp_path / "elsewhere").exists()
+
+
+def test_logs_are_private_even_in_an_empty_file_that_was_not(tmp_path):
+    (tmp_path / "empty").touch(0o644)
+    usual = os.umask(0)
+    try:
+        for log in (tmp_path / "new", tmp_path / "empty"):
+            KVCacheManager(PLAIN, log=log).close()
+        with KVCacheManager(PLAIN, log=LogConfig(tmp_path / "capped", max_bytes=16384)) as cache:
+            serve_many(cache, range(20))
+    finally:
+        os.umask(usual)
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")}
+    assert modes == {(False, 0o600), (True, 0o700)}
+
+
+def test_bad_places_and_options_are_named(tmp_path):
+    with pytest.raises(LogWriteError, match="No such file or directory"):
+        KVCacheManager(PLAIN, log=tmp_path / "missing" / "log")
+    with pytest.raises(ConfigError, match="path or a LogConfig"):
+        KVCacheManager(PLAIN, log=True)
+    with pytest.raises(ConfigError, match="max_bytes"):
+        LogConfig(tmp_path / "log", max_bytes=100)
+    with disk_with_room_for(10), pytest.raises(LogWriteError, match="too large"):
+        KVCacheManager(PLAIN, log=tmp_path / "log")
+    assert not any(tmp_path.iterdir())
+
+
+def test_events_reach_the_file_unasked_and_not_on_the_serving_thread(tmp_path, monkeypatch):
+    threads, writev = set(), os.writev
+    with KVCacheManager(PLAIN, log=tmp_path / "log") as cache:
+        monkeypatch.setattr(
+            os, "writev", lambda *args: (threads.add(threading.current_thread()), writev(*args))[1]
+        )
+        for _ in range(2):  # the second time, the thread has ended and must start again
+            serve_many(cache, range(3))
+            wait_until(lambda: cache.stats().sink_backlog == 0)
+            wait_until(lambda: not any(thread.is_alive() for thread in threads))
+        assert len(threads) >= 2
+        assert threading.current_thread() not in threads
+
+
+def test_when_data_is_synced(tmp_path, monkeypatch):
+    syncs = []
+    monkeypatch.setattr(os, "fsync", syncs.append)
+    with KVCacheManager(PLAIN, log=tmp_path / "usual") as cache:
+        cache.flush()
+        assert not syncs
+        cache.flush(sync=True)
+        assert syncs
+        syncs.clear()
+    assert syncs
+    for interval in (0, 1000):  # a writer that goes idle does not wait for the interval
+        syncs.clear()
+        with KVCacheManager(PLAIN, log=LogConfig(tmp_path / str(interval), sync_interval=interval)):
+            wait_until(lambda: syncs)
+
+
+@pytest.mark.parametrize("redact", [False, True])
+@pytest.mark.parametrize("room", [0, 20, 1500])
+def test_a_full_disk_leaves_a_marked_gap_and_serving_goes_on(tmp_path, caplog, room, redact):
+    path = tmp_path / "log"
+    with KVCacheManager(PLAIN, log=LogConfig(path, redact=redact, flush_interval=10)) as cache:
+        serve_many(cache, range(20))
+        cache.flush()
+        written = cache.snapshot().last_event
+        with disk_with_room_for(path.stat().st_size + room):
+            serve_many(cache, range(20, 60))
+            with pytest.raises(LogWriteError, match="too large"):
+                cache.flush()
+            serve_many(cache, range(60, 70))
+            assert verify_log(path).ok
+            assert cache.stats().log_lost_events > 0
+        cache.flush()
+        churn(cache, 0, 50)
+        live, lost = cache.snapshot(), cache.stats().log_lost_events
+    result = verify_log(path)
+    (gap,) = result.gaps
+    assert (result.ok, result.closed, gap.cause) == (True, True, "File too large")
+    assert (gap.first_event > written + 1) == (room == 1500)  # complete records are kept
+    assert gap.last_event - gap.first_event + 1 == lost
+    assert redact or replay(path, until=live.last_event).snapshot() == live
+    with pytest.raises(
+        InvalidArgument, match=f"lacks events {gap.first_event} to {gap.last_event}"
+    ):
+        replay(path, until=gap.first_event)
+    assert replay(path, until=gap.last_event).last_event == gap.last_event
+    assert caplog.text.count("log interrupted") == caplog.text.count("log resumed") == 1
+
+
+@pytest.mark.parametrize("max_bytes", [None, 1 << 16])
+def test_a_disk_that_fails_on_and_off_is_resumed_unasked(tmp_path, monkeypatch, max_bytes):
+    writes, writev = [], os.writev
+
+    def flaky(descriptor, parts):
+        writes.append(descriptor)
+        if len(writes) in (2, 4, 5, 9):
+            os.write(descriptor, parts[0][:9])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return writev(descriptor, parts)
+
+    log = LogConfig(
+        tmp_path / "log", max_bytes=max_bytes, flush_interval=0.002, checkpoint_events=9
+    )
+    with KVCacheManager(PLAIN, log=log) as cache:
+        monkeypatch.setattr(os, "writev", flaky)
+        for number in range(10**6):
+            serve_many(cache, [number])
+            result = verify_log(log.path)
+            assert result.ok
+            if result.gaps and result.events and len(writes) > 12:
+                break
+            time.sleep(0.005)
+        serve_many(cache, [0])
+        cache.flush()
+        assert replay(log.path).snapshot() == cache.snapshot()
+        assert cache.stats().log_lost_events > 0
+    assert not list(tmp_path.rglob("*.part"))
+
+
+def test_a_log_whose_end_is_lost_makes_close_raise(tmp_path):
+    cache = KVCacheManager(PLAIN, log=tmp_path / "log")
+    cache.flush()
+    with disk_with_room_for((tmp_path / "log").stat().st_size):
+        serve_many(cache, range(3))
+        with pytest.raises(PluginError, match=r"past event 0: File too large"):
+            cache.close()
+    result = verify_log(tmp_path / "log")
+    assert (result.ok, result.events, result.closed) == (True, 1, False)
+
+
+def test_a_slow_disk_holds_serving_back_and_loses_nothing(tmp_path, monkeypatch):
+    writev = os.writev
+    monkeypatch.setattr(os, "writev", lambda *args: time.sleep(0.002) or writev(*args))
+    log = LogConfig(tmp_path / "log", queue_bytes=2000, max_stall=600)
+    with KVCacheManager(PLAIN, log=log) as cache:
+        for number in range(40):
+            serve_many(cache, [number])
+            assert cache.stats().sink_backlog < 25
+    result = verify_log(log.path)
+    assert (result.ok, result.gaps, result.events) == (True, [], cache.stats().events)
+
+
+def test_a_hung_disk_does_not_stop_serving(tmp_path, monkeypatch, caplog):
+    log = LogConfig(tmp_path / "log", queue_bytes=2000, max_stall=0.01)
+    healed, writev = threading.Event(), os.writev
+    with KVCacheManager(PLAIN, log=log) as cache:
+        monkeypatch.setattr(os, "writev", lambda *args: healed.wait(60) and writev(*args))
+        serve_many(cache, range(100))
+        assert "did not keep up" in caplog.text
+        healed.set()
+        cache.flush()
+        assert replay(log.path).snapshot() == cache.snapshot()
+    result = verify_log(log.path)
+    assert result.ok
+    assert result.events < 50
+    assert result.gaps[0].cause == "the disk did not keep up"
+
+
+def test_ctrl_c_during_a_flush_leaves_a_sound_log(tmp_path, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with KVCacheManager(PLAIN, log=LogConfig(tmp_path / "log", flush_interval=10)) as cache:
+        serve_many(cache, range(3))
+        monkeypatch.setattr(os, "writev", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            cache.flush()
+        serve_many(cache, range(3))
+    result = verify_log(tmp_path / "log")
+    assert (result.ok, result.closed, len(result.gaps)) == (True, True, 1)
