@@ -4,6 +4,7 @@ The docstrings are the spec: the table of events in `specs/` is generated from t
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from . import events as ev
@@ -237,7 +238,9 @@ def evicted(state: ModelState, event: ev.Evicted) -> None:
 
 
 def subtree_released(state: ModelState, event: ev.SubtreeReleased) -> None:
-    """Requires: cached blocks, with all their descendants; whoever holds one is detached.
+    """Requires: cached blocks with all their descendants (with a window, the held ones).
+
+    Whoever holds one is detached.
 
     Effect: they leave the tree. Idle ones turn blank and active ones private.
     """
@@ -250,6 +253,10 @@ def subtree_released(state: ModelState, event: ev.SubtreeReleased) -> None:
             for block in held.intersection(sequence.tables[event.group]):
                 detail = f"sequence {number} holds it and may still store"
                 _need(not sequence.storing, Rule.DETACHED_STORES_NOTHING, detail, block)
+            for block, after in pairwise(sequence.tables[event.group]):
+                if block in held and after not in held and group.position_of[after] is not None:
+                    detail = f"sequence {number} keeps its child cached"
+                    raise InvariantViolation(Rule.CHILDREN_FIRST, detail, block)
     _remove(group, "release_subtree", blocks)
 
 
@@ -257,6 +264,7 @@ def moved(state: ModelState, event: ev.Moved) -> None:
     """Requires: a chain with these tokens, idle to go to the host and active to come back.
 
     Effect: the blank targets take the blocks' positions and holders; the blocks turn blank.
+    That an offload leaves no device child behind is checked on the state, by `tiers-ordered`.
     """
     group, offload = state.groups[event.group], event.tier == Tier.HOST
     direction = "offload" if offload else "onboard"

@@ -78,17 +78,27 @@ class ServingCalls(ManagerBase):
                 raise refuse(self._core, plan.refusal)
             return SequenceHandle(admission.admit(self._core, plan, name, bool(store), retention))
 
-    def commit(self, sequence: SequenceHandle, num_tokens: int | None = None) -> None:
+    def commit(
+        self,
+        sequence: SequenceHandle,
+        num_tokens: int | None = None,
+        *,
+        within_windows: bool = False,
+    ) -> None:
         """Say that the KV of the first `num_tokens` (default: all) is written, so reusable.
 
         If equal blocks were cached meanwhile, the sequence switches to them: read its table again.
+        `within_windows` is for KV that was copied in without the blocks behind its windows.
         """
         running = self._running(sequence)
         length = running.length
         if num_tokens is not None:
             length = check_count("num_tokens", num_tokens, 0, length)
         with self._journal:
-            storing.commit(self._core, running, length)
+            if within_windows and length > running.num_committed:
+                storing.commit_within_windows(self._core, running, length)
+            else:
+                storing.commit(self._core, running, length)
 
     def commit_all(self, sequences: Sequence[SequenceHandle]) -> None:
         """`commit` each sequence in full, as after a decode step."""

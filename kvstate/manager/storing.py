@@ -4,10 +4,19 @@ A partly filled block is stored by a commit within the prompt and at release. Wh
 decodes, its blocks are stored as they fill, so a step that fills none emits nothing.
 """
 
+from kvstate.errors import InvalidArgument
 from kvstate.manager.core import Core
 from kvstate.manager.retention import NO_STEPS, spans
 from kvstate.manager.sequence import Running
-from kvstate.model import Deduplicated, Detached, LeafFreed, Released, Reprioritized, Stored
+from kvstate.model import (
+    Deduplicated,
+    Detached,
+    Evicted,
+    LeafFreed,
+    Released,
+    Reprioritized,
+    Stored,
+)
 from kvstate.model.events import Reason
 from kvstate.model.terms import DEFAULT_PRIORITY, TOKEN_BYTES, Blocks, block_list
 from kvstate.state.group import Group
@@ -34,6 +43,34 @@ def commit(core: Core, running: Running, num_tokens: int) -> None:
         let_go(core, group, running, first, needed, "window")
     if in_prompt and running.reservation is not None:
         running.reservation.note_commit()
+
+
+def commit_within_windows(core: Core, running: Running, num_tokens: int) -> None:
+    """Commit KV that was copied in without the blocks behind its windows.
+
+    Those blocks are stored to make the path, and evicted in the same command, so none is ever hit.
+    """
+    size, journal, tables = core.block_size, core.journal, running.holder.tables
+    start = running.num_committed // size
+    behind = [
+        (
+            group,
+            tables[group.index].blocks[start : group.layout.first_needed_block(num_tokens, size)],
+        )
+        for group in core.windowed
+    ]
+    if any(group.sharers(tables[group.index], start, own) for group, own in behind):
+        raise InvalidArgument("a fork, hold or pin shares the unwritten blocks; end it first")
+    store(core, running, num_tokens - num_tokens % size, "commit")
+    unwritten = []
+    for group, own in behind:
+        table = tables[group.index]  # a block that met a cached twin is no longer listed
+        cached = zip(own, table.blocks[start : table.num_stored])
+        unwritten.append((group, block_list([block for block, kept in cached if block == kept])))
+    commit(core, running, num_tokens)
+    for group, blocks in unwritten:
+        if blocks:
+            journal.emit(Evicted(*journal.stamp(running, "window", group.index), blocks))
 
 
 def store(core: Core, running: Running, num_tokens: int, reason: Reason) -> None:

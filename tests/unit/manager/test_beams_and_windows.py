@@ -1,6 +1,6 @@
 import pytest
 
-from kvstate import AttentionGroup, InvalidSequence
+from kvstate import AttentionGroup, InvalidArgument, InvalidSequence
 from tests.helpers import kinds, make_cache, num_held, record, run, span, start
 
 
@@ -81,3 +81,15 @@ def test_recomputed_window_blocks_fill_the_positions_that_lost_theirs():
     assert (cache.match(span(1, 13)), cache.match(span(1, 17))) == (0, 16)
     run(cache, span(1, 12))
     assert (cache.match(span(1, 13)), cache.match(span(1, 17))) == (12, 16)
+
+
+def test_kv_copied_in_without_its_window_heads_is_hit_only_where_it_was_written():
+    cache = make_cache(16, groups=[AttentionGroup(), AttentionGroup(window=4)])
+    copied = cache.admit(span(1, 20))
+    run(cache, span(1, 4))
+    hold = cache.hold(copied)
+    with pytest.raises(InvalidArgument, match="shares the unwritten blocks"):
+        cache.commit(copied, within_windows=True)
+    cache.release_hold(hold)
+    cache.commit(copied, within_windows=True)
+    assert [cache.match(span(1, n + 1)) for n in (4, 8, 16, 20)] == [4, 4, 4, 20]
