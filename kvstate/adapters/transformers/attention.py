@@ -1,12 +1,13 @@
 """Replacing a model's attention for the length of one forward pass.
 
-transformers looks attention up by the name in the model's config and hands it the pass's keyword
-arguments. It builds no mask for a name that it does not know, and no cache with `use_cache=False`.
-The tokens of all sequences are packed into one row, and their positions are given.
+transformers looks attention up by the name in the model's config. It builds no mask for a name that
+it does not know, and no cache with `use_cache=False`. The tokens of all sequences are packed into
+one row, and their positions are given.
 """
 
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -24,10 +25,13 @@ class LayerCall(NamedTuple):
     keys: Tensor
     values: Tensor
     mask: Tensor | None
+    is_causal: bool
     options: dict[str, Any]
 
 
 Attend = Callable[[LayerCall], Tensor]
+# Not a keyword of the forward pass, since some models do not hand those on to attention.
+_attend: ContextVar[Attend] = ContextVar("kvstate_attend")
 
 
 class PackedModel:
@@ -36,24 +40,26 @@ class PackedModel:
         self._config = model.config.get_text_config(decoder=True)
         self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
-    @torch.no_grad()
     def __call__(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend) -> Tensor:
         """The logits of the tokens at the indices `wanted`."""
         options = {"logits_to_keep": wanted} if self._picks_logits else {}
         usual = self._config._attn_implementation
-        self._config._attn_implementation = _NAME
+        outer = _attend.set(attend)
         try:
-            logits: Tensor = self._model(
-                input_ids=tokens[None],
-                position_ids=positions[None],
-                use_cache=False,
-                return_dict=True,
-                kvstate_attend=attend,
-                **options,
-            ).logits[0]
+            self._config._attn_implementation = _NAME
+            with torch.inference_mode():
+                logits: Tensor = self._model(
+                    input_ids=tokens[None],
+                    position_ids=positions[None],
+                    use_cache=False,
+                    return_dict=True,
+                    **options,
+                ).logits[0]
         finally:
             self._config._attn_implementation = usual
-        return logits if self._picks_logits else logits[wanted]
+            _attend.reset(outer)
+        # A copy in either case, since callers may not change a tensor made in inference mode.
+        return logits.clone() if self._picks_logits else logits[wanted]
 
 
 def _attention(
@@ -62,8 +68,6 @@ def _attention(
     keys: Tensor,
     values: Tensor,
     attention_mask: Tensor | None = None,
-    *,
-    kvstate_attend: Attend,
     **options: Any,
 ) -> tuple[Tensor, None]:
     call = LayerCall(
@@ -72,9 +76,10 @@ def _attention(
         keys[0].transpose(0, 1),
         values[0].transpose(0, 1),
         attention_mask,
+        getattr(module, "is_causal", True),
         options,
     )
-    return kvstate_attend(call)[None], None
+    return _attend.get()(call)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)

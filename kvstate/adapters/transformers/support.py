@@ -61,12 +61,18 @@ def examine(model: PreTrainedModel) -> KVShape:
         raise refusal(model, "not every layer attends once through transformers' interface")
     windows = attention_windows(model.config)
     for call, group in zip(calls, shape.layer_groups, strict=True):
+        if not call.is_causal or not getattr(model.config, "is_causal", True):
+            raise refusal(model, "its attention is not causal")
         if call.mask is not None or call.options.get("position_bias") is not None:
             raise refusal(model, "it adds a mask or a bias of its own to attention")
         if {call.keys.shape[1:], call.values.shape[1:]} != {(shape.num_kv_heads, shape.head_dim)}:
             raise refusal(model, f"the KV of layer {call.layer} is not shaped as its config says")
-        if call.options.get("sliding_window") not in (None, windows[group]):
-            raise refusal(model, f"the window of layer {call.layer} is not as its config says")
+        if (window := call.options.get("sliding_window") or None) != windows[group]:
+            raise refusal(
+                model,
+                f"layer {call.layer} has the window {window} where its config says "
+                f"{windows[group]}; correct the config's sliding_window",
+            )
         if call.keys.device != model.device:
             raise refusal(model, "its layers are on several devices")
     return shape
@@ -80,10 +86,6 @@ def _check_kind(model: Any) -> None:
         raise refusal(model, "it is an encoder-decoder model")
     if getattr(model, "_is_stateful", False):
         raise refusal(model, "it has recurrent state, which is not keys and values")
-    decoder = model.get_decoder()  # type: ignore[no-untyped-call]
-    attention = [module for module in decoder.modules() if hasattr(module, "is_causal")]
-    if not all(getattr(part, "is_causal", True) for part in (config, *attention)):
-        raise refusal(model, "its attention is not causal")
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in (rope, *rope.values()):
         if isinstance(parameters, dict) and parameters.get("rope_type") in _LENGTH_DEPENDENT_ROPE:

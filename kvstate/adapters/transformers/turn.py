@@ -118,10 +118,11 @@ class Turn:
     def _step(self, input_ids: Tensor) -> CausalLMOutput:
         """The next token's logits for each of transformers' rows."""
         per_prompt = self._options.rows_per_prompt
-        if input_ids.shape[1] == self._width:
+        ended = {} if self._options.is_beam_search else self._endings.lengths
+        # On an accelerator, transformers may take one step past the end and then discard it.
+        if input_ids.shape[1] == self._width or len(ended) == len(input_ids):
             logits = torch.stack(self._prompt_logits).repeat_interleave(per_prompt, dim=0)
             return CausalLMOutput(logits=logits[:, None])
-        ended = {} if self._options.is_beam_search else self._endings.lengths
         rows = [
             None if index in ended else (index // per_prompt, *tokens)
             for index, tokens in enumerate(input_ids[:, self._width :].tolist())

@@ -1,6 +1,12 @@
 import pytest
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from tokenizers import Tokenizer, decoders, models
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedTokenizerFast,
+    StoppingCriteriaList,
+)
 
 from kvstate import (
     AttentionGroup,
@@ -186,6 +192,30 @@ def test_a_row_that_a_criterion_stops_has_no_padding_and_is_not_computed_further
         completions = paged.generate(PROMPTS[:2], max_new_tokens=6, stopping_criteria=stop)
     assert tokens_of(completions) == [whole[0][:2], whole[1]]
     assert sizes == [2, 2, 1, 1, 1, 1]
+
+
+def test_a_stop_string_ends_a_row():
+    letters = {chr(ord("A") + token): token for token in range(VOCABULARY)}
+    inner = Tokenizer(models.BPE(letters, []))
+    inner.decoder = decoders.Fuse()
+    tokenizer, paged = PreTrainedTokenizerFast(tokenizer_object=inner), wrap()
+    (whole,) = tokens_of(paged.generate([PREFIX], max_new_tokens=9))
+    options = {"stop_strings": tokenizer.decode(whole[2:5]), "tokenizer": tokenizer}
+    assert tokens_of(paged.generate([PREFIX], max_new_tokens=9, **options)) == [whole[:5]]
+
+
+def test_a_step_past_the_end_as_on_an_accelerator_computes_nothing(monkeypatch):
+    paged, verdicts = wrap(), [False]
+    expected = plain_tokens(paged.model, PROMPTS, max_new_tokens=3)
+
+    def one_step_late(_, finished, *args, **options):
+        verdicts.append(finished)
+        return not verdicts[-2]
+
+    monkeypatch.setattr(type(paged.model), "_has_unfinished_sequences", one_step_late)
+    assert tokens_of(paged.generate(PROMPTS, max_new_tokens=3)) == expected
+    assert verdicts[-2:] == [True, True]
+    assert holds_nothing(paged)
 
 
 class Streamer(list):
