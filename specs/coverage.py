@@ -1,9 +1,17 @@
 """What a run has exercised. A suite that never reaches some situation proves nothing about it."""
 
-from collections import Counter
 from typing import get_args
 
-from kvstate.model import EVENT_TYPES, Copied, Created, Evicted, Moved, Stored, SubtreeReleased
+from kvstate.model import (
+    EVENT_TYPES,
+    Copied,
+    Created,
+    Evicted,
+    Moved,
+    Stored,
+    SubtreeReleased,
+    Tier,
+)
 from kvstate.model.events import Reason
 from specs.driver import Driver, Step
 from specs.driver.steps import COMMANDS
@@ -20,28 +28,30 @@ REQUIRED = {
     *(f"refused {command}" for command in ("admit", "append", "extend", "add_dummies", "pin")),
     *("Copied grow", "Copied partial", "LeafFreed commit", "LeafFreed partial"),
     *("SubtreeReleased pressure", "Stored over host copies", "Stored with media"),
+    "Evicted window",
 }
 
 
-class Coverage(Counter[str]):
+class Coverage:
+    def __init__(self) -> None:
+        self._calls: set[tuple[bool, str]] = set()
+        self._events: set[tuple[type, str, Tier]] = set()
+        self._rare: set[str] = set()
+        self.num_events = 0
+
     def note(self, driver: Driver, step: Step) -> None:
-        self[f"{'refused' if driver.refused else 'call'} {step.command}"] += 1
+        self._calls.add((driver.refused, step.command))
+        self.num_events += len(driver.events)
         for event in driver.events:
-            kind = event.kind
-            self.update(
-                (
-                    kind,
-                    f"{kind} {event.reason}",
-                    f"reason {event.reason}",
-                    f"{kind} {event.tier.name}",
-                )
-            )
-            if isinstance(event, Stored):
-                self["Stored over host copies"] += bool(event.replaced)
-                self["Stored with media"] += bool(event.media)
+            self._events.add((type(event), event.reason, event.tier))
+            if isinstance(event, Stored) and event.replaced:
+                self._rare.add("Stored over host copies")
+            if isinstance(event, Stored) and event.media:
+                self._rare.add("Stored with media")
 
     def missing(self) -> list[str]:
-        return sorted(name for name in REQUIRED if not self[name])
-
-    def num_events(self) -> int:
-        return sum(self[kind] for kind in EVENTS)
+        seen = {f"{'refused' if refused else 'call'} {name}" for refused, name in self._calls}
+        for kind, reason, tier in self._events:
+            name = kind.__name__
+            seen |= {name, f"{name} {reason}", f"{name} {tier.name}", f"reason {reason}"}
+        return sorted(REQUIRED - seen - self._rare)

@@ -9,7 +9,7 @@ import typer
 
 from specs.coverage import Coverage
 from specs.driver import CheckFailed
-from specs.memory import resident_megabytes
+from specs.memory import is_flat, resident_megabytes
 from specs.shrink import Case, shrink
 from specs.workload import Workload, families
 
@@ -40,25 +40,27 @@ def play(seed: int, coverage: Coverage | None = None, *, light: bool = False) ->
 def main(
     steps: Annotated[int, typer.Option(min=1)] = 1_000_000,
     first_seed: int = 0,
-    light: Annotated[bool, typer.Option(help="Leave out torch, the log and the feed.")] = False,
+    full_every: Annotated[
+        int, typer.Option(min=1, help="One run in so many has torch, the log and the feed.")
+    ] = 5,
 ) -> None:
-    coverage, done, tenths = Coverage(), 0, 0
+    coverage, done, memory = Coverage(), 0, list[float]()
     for seed in count(first_seed):
-        case, failure = play(seed, coverage, light=light)
+        case, failure = play(seed, coverage, light=seed % full_every != 0)
         if failure is not None:
             print(f"# seed {seed} fails {failure.name}\n{shrink(case, failure)}")
             raise typer.Exit(1) from failure
         done += len(case.steps)
-        if done * 10 // steps > tenths:
-            tenths = done * 10 // steps
-            memory, seconds = resident_megabytes(), time.process_time()
-            runs = seed - first_seed + 1
-            print(
-                f"{done:,} steps, {runs:,} runs, {memory:.1f} MB, {seconds:.0f} CPU s", flush=True
-            )
+        if done * 10 // steps > len(memory):
+            memory.append(resident_megabytes())
+            progress = f"{done:,} steps, {seed - first_seed + 1:,} runs, {memory[-1]:.1f} MB"
+            print(f"{progress}, {time.process_time():.0f} CPU s", flush=True)
         if done >= steps:
             break
-    print(f"no divergence in {coverage.num_events():,} events")
+    print(f"no divergence in {coverage.num_events:,} events")
+    if not is_flat(memory):
+        print("but memory grows")
+        raise typer.Exit(1)
     if missing := coverage.missing():
         print(f"but these never occurred: {', '.join(missing)}")
         raise typer.Exit(1)

@@ -152,6 +152,11 @@ class Workload:
         length = len(self.driver.sequences[index].tokens)
         self.do("commit", sequence=index, num_tokens=self.random.randint(0, length))
 
+    def load(self) -> None:
+        index = self.random.choice([len(self.driver.sequences) - 1, self.sequence()])
+        length = len(self.driver.sequences[index].tokens) - self.random.choice([0, 0, 1])
+        self.do("load", sequence=index, num_tokens=length)
+
     def release(self) -> None:
         shadow = self.driver.sequences[index := self.sequence()]
         media = tuple(item for item in shadow.media if item.end <= len(shadow.tokens))
@@ -239,7 +244,7 @@ class Workload:
 W = Workload
 FAMILIES: dict[str, list[Callable[[Workload], None]]] = {
     "arrive": [W.run_request, W.run_request, W.prefill, W.admit, W.admit],
-    "advance": [W.commit, W.commit_part, W.extend, W.release, W.release],
+    "advance": [W.commit, W.commit_part, W.load, W.extend, W.release, W.release, W.release],
     "decode": [W.decode, W.decode, W.extend, W.truncate, W.release],
     "branch": [W.fork, W.fork, W.reorder, W.truncate, W.decode],
     "retain": [W.pin, W.pin, W.hold, W.let_go, W.let_go, W.tick, W.tick],

@@ -16,7 +16,7 @@ from kvstate import (
 from kvstate.model import SubtreeReleased
 from specs.driver import needs
 from specs.driver.checks import check_empty, check_match
-from specs.driver.failures import Check, CheckFailed, require
+from specs.driver.failures import Check, must_refuse, require
 from specs.driver.labels import labels_of
 from specs.driver.rig import Rig
 from specs.driver.serving import UNSCOPED
@@ -106,7 +106,7 @@ MISTAKES: dict[str, Callable[[Rig, SequenceHandle], object]] = {
 
 
 def mistake(rig: Rig, sequence: int, kind: str) -> None:
-    _must_refuse(lambda: MISTAKES[kind](rig, *rig.handles([sequence])))
+    must_refuse(lambda: MISTAKES[kind](rig, *rig.handles([sequence])))
     rig.refused = True
 
 
@@ -114,8 +114,8 @@ def release_twice(rig: Rig, sequence: int) -> None:
     (handle,) = rig.handles([sequence])
     rig.cache.release(handle)
     rig.ended.append(rig.sequences.pop(sequence))
-    _must_refuse(lambda: rig.cache.release(handle))
-    _must_refuse(lambda: rig.cache.append([handle], [0]))
+    must_refuse(lambda: rig.cache.release(handle))
+    must_refuse(lambda: rig.cache.append([handle], [0]))
 
 
 def drain(rig: Rig) -> None:
@@ -132,14 +132,6 @@ def drain(rig: Rig) -> None:
 def close(rig: Rig) -> None:
     rig.cache.close()
     _emptied(rig)
-
-
-def _must_refuse(call: Callable[[], object]) -> None:
-    try:
-        call()
-    except InvalidArgument:
-        return
-    raise CheckFailed(Check.REFUSAL_CHANGES_NOTHING, "an invalid call was accepted")
 
 
 def _dropped(rig: Rig, count: int, is_dropped: Callable[[ReuseScope, Sequence[int]], bool]) -> None:

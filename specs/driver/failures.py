@@ -1,7 +1,9 @@
 """The named checks. They cover what the model's rules cannot see in the events alone."""
 
+from collections.abc import Callable
 from enum import StrEnum
 
+from kvstate import InvalidArgument
 from kvstate.model import Rule
 
 
@@ -79,3 +81,11 @@ class CheckFailed(AssertionError):
 def require(holds: object, check: Check, detail: str, *facts: object) -> None:
     if not holds:
         raise CheckFailed(check, detail.format(*facts))
+
+
+def must_refuse(call: Callable[[], object]) -> None:
+    try:
+        call()
+    except InvalidArgument:
+        return
+    raise CheckFailed(Check.REFUSAL_CHANGES_NOTHING, "an invalid call was accepted")

@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate import Budget, Media, OutOfBlocks, PriorityRange, Retention, ReuseScope, SequenceHandle
+from kvstate import Budget, Media, OutOfBlocks, Retention, ReuseScope, SequenceHandle
+from kvstate.model.terms import TOKEN_BYTES
 from specs.driver import needs
 from specs.driver.checks import check_match
-from specs.driver.failures import Check, require
+from specs.driver.failures import Check, must_refuse, require
 from specs.driver.rig import Rig
 from specs.driver.shadow import Promise, Shadow
 
@@ -59,6 +60,27 @@ def commit(rig: Rig, sequence: int, num_tokens: int | None = None) -> None:
     rig.cache.commit(rig.handles([sequence])[0], num_tokens)
     written = len(shadow.tokens) if num_tokens is None else num_tokens
     shadow.num_committed = max(shadow.num_committed, written)
+
+
+def load(rig: Rig, sequence: int, num_tokens: int) -> None:
+    """Commit KV that was copied in, and has nonsense in the blocks behind each window."""
+    shadow, size = rig.sequences[sequence], rig.layout.tokens_per_block
+    (handle,), unwritten = rig.handles([sequence]), []
+    for index, (group, table) in enumerate(zip(rig.model.groups, rig.tables(shadow))):
+        end = group.layout.first_needed_block(num_tokens, size) * size
+        for at in range(shadow.num_committed, end):
+            block = table[at // size]
+            if group.holders[block] > 1:
+                must_refuse(lambda: rig.cache.commit(handle, num_tokens, within_windows=True))
+                rig.refused = True
+                return
+            position = group.position_of[block]
+            if position is None or at % size * TOKEN_BYTES >= len(group.edge_of[position][1]):
+                unwritten.append((index, block * size + at % size))
+    for index, slot in unwritten:
+        _put(rig, index, [slot], [0])
+    rig.cache.commit(handle, num_tokens, within_windows=True)
+    shadow.num_committed = max(shadow.num_committed, num_tokens)
 
 
 def commit_all(rig: Rig, batch: Sequence[int]) -> None:
@@ -126,11 +148,6 @@ def add_dummies(rig: Rig, lengths: Sequence[int], beam_width: int = 1, drafts: i
             for group, row in enumerate(slots):
                 _put(rig, group, row[:shared], shadow.labels[:shared])
         _write(rig, [(shadow, shared)], [row[shared:] for row in slots])
-
-
-def priority(level: int, duration: float | None = None) -> Retention:
-    """One priority for the whole prompt."""
-    return Retention(ranges=(PriorityRange(priority=level, duration=duration),))
 
 
 def _beam_of(parent: Shadow, handle: SequenceHandle) -> Shadow:

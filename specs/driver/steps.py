@@ -1,7 +1,9 @@
 """One step: a command, and then every check."""
 
 import signal
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 from kvstate import CacheConfig, InvariantViolation
@@ -15,7 +17,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     *(serving.truncate, serving.fork, serving.reorder, serving.release, serving.add_dummies),
     *(control.pin, control.unpin, control.hold, control.release_hold, control.release_subtree),
     *(control.release_scopes, control.clear, control.tick, control.expire, control.mistake),
-    *(control.release_twice, control.drain, control.close),
+    *(control.release_twice, control.drain, control.close, serving.load),
 )
 COMMANDS = {command.__name__: command for command in _ALL}
 CPU_SECONDS_PER_STEP = 3.0  # a step takes about a millisecond
@@ -34,15 +36,20 @@ class Hung(BaseException):
     """Not an `Exception`, so that the code under test cannot swallow it."""
 
 
-def _interrupt(*_: object) -> None:
-    raise Hung
+@cache
+def _listen_for_timer() -> None:
+    def interrupt(*_: object) -> None:
+        raise Hung
+
+    signal.signal(signal.SIGVTALRM, interrupt)
 
 
 class Driver(Rig):
     def step(self, command: str, **arguments: Any) -> None:
         """Raises `CheckFailed`, with the name of the rule or check."""
-        self.guarded(self.transition, Step(command, arguments))
-        self.guarded(check_standing, self)
+        with named_failures():
+            self.transition(Step(command, arguments))
+            check_standing(self)
 
     def transition(self, step: Step) -> None:
         self.act(step)
@@ -55,23 +62,24 @@ class Driver(Rig):
         finally:
             self.catch_up()  # an illegal event explains a crash better than the crash does
 
-    def guarded(self, action: Callable[[Any], None], argument: object) -> None:
-        """Run the action, and give every way of failing a name."""
-        if signal.getsignal(signal.SIGVTALRM) is not _interrupt:
-            signal.signal(signal.SIGVTALRM, _interrupt)
-        signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS_PER_STEP)
-        try:
-            action(argument)
-        except CheckFailed:
-            raise
-        except InvariantViolation as violation:
-            raise CheckFailed(violation.rule, str(violation)) from violation
-        except Hung as error:
-            raise CheckFailed(Check.CALLS_RETURN, "it does not end") from error
-        except Exception as error:
-            raise CheckFailed(Check.CALLS_RETURN, f"it raised {error!r}") from error
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+@contextmanager
+def named_failures() -> Iterator[None]:
+    """Turns every way of failing into a `CheckFailed`, even an endless loop."""
+    _listen_for_timer()
+    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS_PER_STEP)
+    try:
+        yield
+    except CheckFailed:
+        raise
+    except InvariantViolation as violation:
+        raise CheckFailed(violation.rule, str(violation)) from violation
+    except Hung as error:
+        raise CheckFailed(Check.CALLS_RETURN, "it does not end") from error
+    except Exception as error:
+        raise CheckFailed(Check.CALLS_RETURN, f"it raised {error!r}") from error
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def script(

@@ -1,0 +1,1 @@
+"""Breadth-first search of every state that small worlds can reach: `python -m specs.explore`."""

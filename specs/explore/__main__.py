@@ -1,0 +1,43 @@
+import gc
+import time
+from typing import Annotated
+
+import typer
+
+from specs.explore.search import Counterexample, Search
+from specs.explore.worlds import WORLDS
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help="Worlds; by default all.")] = None,
+    long: Annotated[bool, typer.Option(help="Use each world's long bound.")] = False,
+    depth: Annotated[int | None, typer.Option(min=1, help="Use this bound instead.")] = None,
+) -> None:
+    """Check every state that each world reaches within its bound on the number of commands."""
+    known = {world.name: world for world in WORLDS}
+    if unknown := set(names or ()) - set(known):
+        raise typer.BadParameter(f"no world {min(unknown)!r}; there are {', '.join(known)}")
+    gc.set_threshold(5000, 50, 100)  # each copy of the driver is garbage a moment later
+    _row("world", "depth", "states", "transitions", "CPU s")
+    states = transitions = 0
+    for world in map(known.__getitem__, names or known):
+        started = time.process_time()
+        try:
+            search = Search(world).run(depth or world.depths[long])
+        except Counterexample as found:
+            print(f"\n# A shortest counterexample in {world.name}: {found.failure.name}")
+            print(found.case)
+            typer.echo(found.failure, err=True)
+            raise typer.Exit(1) from None
+        reach = f"all ({search.depth - 1})" if search.exhausted else str(search.depth)
+        counts = f"{len(search.seen):,}", f"{search.num_transitions:,}"
+        _row(world.name, reach, *counts, f"{time.process_time() - started:.0f}")
+        states, transitions = states + len(search.seen), transitions + search.num_transitions
+    _row("no violation", "", f"{states:,}", f"{transitions:,}", f"{time.process_time():.0f}")
+
+
+def _row(name: str, *cells: str) -> None:
+    print(f"{name:<14}" + "".join(f"{cell:>13}" for cell in cells), flush=True)
+
+
+typer.run(main)

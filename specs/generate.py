@@ -1,0 +1,160 @@
+"""Writes the spec from the code: `python -m specs.generate`. A test fails while it is stale."""
+
+import inspect
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kvstate.model import EVENT_TYPES, Event, Phase, Rule, rules
+from kvstate.model.effects import EFFECTS
+from kvstate.model.lifecycle import LIFECYCLE, NEXT_PHASE
+from kvstate.model.schema import event_json_schema
+from specs.driver import Check, failures
+
+FOLDER = Path(__file__).parent
+
+_INTRODUCTION = """\
+# The kvstate specification
+
+<!-- Written by `python -m specs.generate`. Change the code, not this page. -->
+
+The reference model in `model/` is the spec, and this page is generated from it. The events' JSON
+form is in [events.schema.json](events.schema.json). [Verification](../docs/verification.md) says
+how the code is held to it.
+
+## State
+
+A cache has attention groups. Each has its own blocks, on the device and on the host, and its own
+tree with one root for each scope (adapter and salt). A *position* in the tree is reached from its
+parent by one block's tokens and the media that start there. It usually has a block; behind a
+sliding window it can outlive that block. A *sequence* is whatever holds blocks: a request, a beam,
+a dummy, a pin or a transfer's hold. The order of eviction is the policy's, and is not state.
+"""
+
+# A test compares these names with the fields of the model's classes.
+STATE = {
+    "cache": {
+        "layout": "Tokens per block, whether partial reuse is on, each group's sizes and window",
+        "groups": "One for each attention group",
+        "sequences": "The running ones, by id",
+        "last_event": "The number of the last event; -1 before `Created`",
+    },
+    "group": {
+        "layout": "Its device blocks, its host blocks (whose ids follow them) and its window",
+        "phase": "Of each block; all begin blank",
+        "holders": "How many tables list each block",
+        "position_of": "Each cached block's position",
+        "retention": "Each cached block's priority and duration",
+        "edge_of": "Each position's parent, tokens and media",
+        "position_at": "The inverse of `edge_of`",
+        "block_at": "The inverse of `position_of`",
+        "num_children": "Of each position and root that has any",
+        "next_position": "The name that the next position gets",
+    },
+    "sequence": {
+        "request": "The name of its request or pin",
+        "kind": "The reason of the event that began it",
+        "scope": "Its adapter and salt",
+        "storing": "Whether its blocks may enter the tree",
+        "tables": "Its blocks in each group, with -1 behind a window",
+        "num_reused_tokens": "The hit that admission claimed",
+        "promised": "By group, the positions of that hit, until the sequence holds them",
+        "promised_tail": "The tokens that a partly matching block must begin with",
+    },
+}
+
+
+def documents() -> dict[Path, str]:
+    sections = [_INTRODUCTION, _state(), _life_cycle(), _events(), _invariants()]
+    return {
+        FOLDER / "README.md": "\n".join(sections),
+        FOLDER / "events.schema.json": json.dumps(event_json_schema(), indent=2) + "\n",
+    }
+
+
+def _state() -> str:
+    rows = [
+        (owner, f"`{name}`", meaning)
+        for owner, fields in STATE.items()
+        for name, meaning in fields.items()
+    ]
+    return _table(("Of a", "Variable", "Meaning"), rows)
+
+
+def _life_cycle() -> str:
+    triggers: dict[tuple[Phase, Phase], list[str]] = defaultdict(list)
+    for trigger, steps in NEXT_PHASE.items():
+        for edge in steps.items():
+            triggers[edge].append(trigger)
+    arrows = [
+        f"    {a.value} --> {b.value}: {', '.join(names)}" for (a, b), names in triggers.items()
+    ]
+    rows = [
+        (f"`{trigger}`", *(steps[phase].value if phase in steps else "" for phase in Phase))
+        for trigger, steps in NEXT_PHASE.items()
+    ]
+    return "\n".join(
+        [
+            "## The life cycle of a block\n",
+            "A block is *blank*, *private* (held), *active* (held and in the tree) or *idle* (in",
+            "the tree, and evictable). `release` is the step that its last holder takes.\n",
+            "```mermaid\nstateDiagram-v2",
+            f"    [*] --> {Phase[str(LIFECYCLE.initial)].value}",
+            *arrows,
+            "```\n",
+            "A cell is the phase after the step; an empty one breaks `life-cycle`.\n",
+            _table(("Step", *(f"From {phase.value}" for phase in Phase)), rows),
+        ]
+    )
+
+
+def _events() -> str:
+    common = Event.__struct_fields__
+    rows = [
+        (f"`{kind.__name__}`", _names(kind.__struct_fields__[len(common) :]), *_contract(kind))
+        for kind in EVENT_TYPES
+    ]
+    return (
+        f"## Events\n\nEvery event has {_names(common)}.\nOne that breaks its precondition raises "
+        "`InvariantViolation` and changes nothing.\n\n"
+        + _table(("Event", "Own fields", "Requires", "Effect"), rows)
+    )
+
+
+def _contract(kind: type[Event]) -> tuple[str, ...]:
+    text = " ".join((inspect.getdoc(EFFECTS[kind]) or "").split())
+    found = re.fullmatch(r"Requires: (.+) Effect: (.+)", text)
+    if found is None:
+        raise ValueError(f"the effect of {kind.__name__} must state 'Requires:' and 'Effect:'")
+    return tuple(part[0].upper() + part[1:] for part in found.groups())
+
+
+def _invariants() -> str:
+    return "\n".join(
+        [
+            "## Invariants\n",
+            "The model checks these on each event (`fold`) or on a whole state (`check_state`).",
+            "An `InvariantViolation` carries the name.\n",
+            _table(("Rule", "Meaning"), [(f"`{rule}`", rules.MEANING[rule]) for rule in Rule]),
+            "## Checks of the manager\n",
+            "Legal events can still be the wrong answer to a call. The driver in `specs/driver`",
+            "checks these as well, and a `CheckFailed` carries the name.\n",
+            _table(("Check", "Meaning"), [(f"`{c}`", failures.MEANING[c]) for c in Check]),
+        ]
+    )
+
+
+def _names(fields: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in fields)
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))
+
+
+if __name__ == "__main__":
+    for path, text in documents().items():
+        path.write_text(text)
+        print(f"wrote {path}")

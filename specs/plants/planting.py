@@ -1,0 +1,81 @@
+"""A plant is an edit to the source of a function, which takes its place for a while."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from pkgutil import resolve_name
+from types import CodeType
+from typing import NamedTuple
+from unittest.mock import patch
+
+from specs.fuzz import Outcome, play
+
+MOST_SEEDS = 400
+
+
+class StalePlant(Exception):
+    """The code has changed, and the plant must follow it."""
+
+
+class Edit(NamedTuple):
+    function: str  # "module:name", below `kvstate`
+    old: str  # occurs once in the function
+    new: str
+
+
+class Plant(NamedTuple):
+    name: str
+    about: str
+    edits: tuple[Edit, ...]
+
+    @property
+    def needs_observers(self) -> bool:
+        """Whether it lies in the pool, the log or the feed, which a light driver leaves out."""
+        return not all(edit.function.startswith(("manager.", "state.")) for edit in self.edits)
+
+
+@contextmanager
+def planted(plant: Plant) -> Iterator[None]:
+    with ExitStack() as undo:
+        for edit in plant.edits:
+            try:
+                function = resolve_name(f"kvstate.{edit.function}")
+            except (ImportError, AttributeError) as error:
+                raise StalePlant(f"{plant.name}: there is no {edit.function}") from error
+            function = getattr(function, "__func__", function)  # of a class method
+            undo.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = _edited(plant, edit, function.__code__)
+        # Some plants loop for ever, and shrinking runs them many times.
+        undo.enter_context(patch("specs.driver.steps.CPU_SECONDS_PER_STEP", 1.0))
+        yield
+
+
+def first_catch(
+    plant: Plant, seeds: Iterable[int] = range(MOST_SEEDS)
+) -> tuple[int, Outcome] | None:
+    """The fuzzer's first failing run, and its steps until then. It knows nothing of the plant."""
+    num_steps = 0
+    with planted(plant):
+        for seed in seeds:
+            outcome = play(seed, light=not plant.needs_observers)
+            num_steps += len(outcome.case.steps)
+            if outcome.failure is not None:
+                return num_steps, outcome
+    return None
+
+
+def _edited(plant: Plant, edit: Edit, code: CodeType) -> CodeType:
+    before = inspect.getsource(code)
+    if (count := before.count(edit.old)) != 1:
+        raise StalePlant(f"{plant.name}: {edit.function} has {edit.old!r} {count} times, not once")
+    module = Path(code.co_filename).read_text().replace(before, before.replace(edit.old, edit.new))
+    return code_named(module, code)
+
+
+def code_named(module: str, code: CodeType) -> CodeType:
+    """What takes the place of `code` when its module has this source."""
+    codes = [compile(module, code.co_filename, "exec")]
+    for outer in codes:
+        codes += [inner for inner in outer.co_consts if isinstance(inner, CodeType)]
+    return next(found for found in codes if found.co_qualname == code.co_qualname)
