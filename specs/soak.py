@@ -55,7 +55,7 @@ class Soak:
         self.running.append((sequence, request))
         if len(self.running) == IN_FLIGHT:
             oldest, its_request = self.running.popleft()
-            self.cache.extend(oldest, its_request.output())
+            self.cache.extend(oldest, [its_request.output_token] * its_request.output_length)
             self.cache.commit(oldest)
             self.cache.release(oldest)
         self._follow_feed()

@@ -23,7 +23,7 @@ def main(
     for world in map(known.__getitem__, names or known):
         started = time.process_time()
         try:
-            search = Search(world).run(depth or world.depths[long])
+            search = Search(world).run(depth or world.depths[long], _progress if long else None)
         except Counterexample as found:
             print(f"\n# A shortest counterexample in {world.name}: {found.failure.name}")
             print(found.case)
@@ -34,6 +34,11 @@ def main(
         _row(world.name, reach, *counts, f"{time.process_time() - started:.0f}")
         states, transitions = states + len(search.seen), transitions + search.num_transitions
     _row("no violation", "", f"{states:,}", f"{transitions:,}", f"{time.process_time():.0f}")
+
+
+def _progress(search: Search) -> None:
+    counts = f"{len(search.seen):,} states, {search.num_transitions:,} transitions"
+    typer.echo(f"  {search.world.name}, depth {search.depth}: {counts}", err=True)
 
 
 def _row(name: str, *cells: str) -> None:

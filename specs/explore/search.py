@@ -1,5 +1,6 @@
 """The search. Breadth first, so the first counterexample is a shortest one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -37,7 +38,9 @@ class Search:
     _trees: set[bytes] = field(default_factory=set)
     _path: Path = None  # of the transition in progress
 
-    def run(self, max_depth: int | None) -> "Search":
+    def run(
+        self, max_depth: int | None, on_level: Callable[["Search"], None] | None = None
+    ) -> "Search":
         """Raises `Counterexample`."""
         world = self.world
         if any(group.num_blocks > MOST_BLOCKS for group in world.config.layout.groups):
@@ -51,6 +54,8 @@ class Search:
             while level:
                 frontier += self._expand(*level.pop(), keep=self.depth != max_depth)
             self.exhausted = len(self.seen) == known
+            if on_level is not None:
+                on_level(self)
         return self
 
     def _expand(self, frozen: bytes, before: Path, *, keep: bool) -> list[tuple[bytes, Path]]:

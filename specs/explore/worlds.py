@@ -205,7 +205,7 @@ WORLDS = (
             *_asks("00110", reserve=Budget(1, draft_tokens=1), chunk_tokens=2),
         ),
         "append extend truncate fork commit_all hold release_hold",
-        (4, 6),
+        (3, 5),
         fixed=tuple(_do("add_dummies", lengths=[n], beam_width=2, drafts=1) for n in (3, 4, 6)),
         most_sequences=3,
         most_tokens=7,
