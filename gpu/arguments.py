@@ -77,3 +77,9 @@ def device_indices(name: str, values: Indices, end: int, device: torch.device) -
             f"not {values.dtype} of shape {tuple(values.shape)}"
         )
     return values.to(device)
+
+
+def sketch(value: object) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return type(value).__name__

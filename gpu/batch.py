@@ -1,6 +1,6 @@
 """One step's metadata, as attention kernels take it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvstate.gpu.arguments import check_count
+from kvstate.gpu.rows import BatchMember
 from kvstate.model.terms import InvalidArgument
 
 
@@ -30,12 +31,14 @@ class Batch:
     def __init__(
         self,
         buffers: Buffers,
+        sequences: Sequence[BatchMember],
         starts: NDArray[np.int64],
         ends: NDArray[np.int64],
         num_sequences: int,
         num_tokens: int,
         is_latest: Callable[[NDArray[np.int64]], bool],
     ) -> None:
+        self.sequences = sequences
         self.starts = starts  # on the host: the step computes each sequence's tokens [start, end)
         self.ends = ends
         self.num_sequences = num_sequences  # with padding
@@ -46,7 +49,7 @@ class Batch:
 
     @property
     def is_valid(self) -> bool:
-        """False once the tables have been updated for another step."""
+        """False once the tables are updated again, or one of its sequences has ended."""
         return self._is_latest(self.ends)
 
     @property
@@ -104,8 +107,14 @@ class Batch:
         if num_tokens is None:
             num_tokens = self.num_tokens + num_sequences - self.num_sequences
         num_tokens = check_count("num_tokens", num_tokens, self.num_tokens, most_tokens)
-        return Batch(
-            self._buffers, self.starts, self.ends, num_sequences, num_tokens, self._is_latest
+        step = self.sequences, self.starts, self.ends
+        return Batch(self._buffers, *step, num_sequences, num_tokens, self._is_latest)
+
+
+def check_batch(batch: Batch) -> None:
+    if not isinstance(batch, Batch) or not batch.is_valid:
+        raise InvalidArgument(
+            "the batch must be that of the tables' last update, with none of its sequences released"
         )
 
 

@@ -109,4 +109,3 @@ class CopyStream:
         """Block until the copies have ended, so that the host may read its tier."""
         if self._stream is not None:
             self._stream.synchronize()
-            self._done = None

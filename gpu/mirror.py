@@ -17,11 +17,11 @@ class Field(NamedTuple):
     device: torch.Tensor
     offset: int  # in 32-bit words
 
-    def words(self, count: int) -> NDArray[np.int32]:
+    def words(self, count: int) -> NDArray[np.int64]:
         """Where the first `count` entries of each row lie in the buffer."""
         per_entry, row_length = self.host.itemsize // 4, self.host.shape[-1]
         rows = np.arange(0, self.host.size, row_length) * per_entry + self.offset
-        return (rows[:, None] + np.arange(count * per_entry)).astype(np.int32).ravel()
+        return (rows[:, None] + np.arange(count * per_entry)).ravel()
 
 
 class Spec(NamedTuple):
@@ -50,11 +50,22 @@ class MirroredBuffer:
     def send_all(self) -> None:
         self._device.copy_(torch.from_numpy(self.host))
 
-    def send(self, words: NDArray[np.int32]) -> None:
+    def send(self, words: NDArray[np.int64]) -> None:
         """Bring these words up to date: one copy to the device, and one scatter there."""
-        packet = torch.from_numpy(np.concatenate((words, self.host.take(words))))
-        if not self._device.is_cpu:
-            # Torch keeps pinned memory from reuse until its copy has ended, so nothing waits here.
-            staged = packet.pin_memory() if self._device.is_cuda else packet
-            packet = staged.to(self._device.device, non_blocking=True)
-        self._device.index_put_((packet[: len(words)],), packet[len(words) :])
+        target, values = self._device, self.host.take(words)
+        if target.is_cpu:
+            target.scatter_(0, torch.from_numpy(words), torch.from_numpy(values))
+        else:
+            target.scatter_(0, *upload(words, values, target.device))
+
+
+def upload(
+    words: NDArray[np.int64], values: NDArray[np.int32], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both arrays on the device, sent as one packet."""
+    packet = torch.from_numpy(np.concatenate((words.view(np.int32), values)))
+    if device.type == "cuda":
+        # Torch keeps pinned memory from reuse until its copy has ended, so nothing waits here.
+        packet = packet.pin_memory()
+    packet = packet.to(device, non_blocking=True)
+    return packet[: 2 * len(words)].view(torch.int64), packet[2 * len(words) :]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,22 +16,16 @@ from kvstate.gpu.arguments import (
     device_indices,
     host_indices,
     layout_of,
+    sketch,
 )
 from kvstate.gpu.copies import CopyStream, waves_of
+from kvstate.gpu.layer import Layer
 from kvstate.gpu.memory import allocate
 from kvstate.gpu.ownership import Ownership
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVLayout, KVShape
 from kvstate.gpu.storage import GroupStorage, block_bytes, block_shape
 from kvstate.model.events import Event
 from kvstate.model.terms import ConfigError, InvalidArgument, Layout
-
-
-class _Layer(NamedTuple):
-    group: int
-    num_blocks: int
-    whole: torch.Tensor  # [blocks, parts, tokens, heads, dim]
-    parts: tuple[torch.Tensor, ...]
-    scales: tuple[float, float]
 
 
 class BlockPool:
@@ -78,6 +72,7 @@ class BlockPool:
         self._copies = CopyStream(self.device)
         self._overlap_copies = overlap_copies
         self._ownership = Ownership(self.layout)
+        self.is_shard = False  # other ranks have the rest of its cache's heads
 
     @classmethod
     def from_shape(
@@ -136,6 +131,7 @@ class BlockPool:
         """The manager has closed: every block is blank, and another manager may take the pool."""
         self._copies.finish()
         self._ownership = Ownership(self.layout)
+        self.is_shard = False
 
     def wait_for_copies(self) -> None:
         """Order the current CUDA stream after the copies so far. This does not block the host."""
@@ -155,20 +151,11 @@ class BlockPool:
         self, layer: int, slots: Indices, keys: torch.Tensor, values: torch.Tensor | None = None
     ) -> None:
         """Write `[tokens, heads, dim]` by slot. Slot -1 is padding. MLA takes no `values`."""
-        views, size = self._layer(layer), self.layout.tokens_per_block
-        index = device_indices("slots", slots, views.num_blocks * size, self.device)
-        given = (keys,) if values is None else (keys, values)
-        if len(given) != len(views.parts):
-            wanted = "keys and values" if values is None else "the latent alone, with no values"
-            raise InvalidArgument(f"a pool in {self.shape.kv_layout} layout takes {wanted}")
-        encoded = [
-            self._encode(part, len(index), scale)
-            for part, scale in zip(given, views.scales, strict=False)
-        ]
+        views = self._layer(layer)
+        end = self.layout.groups[views.group].num_blocks * self.layout.tokens_per_block
+        rows = views.rows_of_slots(device_indices("slots", slots, end, self.device))
         self._copies.wait()
-        where = (index // size, index % size)  # block -1 is the last spare block
-        for target, part in zip(views.parts, encoded, strict=True):
-            target.index_put_(where, part)
+        views.write(rows, keys, values)
 
     def gather(
         self, layer: int, block_table: Indices, num_tokens: int
@@ -178,12 +165,16 @@ class BlockPool:
         Tokens behind a window read as zeros, fp8 comes back as fp32, and MLA gives its latent
         as both.
         """
-        size, num_blocks = self.layout.tokens_per_block, self._layer(layer).num_blocks
-        table = device_indices("block ids", block_table, num_blocks + 1, self.device)
+        views, size = self._layer(layer), self.layout.tokens_per_block
+        zeros = self.layout.groups[views.group].num_blocks
+        table = device_indices("block ids", block_table, zeros + 1, self.device)
         num_tokens = check_count("num_tokens", num_tokens, 0, len(table) * size)
-        table = table[: -(-num_tokens // size)]
-        keys, values = self._select(layer, table.where(table >= 0, num_blocks))
-        return keys[:num_tokens], values[:num_tokens]
+        table = table[: -(-num_tokens // size), None]
+        rows = views.rows_of(table.where(table >= 0, zeros), torch.arange(size, device=self.device))
+        self._copies.wait()
+        found = views.read(views.with_values(rows.flatten()[:num_tokens]))
+        keys, values = found[:num_tokens], found[len(found) - num_tokens :]
+        return views.decode(keys, 0), views.decode(values, 1)
 
     def read_blocks(self, blocks: Indices, group: int = 0) -> torch.Tensor:
         """A copy on the CPU of blocks of either tier: `[blocks, layers, parts, T, H, D]`."""
@@ -202,43 +193,13 @@ class BlockPool:
             (contents.shape, contents.dtype) != (expected, self.dtype)
         ):
             raise InvalidArgument(
-                f"contents must be {self.dtype} of shape {expected}, not {_sketch(contents)}"
+                f"contents must be {self.dtype} of shape {expected}, not {sketch(contents)}"
             )
         self._copies.wait()
         storage.write(ids, contents.detach())
 
     def __repr__(self) -> str:
         return f"<BlockPool of {_describe(self.layout)}, {self.num_bytes:,} bytes on {self.device}>"
-
-    def _select(self, layer: int, blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The keys and values of all slots of these blocks, whose ids are known to be valid."""
-        views = self._layers[layer]
-        self._copies.wait()
-        found = [part.index_select(0, blocks).flatten(0, 1) for part in views.parts]
-        if self.dtype in FP8:
-            found = [
-                part.view(self.dtype).float().mul_(scale)
-                for part, scale in zip(found, views.scales, strict=False)
-            ]
-        return found[0], found[-1]
-
-    def _encode(self, part: torch.Tensor, num_tokens: int, scale: float) -> torch.Tensor:
-        shape = self.shape
-        expected = (num_tokens, shape.num_kv_heads, shape.head_dim)
-        if not (
-            isinstance(part, torch.Tensor) and part.shape == expected and part.is_floating_point()
-        ):
-            raise InvalidArgument(
-                f"for {num_tokens} slots, keys and values must be floating-point tensors of shape "
-                f"{expected}, not {_sketch(part)}"
-            )
-        if part.requires_grad:
-            part = part.detach()
-        if shape.dtype not in FP8:
-            return part.to(self.device, shape.dtype)
-        largest = torch.finfo(shape.dtype).max  # past it, the cast would give NaN or infinity
-        scaled = (part.to(self.device, torch.float32) / scale).clamp_(-largest, largest)
-        return scaled.to(shape.dtype).view(torch.uint8)
 
     def _allocate(self) -> tuple[list[GroupStorage], int, int]:
         groups, size = self.layout.groups, self.layout.tokens_per_block
@@ -256,14 +217,13 @@ class BlockPool:
         ]
         return storages, sum(device_sizes), sum(host_sizes)
 
-    def _layer_views(self, layer: int) -> _Layer:
+    def _layer_views(self, layer: int) -> Layer:
         group = self.shape.layer_groups[layer]
         storage = self._groups[group]
         whole = storage.blocks[:, self.shape.layer_groups[:layer].count(group)]
-        parts = tuple(whole[:, part] for part in range(self.shape.num_parts))
-        return _Layer(group, storage.layout.num_blocks, whole, parts, self.scales[layer])
+        return Layer(self.shape, group, whole, self.scales[layer])
 
-    def _layer(self, layer: int) -> _Layer:
+    def _layer(self, layer: int) -> Layer:
         return self._layers[check_count("layer", layer, 0, len(self._layers) - 1)]
 
     def _group(self, group: int) -> int:
@@ -297,9 +257,3 @@ def _describe(layout: Layout) -> str:
         for group in layout.groups
     )
     return f"{groups} of {layout.tokens_per_block} tokens"
-
-
-def _sketch(value: object) -> str:
-    if isinstance(value, torch.Tensor):
-        return f"{value.dtype} of shape {tuple(value.shape)}"
-    return type(value).__name__

@@ -45,15 +45,15 @@ class Rows:
         _, num_rows, width = self.table.shape
         for event in events:
             if type(event) is Allocated:
-                row, start = row_of.get(event.sequence), event.start
+                row, start, blocks = row_of.get(event.sequence), event.start, event.blocks
                 if row is None:
                     continue
-                if len(event.blocks) == 1 and start < self._width:  # a decode step's usual event
+                if len(blocks) == 1 and start < self._width:  # a decode step's usual event
                     index = (event.group * num_rows + row) * width + start
-                    entries[index] = event.blocks[0]
+                    entries[index] = blocks[0]
                     changed.add(index)
                 else:
-                    self._put(event.group, row, start, event.blocks)
+                    self._put(event.group, row, start, blocks)
             elif type(event) is Deduplicated:
                 self._swap(event)
             elif (row := row_of.get(event.sequence)) is not None:
@@ -97,12 +97,12 @@ class Rows:
         before[...] = after
         self.members, self.is_current = members, True
 
-    def take_changes(self) -> NDArray[np.int32]:
+    def take_changes(self) -> NDArray[np.int64]:
         """The words of the buffer that have changed since the last call."""
-        changed = np.fromiter(self._changed, np.int32, len(self._changed))
+        changed = np.fromiter(self._changed, np.int64, len(self._changed))
         self._changed.clear()
         if self._reseated:
-            changed = np.concatenate((changed, *self._reseated), dtype=np.int32)
+            changed = np.concatenate((changed, *self._reseated))
             self._reseated.clear()
         return changed + self._offset
 

@@ -57,7 +57,7 @@ class BatchTables:
         self.max_length = held if max_length is None else check_count("max_length", max_length, 1)
         self.device = check_device(device or getattr(cache.pool, "device", "cpu"))
         groups, self._width = len(layout.groups), -(-self.max_length // size)
-        self._ragged = ragged
+        self.ragged = ragged
         if groups * rows * self._width + 2 * (1 + groups) * self.max_tokens > MAX_COUNT // 2:
             raise InvalidArgument(
                 "the tables would take over 4 GiB; lower max_length, max_sequences or max_tokens"
@@ -67,7 +67,8 @@ class BatchTables:
         self._row_starts = np.arange(groups * rows).reshape(groups, rows) * self._width
         self._ends = np.zeros(0, np.int64)
         self._num_tokens = 0
-        self._header = (0, 0), np.zeros(0, np.int32)
+        self._steps_left = 0  # of decoding within `max_length`; 0 after any other kind of step
+        self._header = (0, 0), np.zeros(0, np.int64)
         self._cache = cache
         cache.subscribe(self._rows)
 
@@ -95,21 +96,16 @@ class BatchTables:
         While the batch stays the same, this asks the sequences nothing.
         """
         members, rows, positions = self._members(sequences), self._rows, self._ends
-        count, groups = len(members), len(self._row_starts)
-        if not isinstance(slots, np.ndarray) or slots.size != groups * count:
+        count = len(members)
+        if not isinstance(slots, np.ndarray) or slots.size != len(self._row_starts) * count:
             raise InvalidArgument(f"slots must be what append returned for the {count} sequences")
-        slots = slots.reshape(groups, count)
-        if (
-            0 < count == self._num_tokens
-            and self._is_decoding
-            and rows.is_current
-            and members == rows.members
-            and positions[positions.argmax()] < self.max_length
-            and (self._slots(self._row_starts[:, :count], positions) == slots).all()
-        ):
-            self._positions.host[:count] = positions
-            self._slot_mapping.host[:, :count] = slots
-            return self._send(positions, positions + 1, count)
+        if self._steps_left and rows.is_current and members == rows.members:
+            expected = self._slots(self._row_starts[:, :count], positions)
+            if expected.tobytes() == slots.tobytes():  # so each has grown by exactly one token
+                self._steps_left -= 1
+                self._positions.host[:count] = positions
+                self._slot_mapping.host[:, :count] = expected
+                return self._send(positions, positions + 1, count)
         newcomers = self._newcomers(members)
         ends = np.fromiter([member.num_tokens for member in members], np.int64, count)
         return self._update(members, newcomers, ends - 1, ends)
@@ -135,10 +131,9 @@ class BatchTables:
         table, self._indptr, self._last_page_len = fields[4:]
         self._slot_mapping.host[...] = -1
         self._rows = Rows(layout, table)
-        self._is_decoding = False  # the last step had one token for each sequence
         self._buffer.send_all()
         self._buffers = Buffers(*(field.device for field in fields[:5]))
-        if self._ragged:
+        if self.ragged:
             self._counting = torch.arange(rows * self._width, dtype=torch.int32, device=self.device)
             self._buffers = self._buffers._replace(
                 indptr=self._indptr.device,
@@ -179,9 +174,8 @@ class BatchTables:
         query_ends = query_lens.cumsum()
         total = int(query_ends[-1]) if count else 0
         _check_limit(total, "new tokens", "max_tokens", self.max_tokens)
-        _check_limit(
-            int(ends.max(initial=0)), "tokens in a sequence", "max_length", self.max_length
-        )
+        longest = int(ends.max(initial=0))
+        _check_limit(longest, "tokens in a sequence", "max_length", self.max_length)
         if newcomers is not None:
             self._rows.seat(members, newcomers)
         positions = np.arange(total) + (ends - query_ends).repeat(query_lens)
@@ -193,7 +187,7 @@ class BatchTables:
         self._query_starts.host[1 : count + 1] = query_ends
         self._query_starts.host[count + 1 :] = total
         self._seq_lens.host[count:] = self._last_page_len.host[count:] = 0
-        self._is_decoding = total == count and bool(query_lens.all())
+        self._steps_left = self.max_length - longest if total == count and query_lens.all() else 0
         return self._send(starts, ends, total)
 
     def _slots(self, row_starts: NDArray[Any], positions: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -206,19 +200,19 @@ class BatchTables:
         count = len(ends)
         self._seq_lens.host[:count] = ends
         changes = self._rows.take_changes()
-        moved = self._ragged and self._count_pages(ends)
+        moved = self.ragged and self._count_pages(ends)
         header = self._header_words(max(count, len(self._ends)), max(total, self._num_tokens))
         self._buffer.send(np.concatenate((header, changes)))
-        if self._ragged and (moved or len(changes)):
+        if self.ragged and (moved or len(changes)):
             self._compact(count)
-        starts.flags.writeable = ends.flags.writeable = False
+        ends.setflags(write=False)  # the next step starts from them
         self._ends, self._num_tokens = ends, total
-        return Batch(self._buffers, starts, ends, count, total, self._is_latest)
+        return Batch(self._buffers, self._rows.members, starts, ends, count, total, self._is_latest)
 
     def _is_latest(self, ends: NDArray[np.int64]) -> bool:
-        return ends is self._ends
+        return ends is self._ends and self._rows.is_current
 
-    def _header_words(self, num_rows: int, num_tokens: int) -> NDArray[np.int32]:
+    def _header_words(self, num_rows: int, num_tokens: int) -> NDArray[np.int64]:
         """All that a step rewrites beside the block table, with the padding it leaves behind."""
         if self._header[0] != (num_rows, num_tokens):
             parts = [
@@ -227,7 +221,7 @@ class BatchTables:
                 self._query_starts.words(self.max_sequences + 1),
                 self._seq_lens.words(num_rows),
             ]
-            if self._ragged:
+            if self.ragged:
                 parts.append(self._indptr.words(self.max_sequences + 1))
                 parts.append(self._last_page_len.words(num_rows))
             self._header = (num_rows, num_tokens), np.concatenate(parts)

@@ -57,8 +57,11 @@ class Rig:
             torch.cat([*(self.parts[s][i][a:b] for s, a, b in spans), torch.ones(padding, n, DIM)])
             for i, n in enumerate((HEADS, self.heads, self.heads))
         )
-        self.pool.write(1, batch.slot_mapping[0], keys, None if self.heads == 1 else values)
-        found = paged_attention(self.pool, 1, query, batch, **self.options)
+        new = {"keys": keys, "values": None if self.heads == 1 else values}
+        if batch.ends.sum() % 2:  # both ways of writing get their turn
+            self.pool.write(1, batch.slot_mapping[0], **new)
+            new = {}
+        found = paged_attention(self.pool, 1, query, batch, **new, **self.options)
         expected = [
             dense_attention(*(part[:b] for part in self.parts[s]), self.window, **self.options)[a:]
             for s, a, b in spans
@@ -86,8 +89,9 @@ def test_chunked_prefill_and_decoding_equal_dense_attention(kv_layout, window, l
 
 @pytest.mark.parametrize("size", [1, 16])
 @pytest.mark.parametrize("window", [None, 5])
-def test_padding_rows_give_zeros(window, size):
-    Rig(window, size=size).prefill_and_decode([9, 16, 3], padding=3)
+@pytest.mark.parametrize("kv_layout", ["NHD", "HND", "MLA"])
+def test_padding_rows_give_zeros(kv_layout, window, size):
+    Rig(window, kv_layout, size).prefill_and_decode([9, 16, 3], padding=3)
 
 
 @pytest.mark.parametrize("window", [None, 6])

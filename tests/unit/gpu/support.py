@@ -1,0 +1,131 @@
+"""A stand-in for a model, whose KV for a token depends on all that precedes it."""
+
+from itertools import accumulate
+from zlib import crc32
+
+import torch
+
+from kvstate import AttentionGroup, CacheConfig, KVCacheManager, OutOfBlocks
+from kvstate.gpu import BlockPool
+
+NUM_LAYERS = 3
+
+
+def make_cache(num_blocks=16, *, windows=(None,), pool_options=(), **settings):
+    settings.setdefault("tokens_per_block", 4)
+    groups = [AttentionGroup(window=window) for window in windows]
+    config = CacheConfig(num_blocks=num_blocks, groups=groups, **settings)
+    return KVCacheManager(config, make_pool(config, **dict(pool_options)))
+
+
+def make_pool(config, **options):
+    options = {"num_layers": NUM_LAYERS, "num_kv_heads": 2, "head_dim": 3, **options}
+    layer_groups = [layer % len(config.groups) for layer in range(options["num_layers"])]
+    return BlockPool(config, layer_groups=layer_groups, **options)
+
+
+def true_kv(pool, holder, num_tokens):
+    """`[layers, 2, tokens, heads, dim]`, of small integers that every dtype but fp8 keeps."""
+    state, labels = crc32(repr(holder.scope).encode()), []
+    media = {item.start: item.digest for item in holder.media}
+    for position, token in enumerate(holder.tokens[:num_tokens]):
+        state = crc32(b"%d," % token + media.get(position, b""), state)
+        labels.append(state)
+    shape = pool.shape
+    places = torch.arange(shape.num_layers * 2 * shape.num_kv_heads * shape.head_dim)
+    places = places.view(shape.num_layers, 2, 1, shape.num_kv_heads, shape.head_dim)
+    labels = torch.tensor(labels, dtype=torch.int64)[:, None, None]
+    return (labels // (places + 1) % 251).to(pool.device, pool.dtype)
+
+
+def compute(cache, sequence, end=None):
+    """Write the uncommitted tokens' KV, up to `end`."""
+    pool, start = cache.pool, sequence.num_committed_tokens
+    end = sequence.num_tokens if end is None else end
+    for layer, (keys, values) in enumerate(true_kv(pool, sequence, end)[:, :, start:]):
+        slots = sequence.slots(start, end, group=pool.shape.layer_groups[layer])
+        pool.write(layer, slots, keys, None if pool.shape.kv_layout == "MLA" else values)
+
+
+def assert_reads_back(cache, holder, num_tokens=None):
+    """Each committed token that is not behind a window has its true KV."""
+    pool = cache.pool
+    count = holder.num_committed_tokens if num_tokens is None else num_tokens
+    for layer, (keys, values) in enumerate(true_kv(pool, holder, count)):
+        group = pool.shape.layer_groups[layer]
+        held = torch.from_numpy(holder.slots(0, count, group=group) >= 0).to(pool.device)
+        found = torch.stack(pool.gather(layer, holder.block_table(group), count))
+        expected = torch.stack([keys, keys if pool.shape.kv_layout == "MLA" else values])
+        assert torch.equal(found, expected * held[:, None, None])
+
+
+def run(cache, tokens, scope=None, **options):
+    """Admit, check what was reused, compute, commit and release. Returns the tokens reused."""
+    sequence = cache.admit(list(tokens), scope, **options)
+    assert_reads_back(cache, sequence)
+    compute(cache, sequence)
+    cache.commit(sequence)
+    cache.release(sequence)
+    return sequence.num_reused_tokens
+
+
+def random_command(cache, running, rng):
+    """One command of a busy engine, with its KV written. Keeps `running` up to date."""
+
+    def tokens(count):
+        return rng.choices([0, 0, 0, 1], k=count)
+
+    sequence = rng.choice(running) if running else None
+    kind = rng.choice("aaccdddeftrr") if running else "a"
+    try:
+        if kind == "a" and len(running) < 6:
+            running.append(cache.admit(tokens(rng.randint(1, 14))))
+        elif kind == "c":
+            cache.commit(sequence)
+        elif kind == "d":
+            cache.append(running, tokens(len(running)))
+        elif kind == "e":
+            cache.extend(sequence, tokens(rng.randint(0, 9)))
+        elif kind == "f" and len(running) < 6:
+            running.insert(0, cache.fork(sequence))
+        elif kind == "t":
+            least = max(1, sequence.num_committed_tokens)
+            cache.truncate(sequence, rng.randint(least, sequence.num_tokens))
+        elif kind == "r":
+            cache.release(sequence)
+            running.remove(sequence)
+    except OutOfBlocks:
+        if running:
+            cache.release(running.pop())
+    for member in running if cache.pool is not None else ():
+        compute(cache, member)
+
+
+def assert_batch_is_right(cache, sequences, batch):
+    """Compare every array, padding included, with what the sequences themselves say."""
+    size, rows = cache.layout.tokens_per_block, batch.num_sequences
+    spans = list(zip(sequences, batch.starts.tolist(), batch.ends.tolist(), strict=True))
+
+    def padded(values, length, filler):
+        return values + [filler] * (length - len(values))
+
+    def running_total(counts):
+        return list(accumulate(padded(counts, rows, 0), initial=0))
+
+    positions = [position for _, start, end in spans for position in range(start, end)]
+    pages = [-(-end // size) for _, _, end in spans]
+    assert batch.positions.tolist() == padded(positions, batch.num_tokens, 0)
+    assert batch.query_starts.tolist() == running_total([end - start for _, start, end in spans])
+    assert batch.seq_lens.tolist() == padded([end for _, _, end in spans], rows, 0)
+    assert batch.indptr.tolist() == running_total(pages)
+    last = [end and (end % size or size) for _, _, end in spans]
+    assert batch.last_page_len.tolist() == padded(last, rows, 0)
+    for group, layout in enumerate(cache.layout.groups):
+        slots = [slot for s, start, end in spans for slot in s.slots(start, end, group=group)]
+        assert batch.slot_mapping[group].tolist() == padded(slots, batch.num_tokens, -1)
+        zeros, width = layout.num_blocks, batch.block_table.shape[2]
+        held = [[zeros if b < 0 else b for b in s.block_table(group).tolist()] for s in sequences]
+        table = [padded(row, width, zeros) for row in padded(held, rows, [])]
+        assert batch.block_table[group].tolist() == table
+        indices = [block for row, count in zip(held, pages, strict=True) for block in row[:count]]
+        assert batch.indices[group, : len(indices)].tolist() == indices
