@@ -1,0 +1,68 @@
+"""Messages from rank 0 to the other ranks of a process group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from msgspec import Struct
+
+from kvstate.errors import ConfigError
+from kvstate.model import Layout
+
+
+class Greeting(Struct, frozen=True):
+    """What a follower needs to keep the same blocks and tables as rank 0."""
+
+    layout: Layout
+    max_sequences: int
+    max_tokens: int
+    max_length: int
+    ragged: bool
+
+
+class Message(Struct, frozen=True, array_like=True):
+    """The events since the last message, and the step that follows them."""
+
+    number: int
+    events: bytes
+    last_event: int
+    is_last: bool = False
+    sequences: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
+    padded_to: tuple[int, int] = (0, 0)  # sequences and tokens
+    payload: Any = None
+
+
+class Channel:
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        if not dist.is_initialized():
+            raise ConfigError("call torch.distributed.init_process_group first")
+        self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
+        if self.rank < 0:
+            raise ConfigError("this process is not in the process group")
+        self._group = group
+        on_host = "gloo" in dist.get_backend(group) or device.type == "cpu"
+        self._device = torch.device("cpu") if on_host else device
+
+    def send(self, data: bytes) -> None:
+        self._broadcast(torch.tensor([len(data)]))
+        self._broadcast(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    def receive(self) -> bytes:
+        length = int(self._broadcast(torch.zeros(1, dtype=torch.int64)))
+        return self._broadcast(torch.empty(length, dtype=torch.uint8)).numpy().tobytes()
+
+    def agree(self, problem: Exception | None) -> None:
+        """Raise on every rank if any has a problem, so that none waits for a rank that has left."""
+        failed = torch.tensor([-1 if problem is None else self.rank], device=self._device)
+        dist.all_reduce(failed, dist.ReduceOp.MAX, self._group)
+        if problem is not None:
+            raise problem
+        if (rank := int(failed)) >= 0:
+            raise ConfigError(f"rank {rank} could not join the cache; its own error says why")
+
+    def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.to(self._device)
+        dist.broadcast(tensor, group=self._group, group_src=0)
+        return tensor.cpu()

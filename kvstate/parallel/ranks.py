@@ -1,0 +1,150 @@
+"""Rank 0's side and the other ranks' side of one cache.
+
+Rank 0 gathers its manager's events, and sends them with the next step. A follower applies them
+after its last step's writes and before the new one's, which is the order that rank 0's pool saw.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import torch.distributed as dist
+
+from kvstate.errors import CacheClosed, ConfigError, InvalidArgument, KVStateError
+from kvstate.gpu import Batch, BatchTables, BlockPool, OutOfStep
+from kvstate.gpu.batch import check_batch
+from kvstate.log import decode_events, encode_events
+from kvstate.manager.manager import KVCacheManager
+from kvstate.model import Event
+from kvstate.parallel.channel import Channel, Greeting, Message
+from kvstate.parallel.replica import Replica
+
+
+class Step(NamedTuple):
+    batch: Batch  # equal to rank 0's, on this rank's device
+    payload: Any
+
+
+class _Relay:
+    """The leader's sink. Closing it sends the last message."""
+
+    def __init__(self, cache: KVCacheManager, channel: Channel) -> None:
+        self.is_closed = False
+        self._layout = cache.layout
+        self._channel = channel
+        self._events: list[Event] = []
+        self._last_event = self._num_sent = 0
+
+    def __call__(self, events: Sequence[Event]) -> None:
+        self._events += events
+        self._last_event = events[-1].number
+
+    def send(self, **step: Any) -> None:
+        events = encode_events(self._events, self._layout)
+        try:
+            data = msgspec.msgpack.encode(Message(self._num_sent, events, self._last_event, **step))
+            msgspec.msgpack.decode(data)  # here, a payload that no follower could read stops none
+        except (TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise InvalidArgument(
+                f"the payload must be plain data, such as lists: {error}"
+            ) from None
+        self._events, self._num_sent = [], self._num_sent + 1
+        self._channel.send(data)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.send(is_last=True)
+
+
+class Leader:
+    """On rank 0, beside the manager. Closing the cache ends the followers' loops."""
+
+    def __init__(
+        self, cache: KVCacheManager, tables: BatchTables, *, group: dist.ProcessGroup | None = None
+    ) -> None:
+        """Meet a `Follower` on each other rank of `group`, before the cache's first command."""
+        if not (isinstance(cache, KVCacheManager) and isinstance(tables, BatchTables)):
+            raise InvalidArgument("a leader needs a KVCacheManager and its BatchTables")
+        channel = Channel(group, tables.device)
+        if channel.rank:
+            raise ConfigError(f"the leader is rank 0; make a Follower on rank {channel.rank}")
+        limits = tables.max_sequences, tables.max_tokens, tables.max_length, tables.ragged
+        channel.send(msgspec.msgpack.encode(Greeting(cache.layout, *limits)))
+        used = ConfigError("the followers would lack this cache's KV; make the leader first")
+        channel.agree(used if cache.stats().events > 1 else None)
+        self._relay = _Relay(cache, channel)
+        cache.subscribe(self._relay)
+        if isinstance(cache.pool, BlockPool):
+            cache.pool.is_shard = channel.size > 1
+
+    def send(self, batch: Batch, payload: Any = None) -> None:
+        """Start the step on every follower. `payload` is plain data, such as the new tokens."""
+        if self._relay.is_closed:
+            raise CacheClosed("the cache is closed, and its followers have stopped")
+        check_batch(batch)
+        self._relay.send(
+            sequences=[sequence.id for sequence in batch.sequences],
+            starts=batch.starts.tolist(),
+            ends=batch.ends.tolist(),
+            padded_to=(batch.num_sequences, batch.num_tokens),
+            payload=payload,
+        )
+
+
+class Follower:
+    """On each other rank. Iterating gives rank 0's steps, with their copies already made."""
+
+    def __init__(self, pool: BlockPool, *, group: dist.ProcessGroup | None = None) -> None:
+        if not isinstance(pool, BlockPool):
+            raise InvalidArgument(f"a follower needs a BlockPool, not {type(pool).__name__}")
+        self._channel = channel = Channel(group, pool.device)
+        if not channel.rank:
+            raise ConfigError("rank 0 decides; make a Leader on it")
+        limits = msgspec.structs.asdict(msgspec.msgpack.decode(channel.receive(), type=Greeting))
+        problem = None
+        try:
+            self._replica = Replica(limits.pop("layout"), pool)
+            self._tables = BatchTables(self._replica, **limits)
+        except KVStateError as error:
+            problem = error
+        channel.agree(problem)
+        self._replica.start()
+        self._num_received = 0
+        self._end: Exception | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        """Wait for the next step. After `OutOfStep`, this rank takes no more."""
+        if self._end is None:
+            message = msgspec.msgpack.decode(self._channel.receive(), type=Message)
+            try:
+                self._follow(message)
+            except OutOfStep as error:
+                self._end = OutOfStep(f"rank {self._channel.rank} stops: {error}")
+            else:
+                if not message.is_last:
+                    return self._step(message)
+                self._replica.pool.detach()
+                self._end = StopIteration()
+        raise self._end
+
+    def _follow(self, message: Message) -> None:
+        replica = self._replica
+        replica.apply(decode_events(message.events, replica.layout))
+        if replica.pool.last_event != message.last_event:
+            raise OutOfStep(
+                f"it has events up to {replica.pool.last_event}, and rank 0 up to "
+                f"{message.last_event}; restart the cache"
+            )
+        if message.number != self._num_received:  # a step can write KV without any event
+            raise OutOfStep(
+                f"it expected step {self._num_received} and got {message.number}; restart the cache"
+            )
+        self._num_received += 1
+
+    def _step(self, message: Message) -> Step:
+        members = list(map(self._replica.member, message.sequences))
+        batch = self._tables.update(members, starts=message.starts, ends=message.ends)
+        return Step(batch.padded(*message.padded_to), message.payload)

@@ -1,0 +1,148 @@
+"""One rank of the tensor-parallel tests: `python -m ... RANK FOLDER` writes its results there."""
+
+import random
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from kvstate import AttentionGroup, CacheConfig, KVCacheManager, KVStateError
+from kvstate.gpu import BatchTables, BlockPool, KVShape, paged_attention
+from kvstate.parallel import Follower, Leader, ranks, shard_heads, shard_shape
+from kvstate.transfer import save_prefixes
+
+WORLD_SIZE, HEADS, DIM, WIDTH, VOCABULARY = 2, 4, 8, 16, 5
+SHAPE = KVShape(num_layers=2, num_kv_heads=2, head_dim=DIM, layer_groups=(0, 1))
+CONFIG = CacheConfig(
+    num_blocks=14,
+    tokens_per_block=4,
+    host_blocks=24,
+    groups=(AttentionGroup(), AttentionGroup(window=6)),
+)
+
+
+class Model:
+    """Two attention layers, of which a rank computes its own heads."""
+
+    def __init__(self, rank, world_size, config=CONFIG):
+        torch.manual_seed(0)
+        self.world_size = world_size
+        self.pool = BlockPool.from_shape(config, shard_shape(SHAPE, world_size))
+        self.embedding, self.place = torch.randn(VOCABULARY, WIDTH), torch.randn(64, WIDTH)
+        self.layers = [
+            [
+                torch.randn(count, DIM, WIDTH)[shard_heads(count, rank, world_size)] / 4
+                for count in (HEADS, SHAPE.num_kv_heads, SHAPE.num_kv_heads, HEADS)
+            ]
+            for _ in range(SHAPE.num_layers)
+        ]
+
+    def __call__(self, batch, tokens):
+        hidden = self.embedding[tokens] + self.place[batch.positions]
+        for layer, (*inputs, output) in enumerate(self.layers):
+            query, keys, values = (torch.einsum("tw,hdw->thd", hidden, w) for w in inputs)
+            self.pool.write(layer, batch.slot_mapping[layer], keys, values)
+            attended = paged_attention(self.pool, layer, query, batch)
+            update = torch.einsum("thd,hdw->tw", attended, output)
+            if self.world_size > 1:
+                dist.all_reduce(update)
+            hidden = hidden + update
+        return hidden
+
+
+def serve(model):
+    """Requests with shared prefixes and two beams, in a pool that must offload."""
+    rng, outputs, kinds = random.Random(0), [], set()
+    stems = [rng.choices(range(VOCABULARY), k=18) for _ in range(4)]
+    with KVCacheManager(CONFIG, model.pool) as cache:
+        cache.subscribe(lambda events: kinds.update(event.kind for event in events))
+        tables = BatchTables(cache, max_sequences=3)
+        leader = Leader(cache, tables) if model.world_size > 1 else None
+
+        def step(batch, tokens):
+            if leader:
+                leader.send(batch, tokens)
+            outputs.append(model(batch, tokens))
+            cache.commit_all(batch.sequences)
+
+        for _ in range(10):
+            prompt = rng.choice(stems)[: rng.randint(9, 18)]
+            first = cache.admit(prompt)
+            step(tables.update([first]), prompt[first.num_reused_tokens :])
+            beams = [first, cache.fork(first)]
+            for _ in range(4):
+                tokens = rng.choices(range(2), k=2)
+                step(tables.decode(beams, cache.append(beams, tokens)).padded(3), [*tokens, 0])
+            for beam in beams:
+                cache.release(beam)
+    return torch.cat(outputs), kinds
+
+
+def failure_of(action, *arguments, **options):
+    try:
+        action(*arguments, **options)
+    except KVStateError as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def lead(model, folder):
+    results = {"served": serve(model)}
+    for _ in LOSSES:
+        with KVCacheManager(CONFIG, model.pool) as cache:
+            tables = BatchTables(cache, max_sequences=1)
+            leader, sequence = Leader(cache, tables), cache.admit([1, 2])
+            results["payload"] = failure_of(leader.send, tables.update([sequence]), object())
+            results["saving"] = failure_of(save_prefixes, cache, folder / "saved", model="m")
+            for _ in range(3):
+                leader.send(tables.update([sequence]))
+    results["closed"] = failure_of(leader.send, None)
+    for case in ("misfit", "late"):
+        with KVCacheManager(CONFIG, model.pool) as cache:
+            if case == "late":
+                cache.admit([1])
+            results[case] = failure_of(Leader, cache, BatchTables(cache, max_sequences=1))
+    results["role"] = failure_of(Follower, model.pool)
+    return results
+
+
+LOSSES = {  # what becomes of the events of a message, and how many messages are then unread
+    "first event": (lambda events: events[1:], 3),
+    "last event": (lambda events: events[:-1], 3),
+    "step": (None, 1),
+}
+
+
+def follow(model, folder):
+    results = {"served": torch.cat([model(*step) for step in Follower(model.pool)])}
+    decode_events = ranks.decode_events
+    for case, (lose, num_unread) in LOSSES.items():
+        follower = Follower(Model(1, WORLD_SIZE).pool)
+        if lose:
+            ranks.decode_events = lambda *given, lose=lose: lose(decode_events(*given))
+        else:
+            next(follower)
+            follower._channel.receive()
+        results[case] = [failure_of(next, follower) for _ in range(2)]
+        ranks.decode_events = decode_events
+        for _ in range(num_unread):
+            follower._channel.receive()
+    smaller = Model(1, WORLD_SIZE, CONFIG.model_copy(update={"num_blocks": 9}))
+    results["misfit"] = failure_of(Follower, smaller.pool)
+    results["late"] = failure_of(Follower, model.pool)
+    return results
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(str(folder / "store"), WORLD_SIZE),
+        rank=rank,
+        world_size=WORLD_SIZE,
+        timeout=timedelta(seconds=120),
+    )
+    torch.save((follow if rank else lead)(Model(rank, WORLD_SIZE), folder), folder / f"{rank}.pt")
+    dist.destroy_process_group()
