@@ -1,7 +1,7 @@
 """Playing requests one at a time, prompts only."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
 from kvstate.config import CacheConfig
@@ -10,6 +10,19 @@ from kvstate.simulate.request import Request
 
 if TYPE_CHECKING:
     from kvstate.simulate.tensors import CheckedPool
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """What a timed run adds to a result. Times are in simulated seconds."""
+
+    duration: float
+    first_token_p50: float
+    first_token_p99: float
+    peak_running: int
+    preemptions: int
+    recomputed_tokens: int  # computed again after a preemption
+    out_of_order: int  # requests dated before the one above them, and so played along with it
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +36,14 @@ class Result:
     prompt_tokens: int
     reused_tokens: int
     evicted_blocks: int
+    host_tokens: int
+    tokens_from_host: int
+    timings: Timings | None = None
+
+    def as_json(self) -> dict[str, object]:
+        fields = asdict(self)
+        timings = fields.pop("timings") or {}
+        return {**fields, **timings}
 
 
 class Player:
@@ -55,7 +76,7 @@ class Player:
             self.cache.release(sequence)
 
     def finish(self) -> Result:
-        config = self.cache.config
+        config, stats = self.cache.config, self.cache.stats()
         return Result(
             config.policy,
             self._pool_tokens,
@@ -65,7 +86,9 @@ class Player:
             self._too_large,
             self._prompt_tokens,
             self._reused_tokens,
-            self.cache.stats().evicted_blocks,
+            stats.evicted_blocks,
+            config.host_blocks * config.tokens_per_block,
+            stats.onboarded_blocks * config.tokens_per_block,
         )
 
     def _accept(self, request: Request, num_tokens: int) -> bool:

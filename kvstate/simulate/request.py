@@ -25,9 +25,10 @@ class Request(NamedTuple):
     def prompt(self) -> NDArray[np.int32]:
         return _tokens(self.keys, self.lengths)
 
-    def output(self) -> NDArray[np.int32]:
-        """Tokens that no other request has, since traces do not say who repeats an answer."""
-        return _tokens([key_of(f"output {self.number}", private=True)], [self.output_length])
+    @property
+    def output_token(self) -> int:
+        """The output repeats this token of its own, since traces do not say who quotes it later."""
+        return key_of(f"output {self.number}", private=True) & int(_TOKEN_MASK)
 
 
 def key_of(name: object, *, private: bool = False) -> int:

@@ -28,7 +28,9 @@ def parse_sizes(text: str) -> list[int]:
 
 
 def format_size(num_tokens: float) -> str:
+    """To three digits, so that a size rounded down to whole blocks reads as it was given."""
+    rounded = float(f"{num_tokens:.3g}")
     for suffix, value in _SUFFIXES.items():
-        if num_tokens >= value:
-            return f"{num_tokens / value:.4g}{suffix}"
-    return f"{num_tokens:g}"
+        if rounded >= value:
+            return f"{rounded / value:g}{suffix}"
+    return f"{rounded:g}"

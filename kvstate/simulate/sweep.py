@@ -3,17 +3,20 @@
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from kvstate.config import CacheConfig
 from kvstate.simulate.ceiling import Ceiling
 from kvstate.simulate.player import Player, Result
 from kvstate.simulate.request import Request
+from kvstate.simulate.timed import Engine, TimedPlayer
 
 if TYPE_CHECKING:
     from kvstate.simulate.tensors import CheckedPool
+
+_BATCH = 64  # requests; taking turns after each one would empty the processor's caches
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +27,7 @@ class Sweep:
 
     def as_json(self) -> dict[str, object]:
         """A single run's keys are at the top level as well."""
-        runs = list(map(asdict, self.runs))
+        runs = [run.as_json() for run in self.runs]
         top = runs[0] if len(runs) == 1 else {"requests": self.runs[0].requests}
         checked = {} if self.wrong_tokens is None else {"wrong_tokens": self.wrong_tokens}
         return {**top, "ceiling": self.ceiling, **checked, "runs": runs}
@@ -35,21 +38,29 @@ def sweep(
     configs: Sequence[CacheConfig],
     *,
     log: str | os.PathLike[str] | None = None,
+    engine: Engine | None = None,
     real_pools: bool = False,
 ) -> Sweep:
-    """The configs differ in size and policy only. A `log` is for a single one."""
+    """The configs differ in size and policy only. A `log` is for a single one.
+
+    With an `engine`, requests arrive at their times and overlap.
+    """
     rest = iter(requests)
-    first = list(islice(rest, 1))  # a file that is no trace is refused before a log is begun
+    batch = list(islice(rest, _BATCH))  # a file that is no trace is refused before a log is begun
     ceiling, pools = Ceiling(configs[0]), [_pool(config, real_pools) for config in configs]
     with ExitStack() as stack:
         players = []
         for config, pool in zip(configs, pools, strict=True):
-            players.append(Player(config, log=log, tensors=pool))
+            if engine is None:
+                players.append(Player(config, log=log, tensors=pool))
+            else:
+                players.append(TimedPlayer(config, engine, log=log, tensors=pool))
             stack.enter_context(players[-1].cache)
-        for request in chain(first, rest):
-            ceiling.submit(request)
-            for player in players:
-                player.submit(request)
+        while batch:
+            for submit in (ceiling.submit, *(player.submit for player in players)):
+                for request in batch:
+                    submit(request)
+            batch = list(islice(rest, _BATCH))
         runs = [player.finish() for player in players]
     wrong_tokens = sum(pool.wrong_tokens for pool in pools if pool) if real_pools else None
     return Sweep(runs, ceiling.hit_rate, wrong_tokens)

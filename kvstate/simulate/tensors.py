@@ -12,16 +12,17 @@ _EXACT_IN_FP32 = 1 << 24
 
 
 class CheckedPool:
-    """Gives each slot a value that depends on its whole prefix, and reads reused ones back."""
+    """Gives each prompt token a value that depends on its whole prefix, and reads it back."""
 
     def __init__(self, config: CacheConfig) -> None:
         self.pool = BlockPool(config, num_layers=1, num_kv_heads=1, head_dim=1)
         self.wrong_tokens = 0
 
     def prefill(self, sequence: SequenceHandle, prompt: NDArray[np.int32]) -> None:
+        """Write what the sequence has not reused of `prompt`, and check all of it."""
         sums = np.cumsum(prompt, dtype=np.int64) % _EXACT_IN_FP32
         keys = torch.from_numpy(sums).float().view(-1, 1, 1)
-        reused = sequence.num_reused_tokens
-        self.pool.write(0, sequence.slots(), keys[reused:], -keys[reused:])
+        reused = min(sequence.num_reused_tokens, len(prompt))
+        self.pool.write(0, sequence.slots(reused, len(prompt)), keys[reused:], -keys[reused:])
         found_keys, found_values = self.pool.gather(0, sequence.block_table(), len(prompt))
         self.wrong_tokens += int(((found_keys != keys) | (found_values != -keys)).sum())

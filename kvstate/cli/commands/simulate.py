@@ -4,26 +4,27 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvstate.cli.output import EXIT_FAULT, JsonFlag, print_json, print_table, say, warn
-from kvstate.config import MAX_BLOCKS, MAX_TOKENS_PER_BLOCK, CacheConfig
+from kvstate.cli.output import EXIT_FAULT, JsonFlag, plain, print_json, print_table, say, warn
+from kvstate.config import MAX_BLOCKS, CacheConfig
 from kvstate.errors import InvalidArgument
 from kvstate.policies.builtin import BUILT_IN
-from kvstate.simulate.sizes import format_size, parse_sizes
+from kvstate.simulate.sizes import parse_sizes
+from kvstate.simulate.timed import Engine
 
 if TYPE_CHECKING:
     from kvstate.simulate.request import Request
-    from kvstate.simulate.sweep import Sweep
 
-_TRACE_POOL, _CHAT_POOL = "3M", "32768"
+_TRACE_POOL, _CHAT_POOL = "3M", "32k"
+_TIMED_PANEL = "Timed mode"
 
 Trace = Annotated[
     str | None,
     typer.Argument(
-        metavar="[TRACE]",
+        metavar="TRACE",
         help="A trace in Mooncake's format, or - for standard input. "
         "Without one, a built-in chat workload runs against a small real pool.",
     ),
@@ -36,21 +37,48 @@ PoolTokens = Annotated[
         show_default=f"{_TRACE_POOL}; {_CHAT_POOL} without a trace",
     ),
 ]
-TokensPerBlock = Annotated[
-    int, typer.Option(metavar="N", min=1, max=MAX_TOKENS_PER_BLOCK, help="The size of a block.")
-]
+TokensPerBlock = Annotated[int, typer.Option(metavar="N", min=1, help="The size of a block.")]
 Policy = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME", help=f"{' or '.join(BUILT_IN)}; several with commas.", show_default="lru"
     ),
 ]
-PartialReuse = Annotated[bool, typer.Option(help="Reuse down to the token, not whole blocks only.")]
-Verify = Annotated[bool, typer.Option(help="Check each event against the reference model.")]
+WholeBlocks = Annotated[bool, typer.Option("--no-partial-reuse", help="Reuse whole blocks only.")]
+Unchecked = Annotated[bool, typer.Option("--no-verify", help="Skip the reference model: faster.")]
 Log = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the events of one run.")]
 TokensPerId = Annotated[
     int, typer.Option(metavar="N", min=1, help="The tokens that one hash id stands for.")
 ]
+HostTokens = Annotated[
+    str, typer.Option(metavar="N", help="The size of a host tier behind each pool.")
+]
+Plot = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Draw the hit rates: .png, .svg or .pdf.")
+]
+Timed = Annotated[
+    bool,
+    typer.Option(
+        "--timed",
+        help="Play requests at their times, with batching, decoding and preemption.",
+        rich_help_panel=_TIMED_PANEL,
+    ),
+]
+
+
+def _engine_option(name: str, meaning: str) -> Any:
+    default = f"{Engine.model_fields[name].default:,}"
+    return typer.Option(
+        metavar="N", help=meaning, show_default=default, rich_help_panel=_TIMED_PANEL
+    )
+
+
+StepMs = Annotated[float | None, _engine_option("step_ms", "The length of a decode step.")]
+PrefillRate = Annotated[float | None, _engine_option("prefill_rate", "Tokens prefilled a second.")]
+HostRate = Annotated[float | None, _engine_option("host_rate", "Host tokens fetched a second.")]
+BatchTokens = Annotated[int | None, _engine_option("batch_tokens", "Most prefill in one step.")]
+MaxRunning = Annotated[int | None, _engine_option("max_running", "Most requests at once.")]
+Load = Annotated[float | None, _engine_option("load", "Multiplies the rate of arrivals.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -63,13 +91,23 @@ def simulate(
     pool_tokens: PoolTokens = None,
     tokens_per_block: TokensPerBlock = 16,
     policy: Policy = None,
-    partial_reuse: PartialReuse = True,
-    verify: Verify = True,
+    whole_blocks: WholeBlocks = False,
+    unchecked: Unchecked = False,
     log: Log = None,
     tokens_per_id: TokensPerId = 512,
+    host_tokens: HostTokens = "0",
+    plot: Plot = None,
+    timed: Timed = False,
+    step_ms: StepMs = None,
+    prefill_rate: PrefillRate = None,
+    host_rate: HostRate = None,
+    batch_tokens: BatchTokens = None,
+    max_running: MaxRunning = None,
+    load: Load = None,
     json: JsonFlag = False,
 ) -> None:
     """Replay a request trace through the cache, and report how much of it is reused."""
+    from kvstate.simulate import plots, tables
     from kvstate.simulate.sweep import sweep
 
     sizes = pool_tokens or [_CHAT_POOL if trace is None else _TRACE_POOL]
@@ -77,23 +115,35 @@ def simulate(
         CacheConfig(
             num_blocks=num_blocks,
             tokens_per_block=tokens_per_block,
-            partial_reuse=partial_reuse,
-            verify=verify,
+            partial_reuse=not whole_blocks,
+            verify=not unchecked,
             policy=name,
+            host_blocks=_host_blocks(host_tokens, tokens_per_block),
         )
         for num_blocks in _pool_blocks(sizes, tokens_per_block)
         for name in _policies(policy or ["lru"])
     ]
-    if log is not None and len(configs) > 1:
-        raise InvalidArgument("--log records one run; give one pool size and one policy")
-    _check_output("--log", log, trace)
-    with _requests(trace, tokens_per_id) as requests:
-        result = sweep(requests, configs, log=log, real_pools=trace is None)
-    _warn_of_limits(result)
+    engine = _engine(
+        timed,
+        step_ms=step_ms,
+        prefill_rate=prefill_rate,
+        host_rate=host_rate,
+        batch_tokens=batch_tokens,
+        max_running=max_running,
+        load=load,
+    )
+    _check_outputs(trace, log, plot, len(configs))
+    with _requests(trace, tokens_per_id, timed) as requests:
+        result = sweep(requests, configs, log=log, engine=engine, real_pools=trace is None)
+    for warning in tables.warnings(result):
+        warn(f"warning: {warning}")
     if json:
         print_json(result.as_json())
     else:
-        _print(result)
+        say(tables.summary(result))
+        print_table(*tables.table(result))
+    if plot is not None:
+        plots.plot(result, plot, title=plain(Path(trace or "built-in chat workload").name))
     if result.wrong_tokens:
         raise typer.Exit(EXIT_FAULT)
 
@@ -109,6 +159,20 @@ def _pool_blocks(options: list[str], tokens_per_block: int) -> list[int]:
     return sorted({size // tokens_per_block for size in sizes})
 
 
+def _host_blocks(option: str, tokens_per_block: int) -> int:
+    size, *others = parse_sizes(option)
+    if others or 0 < size < tokens_per_block:
+        raise InvalidArgument(f"--host-tokens takes one size, of a block or more, not {option}")
+    return size // tokens_per_block
+
+
+def _engine(timed: bool, **options: float | None) -> Engine | None:
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if given and not timed:
+        raise InvalidArgument(f"--{min(given).replace('_', '-')} has no effect without --timed")
+    return Engine(**given) if timed else None
+
+
 def _policies(options: list[str]) -> list[str]:
     names = [name.strip().lower() for option in options for name in option.split(",")]
     for name in names:
@@ -117,18 +181,27 @@ def _policies(options: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _check_output(flag: str, path: Path | None, trace: str | None) -> None:
-    if path is None:
-        return
-    if path.is_dir() or not path.parent.is_dir():
-        raise InvalidArgument(f"{flag} needs a file in a folder that exists, not {path}")
+def _check_outputs(trace: str | None, log: Path | None, plot: Path | None, num_runs: int) -> None:
+    from kvstate.simulate.plots import check_can_plot
+
+    if log is not None and num_runs > 1:
+        raise InvalidArgument("--log records one run; give one pool size and one policy")
     read = "/dev/stdin" if trace == "-" else trace
-    if read is not None and os.path.exists(read) and path.exists() and path.samefile(read):
-        raise InvalidArgument(f"{flag} {path} would overwrite the trace; choose another file")
+    for flag, path in (("--log", log), ("--plot", plot)):
+        if path is None:
+            continue
+        if path.is_dir() or not path.parent.is_dir():
+            raise InvalidArgument(f"{flag} needs a file in a folder that exists, not {path}")
+        if read is not None and os.path.exists(read) and path.exists() and path.samefile(read):
+            raise InvalidArgument(f"{flag} {path} would overwrite the trace; choose another file")
+    if plot is not None:
+        check_can_plot(plot)
+        if log is not None and log.resolve() == plot.resolve():
+            raise InvalidArgument("--log and --plot name the same file")
 
 
 @contextmanager
-def _requests(trace: str | None, tokens_per_id: int) -> "Iterator[Iterator[Request]]":
+def _requests(trace: str | None, tokens_per_id: int, timed: bool) -> "Iterator[Iterator[Request]]":
     """The workload, with a progress bar on stderr for as long as it is being played."""
     from rich.console import Console
     from rich.progress import Progress
@@ -139,7 +212,7 @@ def _requests(trace: str | None, tokens_per_id: int) -> "Iterator[Iterator[Reque
 
     def tracked(source: Source) -> "Iterator[Request]":
         task = progress.add_task("Simulating", total=source.size)
-        for request in read_trace(source, tokens_per_id=tokens_per_id):
+        for request in read_trace(source, tokens_per_id=tokens_per_id, timed=timed):
             yield request
             label = f"{request.number:,} requests"
             progress.update(task, completed=source.position, description=label)
@@ -151,34 +224,3 @@ def _requests(trace: str | None, tokens_per_id: int) -> "Iterator[Iterator[Reque
         else:
             with Source(trace) as source:
                 yield tracked(source)
-
-
-def _warn_of_limits(result: "Sweep") -> None:
-    for pool_tokens, count in {run.pool_tokens: run.too_large for run in result.runs}.items():
-        if count:
-            warn(
-                f"warning: requests too large for a pool of {pool_tokens:,} tokens, "
-                f"counted as misses: {count:,}"
-            )
-
-
-def _print(result: "Sweep") -> None:
-    first = result.runs[0]
-    say(
-        f"{first.requests:,} requests, {first.prompt_tokens:,} prompt tokens, "
-        f"blocks of {first.tokens_per_block}"
-    )
-    rows = [
-        [
-            format_size(run.pool_tokens),
-            run.policy,
-            f"{run.hit_rate:.2%}",
-            f"{run.hit_rate / result.ceiling:.0%}" if result.ceiling else "",
-            f"{run.evicted_blocks:,}",
-        ]
-        for run in result.runs
-    ]
-    rows.append(["unlimited", "", f"{result.ceiling:.2%}"])
-    print_table(["pool", "policy", "hit rate", "of ceiling", "evicted blocks"], rows)
-    if result.wrong_tokens is not None:
-        say(f"Slots that read back wrong from the real pool: {result.wrong_tokens:,}")

@@ -1,0 +1,56 @@
+"""A sweep in words and rows."""
+
+from kvstate.simulate.player import Result
+from kvstate.simulate.sizes import format_size
+from kvstate.simulate.sweep import Sweep
+
+
+def summary(result: Sweep) -> str:
+    run = result.runs[0]
+    parts = [
+        f"{run.requests:,} requests",
+        f"{run.prompt_tokens:,} prompt tokens",
+        f"blocks of {run.tokens_per_block}",
+    ]
+    if run.host_tokens:
+        parts.append(f"a host tier of {format_size(run.host_tokens)}")
+    if result.wrong_tokens is not None:
+        parts.append(f"{result.wrong_tokens:,} read back wrong from the real pool")
+    return ", ".join(parts)
+
+
+def table(result: Sweep) -> tuple[list[str], list[list[str]]]:
+    rows = [_cells(run, result.ceiling) for run in result.runs]
+    unlimited = ["unlimited", "", f"{result.ceiling:.2%}"]
+    return list(rows[0]), [*(list(row.values()) for row in rows), unlimited]
+
+
+def warnings(result: Sweep) -> list[str]:
+    too_large = {run.pool_tokens: run.too_large for run in result.runs if run.too_large}
+    found = [
+        f"requests too large for a pool of {size:,} tokens, counted as misses: {count:,}"
+        for size, count in too_large.items()
+    ]
+    if (timings := result.runs[0].timings) and timings.out_of_order:
+        found.append(
+            "requests dated before an earlier line, and played at that line's time: "
+            f"{timings.out_of_order:,}; sort the trace by timestamp"
+        )
+    return found
+
+
+def _cells(run: Result, ceiling: float) -> dict[str, str]:
+    cells = {
+        "pool": format_size(run.pool_tokens),
+        "policy": run.policy,
+        "hit rate": f"{run.hit_rate:.2%}",
+        "of ceiling": f"{run.hit_rate / ceiling:.0%}" if ceiling else "",
+    }
+    if run.host_tokens:
+        cells["from host"] = format_size(run.tokens_from_host)
+    if timings := run.timings:
+        cells["TTFT p50"] = f"{timings.first_token_p50:.2f} s"
+        cells["TTFT p99"] = f"{timings.first_token_p99:.2f} s"
+        cells["peak running"] = str(timings.peak_running)
+        cells["preempted"] = f"{timings.preemptions:,}"
+    return cells

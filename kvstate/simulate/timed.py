@@ -1,0 +1,208 @@
+"""Playing requests at their times, through a model of an engine with continuous batching.
+
+In each step every decoding request gets a token, and prompts are prefilled in order of arrival up
+to a budget. When decoding finds no block, the newest request is preempted and later recomputed.
+The cache is the real one; only the length of a step is modelled.
+"""
+
+import os
+from array import array
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from kvstate.config import CacheConfig, Settings
+from kvstate.errors import OutOfBlocks
+from kvstate.manager.sequence import SequenceHandle
+from kvstate.simulate.player import Player, Result, Timings
+from kvstate.simulate.request import Request
+
+if TYPE_CHECKING:
+    from kvstate.simulate.tensors import CheckedPool
+
+
+class Engine(Settings):
+    """A step takes `step_ms`, plus the time to prefill tokens and to fetch them from the host."""
+
+    step_ms: float = Field(default=20, ge=0.001, le=1e6)
+    prefill_rate: float = Field(default=100_000, ge=1)  # tokens a second
+    host_rate: float = Field(default=1_000_000, ge=1)
+    batch_tokens: int = Field(default=8192, ge=1)  # prefilled in one step
+    max_running: int = Field(default=256, ge=1)
+    load: float = Field(default=1, ge=1e-6, le=1e6)  # how much faster than traced requests arrive
+
+
+@dataclass(slots=True)
+class _Job:
+    request: Request
+    arrival: float
+    num_generated: int = 0  # when it was last preempted
+    num_computed: int = 0  # the most tokens that it had when preempted
+    was_admitted: bool = False
+    tokens: NDArray[np.int32] | None = None  # made only at the head of the queue
+
+    def context(self) -> NDArray[np.int32]:
+        if self.tokens is None:
+            output = np.full(self.num_generated, self.request.output_token, np.int32)
+            self.tokens = np.concatenate([self.request.prompt(), output])
+        return self.tokens
+
+
+class _Batch:
+    """The requests that decode, oldest first, in the form that `append` takes."""
+
+    def __init__(self) -> None:
+        self.jobs: list[_Job] = []
+        self.sequences: list[SequenceHandle] = []
+        self.tokens = array("i")
+        self.last_steps: list[int] = []
+
+    def add(self, job: _Job, sequence: SequenceHandle, last_step: int) -> None:
+        self.jobs.append(job)
+        self.sequences.append(sequence)
+        self.tokens.append(job.request.output_token)
+        self.last_steps.append(last_step)
+
+    def pop(self, index: int) -> tuple[_Job, SequenceHandle]:
+        del self.tokens[index], self.last_steps[index]
+        return self.jobs.pop(index), self.sequences.pop(index)
+
+
+class TimedPlayer(Player):
+    def __init__(
+        self,
+        config: CacheConfig,
+        engine: Engine,
+        *,
+        log: str | os.PathLike[str] | None = None,
+        tensors: "CheckedPool | None" = None,
+    ) -> None:
+        super().__init__(config, log=log, tensors=tensors)
+        self._engine = engine
+        self._waiting: deque[_Job] = deque()
+        self._prefilling: tuple[_Job, SequenceHandle] | None = None
+        self._batch = _Batch()
+        self._origin: float | None = None
+        self._latest_arrival = 0.0
+        self._first_token_times = array("d")
+        self._steps = self._peak_running = self._preemptions = self._out_of_order = 0
+        self._recomputed_tokens = self._tokens_from_host = 0
+
+    def submit(self, request: Request) -> None:
+        if self._origin is None:
+            self._origin = request.arrival
+        arrival = (request.arrival - self._origin) / self._engine.load
+        self._out_of_order += arrival < self._latest_arrival
+        self._latest_arrival = arrival = max(arrival, self._latest_arrival)
+        while self.now < arrival and self._is_busy():
+            self._step()
+        self.now = max(self.now, arrival)
+        # The last token of the output is never fed back, so it needs no slot.
+        if self._accept(request, request.input_length + max(0, request.output_length - 1)):
+            self._waiting.append(_Job(request, arrival))
+
+    def finish(self) -> Result:
+        while self._is_busy():
+            self._step()
+        median, slowest = np.percentile(self._first_token_times or [0.0], [50, 99]).tolist()
+        timings = Timings(
+            self.now,
+            median,
+            slowest,
+            self._peak_running,
+            self._preemptions,
+            self._recomputed_tokens,
+            self._out_of_order,
+        )
+        return replace(super().finish(), timings=timings)
+
+    def _is_busy(self) -> bool:
+        return bool(self._batch.jobs or self._prefilling or self._waiting)
+
+    def _step(self) -> None:
+        engine, batch = self._engine, self._batch
+        self._steps += 1
+        preemptions, from_host = self._preemptions, self._tokens_from_host
+        self._decode()
+        num_prefilled, ready = self._prefill(may_admit=self._preemptions == preemptions)
+        self.now += (
+            engine.step_ms / 1000
+            + num_prefilled / engine.prefill_rate
+            + (self._tokens_from_host - from_host) / engine.host_rate
+        )
+        for job, sequence in ready:
+            if not job.num_generated:
+                self._first_token_times.append(self.now - job.arrival)
+            num_left = max(0, job.request.output_length - job.num_generated - 1)
+            batch.add(job, sequence, self._steps + num_left)
+        while self._steps in batch.last_steps:
+            _, sequence = batch.pop(batch.last_steps.index(self._steps))
+            self.cache.commit(sequence)
+            self.cache.release(sequence)
+
+    def _decode(self) -> None:
+        while self._batch.jobs:
+            try:
+                self.cache.append(self._batch.sequences, self._batch.tokens)
+            except OutOfBlocks:
+                self._preempt_newest()
+            else:
+                return
+
+    def _preempt_newest(self) -> None:
+        if self._prefilling is not None:
+            (job, sequence), self._prefilling = self._prefilling, None
+        else:
+            job, sequence = self._batch.pop(-1)
+            self.cache.commit(sequence)
+            job.num_generated = sequence.num_tokens - job.request.input_length + 1
+        job.num_computed = max(job.num_computed, sequence.num_committed_tokens)
+        job.tokens = None
+        self.cache.release(sequence)
+        self._waiting.appendleft(job)
+        self._preemptions += 1
+
+    def _prefill(self, *, may_admit: bool) -> tuple[int, list[tuple[_Job, SequenceHandle]]]:
+        """Returns the tokens prefilled, and the requests whose next token that has produced."""
+        budget = self._engine.batch_tokens
+        ready: list[tuple[_Job, SequenceHandle]] = []
+        while budget:
+            if self._prefilling is None and may_admit:
+                self._prefilling = self._admit_next(len(self._batch.jobs) + len(ready))
+            if self._prefilling is None:
+                break
+            job, sequence = self._prefilling
+            start = sequence.num_committed_tokens
+            end = min(sequence.num_tokens, start + budget)
+            self.cache.commit(sequence, end)
+            self._recomputed_tokens += max(0, min(end, job.num_computed) - start)
+            budget -= end - start
+            if end == sequence.num_tokens:
+                ready.append(self._prefilling)
+                self._prefilling = None
+        return self._engine.batch_tokens - budget, ready
+
+    def _admit_next(self, num_running: int) -> tuple[_Job, SequenceHandle] | None:
+        if not self._waiting or num_running >= self._engine.max_running:
+            return None
+        job, cache = self._waiting[0], self.cache
+        try:
+            sequence = cache.admit(job.context(), request_id=job.request.number)
+        except OutOfBlocks:
+            if not num_running:
+                raise  # no later step would change the answer
+            return None
+        self._waiting.popleft()
+        if self.tensors is not None:
+            self.tensors.prefill(sequence, job.context()[: job.request.input_length])
+        if not job.was_admitted:  # finding its own blocks again after a preemption is no hit
+            self._reused_tokens += sequence.num_reused_tokens
+        job.was_admitted, job.tokens = True, None
+        if cache.config.host_blocks:
+            self._tokens_from_host = cache.stats().onboarded_blocks * cache.config.tokens_per_block
+        self._peak_running = max(self._peak_running, num_running + 1)
+        return job, sequence
