@@ -112,12 +112,13 @@ class GroupLayout(Struct, frozen=True, gc=False):
     def first_needed_block(self, num_committed: int, tokens_per_block: int) -> int:
         """The index of the first block that a sequence still holds after this many tokens.
 
-        The last full block is always kept, since the next one is stored as its child.
+        The window is counted from the last block boundary, which is where a hit is judged. So what
+        a sequence holds can always be reused, and includes the parent of its next block.
         """
         if self.window is None:
             return 0
-        oldest_visible = num_committed - self.window + 1
-        return max(0, min(oldest_visible, num_committed - tokens_per_block) // tokens_per_block)
+        boundary = num_committed - num_committed % tokens_per_block
+        return max(0, boundary - self.window + 1) // tokens_per_block
 
 
 class Layout(Struct, frozen=True, gc=False):

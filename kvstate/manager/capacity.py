@@ -73,7 +73,7 @@ def peak_blocks(group: GroupLayout, prompt_length: int, budget: Budget, size: in
 
 def chunked_prefill_bound(window: int, prompt: int, chunk: int, budget: Budget, size: int) -> int:
     """No fewer blocks than a window group holds while a prompt is committed chunk by chunk."""
-    in_view = blocks_for(max(window - 1, size) + chunk, size) + 1
+    in_view = blocks_for(window - 1, size) + blocks_for(size - 1 + chunk, size)
     return in_view + budget.beam_width * blocks_per_beam(prompt, budget.lookahead, size)
 
 

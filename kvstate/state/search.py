@@ -64,8 +64,8 @@ def best_partial(run: Run, depth: int, wanted: bytes, block_bytes: int) -> tuple
         return (0 if run.tier is None else common_tokens(block, wanted)), run
     keys: Iterable[Key] = run.children
     if run.sorted_keys is not None:  # the longest common prefix is with a neighbour in byte order
-        at = run.sorted_keys.bisect_left(wanted)
-        keys = run.sorted_keys[max(at - 1, 0) : at + 1]
+        before = run.sorted_keys.irange(maximum=wanted, reverse=True)
+        keys = (next(before, b""), next(run.sorted_keys.irange(minimum=wanted), b""))
     best, source, first_token = 0, run, wanted[:TOKEN_BYTES]
     for key in keys:
         if type(key) is bytes and key.startswith(first_token):

@@ -1,6 +1,6 @@
 import pytest
 
-from kvstate import InvalidArgument, OutOfBlocks, PinBudgetExceeded
+from kvstate import AttentionGroup, InvalidArgument, OutOfBlocks, PinBudgetExceeded
 from tests.helpers import Clock, make_cache, num_held, run, span, start
 
 
@@ -97,3 +97,11 @@ def test_blocks_under_a_hold_are_not_swapped_for_cached_twins():
     run(cache, span(1, 8))
     cache.commit(sequence)
     assert hold.block_ids == sequence.block_ids == table
+
+
+@pytest.mark.parametrize("length", range(28, 33))
+def test_a_pin_keeps_all_that_a_hit_needs_in_a_window_group(length):
+    cache = make_cache(16, groups=[AttentionGroup(window=6)])
+    cache.pin_prompts([span(1, length)], lambda s: None)
+    flood(cache, 200)
+    assert cache.match(span(1, 40)) == length
