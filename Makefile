@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
 INTEROP := .venv-interop
+PEERS := .venv-peers
 
-.PHONY: demo test interop lint format clean
+.PHONY: demo test interop specs plants fuzz soak mutate generate bench bench-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
@@ -21,6 +22,33 @@ lint: $(READY)
 
 interop: $(INTEROP)/.ready
 	$(INTEROP)/bin/pytest tests/interop $(ARGS)
+
+# ARGS=--long explores more than a million states.
+specs: $(READY)
+	$(BIN)/python -m specs.explore $(ARGS)
+
+plants: $(READY)
+	$(BIN)/python -m specs.plants
+
+fuzz: $(READY)
+	$(BIN)/python -m specs.fuzz $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m specs.soak $(TRACE)
+
+mutate: $(READY)
+	$(BIN)/pip install --quiet mutmut==3.10.0
+	$(BIN)/python -m specs.mutate $(ARGS)
+
+generate: $(READY)
+	$(BIN)/python -m specs.generate
+
+# TRACE names a Mooncake-format trace to use in place of the seeded chats.
+bench: $(READY)
+	KVSTATE_TRACE="$(TRACE)" $(BIN)/pytest tests/benchmarks -m slow --benchmark-enable -qs $(ARGS)
+
+bench-peers: $(PEERS)/.ready
+	KVSTATE_TRACE="$(TRACE)" $(PEERS)/bin/python -m tests.benchmarks.compare
 
 format: $(READY)
 	$(BIN)/ruff check --fix .
@@ -40,4 +68,12 @@ $(INTEROP)/.ready: pyproject.toml tests/interop/requirements.txt
 	$(PYTHON) -m venv $(INTEROP)
 	$(INTEROP)/bin/pip install --quiet --no-compile --requirement tests/interop/requirements.txt
 	$(INTEROP)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+# The peers need Linux on x86-64 and Python 3.11.
+$(PEERS)/.ready: pyproject.toml tests/benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --constraint constraints.txt torch
+	$(PEERS)/bin/pip install --quiet --no-compile --no-deps --requirement tests/benchmarks/peers.txt
+	$(PEERS)/bin/pip install --quiet --no-deps --editable .
 	touch $@
