@@ -21,6 +21,7 @@ from kvstate.manager.retention import PriorityRange, Retention
 from kvstate.manager.sequence import Hold, Pin, SequenceHandle
 from kvstate.manager.warmup import WarmupPlan
 from kvstate.model import InvariantViolation, Media, ReuseScope, Snapshot
+from kvstate.policies.interface import EvictionPolicy
 from kvstate.router import RouterFeed
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "CacheClosed",
     "CacheConfig",
     "ConfigError",
+    "EvictionPolicy",
     "Hold",
     "InvalidArgument",
     "InvalidSequence",

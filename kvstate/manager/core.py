@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from math import inf
 from typing import TYPE_CHECKING
 
 from kvstate.config import CacheConfig
@@ -55,6 +56,7 @@ class Core:
         self.reservations: dict[Reservation, None] = {}  # a set with a stable order
         self.pins: dict[str, Pin] = {}
         self.has_deadlines = False  # whether any priority or pin was ever given a duration
+        self.next_pin_deadline = inf  # no later than that of any pin
         self.next_slots = NextSlots(len(self.groups), self.block_size, config.max_tokens)
         self.counters = Counters()
         self._next_sequence = 0

@@ -77,7 +77,9 @@ def place(core: Core, prefix: Prefix, hit: Hit, name: str | None, duration: floa
         hold_share(core, group, share, running, "pin")
         onboard(core, group, share, running, end, "pin")
     pin = core.pins[name] = Pin(running, None if duration is None else core.journal.now + duration)
-    core.has_deadlines |= duration is not None
+    if pin.expires_at is not None:
+        core.has_deadlines = True
+        core.next_pin_deadline = min(core.next_pin_deadline, pin.expires_at)
     core.next_slots.look_again_at_all()  # it may now share the last block of any
     return pin
 

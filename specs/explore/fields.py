@@ -39,7 +39,7 @@ LEFT_OUT = {
         "Tree": "_index block_bytes windowed",
     },
     "an index of, or another way to, something that is read": {
-        "Core": "pins",
+        "Core": "next_pin_deadline pins",
         "DecodeBatch": "handles rows tails",
         "GuardedPolicy": "_policy",
         "Holder": "tables",

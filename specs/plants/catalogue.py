@@ -188,7 +188,7 @@ _HOLDERS = (
         "pins-never-expire",
         "A pin outlives its duration",
         "manager.pinning:place",
-        "core.has_deadlines |= duration is not None",
+        "core.has_deadlines = True",
         "pass",
     ),
 )

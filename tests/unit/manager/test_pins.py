@@ -57,8 +57,12 @@ def test_a_pin_is_named_in_a_refusal_until_it_expires():
     cache.pin(span(1, 8), name="catalogue", duration=60)
     with pytest.raises(OutOfBlocks, match="pin 'catalogue': 2"):
         cache.admit(span(11, 22))
+    cache.pin(span(1, 4), name="later", duration=90)
     clock.now = 60
     assert cache.can_admit(span(11, 22))
+    assert [pin.name for pin in cache.pins] == ["later"]
+    clock.now = 90
+    cache.expire()
     assert cache.pins == ()
 
 
