@@ -21,6 +21,7 @@ EventShape: TypeAlias = Literal["map", "array"]
 ExtraKeys: TypeAlias = list[list[object] | None]  # one entry for each block
 
 MEDIUM_OF: Final = {Tier.DEVICE: "GPU", Tier.HOST: "CPU"}
+TAGGED_SALT: Final = "dynamo-cache-salt:"
 MAX_RANK: Final = (1 << 31) - 1
 _FEW_TOKEN_BYTES: Final = 128 * TOKEN_BYTES
 _ARRAY32, _UINT32, _UINT64 = b"\xdd", b"\xce", b"\xcf"
@@ -72,9 +73,12 @@ class EventEncoder:
         }
         if scope.salt is not None:
             fields["cache_salt"] = scope.salt
-            if parent is None:
+            keys = [scope.salt] if parent is None else []
+            if not self._as_map:  # an array has no `cache_salt`; this is the form that Dynamo reads
+                keys.append(TAGGED_SALT + scope.salt)
+            if keys:
                 first, *rest = extra_keys or [None] * len(hashes)
-                extra_keys = [[*(first or ()), scope.salt], *rest]
+                extra_keys = [[*(first or ()), *keys], *rest]
         if extra_keys is not None:
             fields["extra_keys"] = extra_keys
         return self._encode(fields if self._as_map else list(map(fields.get, _STORED_FIELDS)))

@@ -21,13 +21,17 @@ from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
 
 Hashes: TypeAlias = list[int] | NDArray[np.uint64]  # a list while that is the cheaper of the two
 
-FEW_BLOCKS: Final = 4  # up to here, Python's integers beat numpy's cost per call
+_FEW_BLOCKS: Final = 3  # up to here, Python's integers beat numpy's cost per call
 _FEW_TOKENS: Final = 256
 _MASK: Final = (1 << 64) - 1
 _TOP_BIT: Final = 1 << 63  # always set: a hash is never 0 and always takes eight bytes on the wire
 _GOLDEN: Final = 0x9E3779B97F4A7C15
 _FIRST_FACTOR: Final = 0xBF58476D1CE4E5B9
 _SECOND_FACTOR: Final = 0x94D049BB133111EB
+# numpy takes as long to convert a Python integer as to apply it to a whole run.
+_SHIFTS: Final = [np.array(bits, np.uint64) for bits in (30, 27, 31)]
+_FACTORS: Final = [np.array(factor, np.uint64) for factor in (_FIRST_FACTOR, _SECOND_FACTOR)]
+_TOP_BIT_ARRAY: Final = np.array(_TOP_BIT, np.uint64)
 
 
 def scope_hash(scope: ReuseScope) -> int:
@@ -40,9 +44,10 @@ class BlockHasher:
         self._size = tokens_per_block
         self._block_bytes = tokens_per_block * TOKEN_BYTES
         self._unpack = Struct(f"<{tokens_per_block}I").unpack_from
-        self._few = min(FEW_BLOCKS, _FEW_TOKENS // tokens_per_block)
-        self._weights = _mix_all(np.arange(1, tokens_per_block + 1, dtype=np.uint64) * _GOLDEN) | 1
+        self._few = min(_FEW_BLOCKS, _FEW_TOKENS // tokens_per_block)
+        self._weights = _mix_all(_golden_steps(tokens_per_block)) | 1
         self._weight_list: list[int] = self._weights.tolist()
+        self._by_depth = _golden_steps(0)
 
     def chain(self, parent: int, start: int, tokens: bytes, media: Sequence[Media]) -> Hashes:
         """The hashes of the full blocks in `tokens`. All of `media` starts in the first of them."""
@@ -56,13 +61,15 @@ class BlockHasher:
             return hashes
         rows = np.frombuffer(tokens, "<u4", count * self._size).reshape(count, self._size)
         sums: NDArray[np.uint64] = rows @ self._weights
-        sums += np.arange(start + 1, start + count + 1, dtype=np.uint64) * _GOLDEN
+        if start + count > len(self._by_depth):
+            self._by_depth = _golden_steps(2 * (start + count))
+        sums += self._by_depth[start : start + count]
         if media:
             sums[:1] += _media_hash(media)
         terms = _mix_all(sums)
-        terms[:1] += parent
+        terms[0] = (terms.item(0) + parent) & _MASK
         np.add.accumulate(terms, out=terms)
-        terms |= _TOP_BIT
+        terms |= _TOP_BIT_ARRAY
         return terms
 
     def parent_of(self, child: int, start: int, tokens: bytes, media: Sequence[Media]) -> int:
@@ -84,11 +91,15 @@ def _media_hash(media: Sequence[Media]) -> int:
     return xxh3_64_intdigest(msgpack.encode([(m.start, m.end, m.digest) for m in media]))
 
 
+def _golden_steps(count: int) -> NDArray[np.uint64]:
+    return np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_GOLDEN)
+
+
 def _mix_all(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser, in place."""
-    values ^= values >> 30
-    values *= _FIRST_FACTOR
-    values ^= values >> 27
-    values *= _SECOND_FACTOR
-    values ^= values >> 31
+    values ^= values >> _SHIFTS[0]
+    values *= _FACTORS[0]
+    values ^= values >> _SHIFTS[1]
+    values *= _FACTORS[1]
+    values ^= values >> _SHIFTS[2]
     return values

@@ -6,7 +6,7 @@ the tree and means nothing while it is outside.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from kvstate.model import events as ev
 from kvstate.model.snapshot import RunView, Snapshot
 from kvstate.model.terms import Blocks, GroupLayout, Layout, Media, Tier
 from kvstate.router.encoding import EventEncoder, ExtraKeys
-from kvstate.router.hashes import FEW_BLOCKS, BlockHasher, Hashes, scope_hash
+from kvstate.router.hashes import BlockHasher, Hashes, scope_hash
+
+_FEW_REMOVALS: Final = 32  # up to here, a loop beats numpy's cost per call
 
 
 class _Announced:
@@ -40,11 +42,12 @@ class _Announced:
         if self.media_in:
             for block in self.media_in.keys() & blocks:
                 del self.media_in[block]
-        if len(blocks) <= FEW_BLOCKS:
+        if len(blocks) <= _FEW_REMOVALS:
             return [value for block in reversed(blocks) if (value := self.hash_of[block])]
         hashes = self.hashes.take(np.frombuffer(blocks, np.int32))[::-1]
-        full: Hashes = hashes[hashes != 0]
-        return full
+        if np.count_nonzero(hashes) < len(blocks):
+            hashes = hashes[hashes != 0]
+        return hashes
 
 
 class Projection:

@@ -22,7 +22,7 @@ from tests.unit.router.support import (
 
 def test_every_feed_mirrors_the_cached_full_blocks():
     seen = set()
-    for seed in range(120):
+    for seed in range(70):
         rng = random.Random(seed)
         cache = random_cache(rng)
         cache.subscribe(

@@ -1,0 +1,188 @@
+"""Publishing a cache's events to routers over ZMQ."""
+
+import logging
+import math
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Self
+
+from kvstate.diagnostics import report
+from kvstate.errors import InvalidArgument, PluginError
+from kvstate.manager.arguments import check_count
+from kvstate.manager.base import ManagerBase
+from kvstate.model import Event
+from kvstate.router import sockets
+from kvstate.router.encoding import EventEncoder, EventShape
+from kvstate.router.feed import MAX_BYTES, backlog_limit, require_manager
+from kvstate.router.handover import Handover
+from kvstate.router.numbering import Numbering, default_sequence_file
+from kvstate.router.sender import Sender
+from kvstate.router.stream import Stream
+
+_FAILURE_CHECK_SECONDS: Final = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class PublisherStats:
+    last_sequence: int  # the number of the latest batch
+    joins: int  # subscriptions, reconnections included
+    resyncs: int  # times that a clear and the contents were published, the first included
+    replays: int  # requests answered on the replay socket
+    overflows: int  # times that the publisher's thread fell too far behind the cache
+
+
+class RouterPublisher:
+    """Publishes the cache's changes in vLLM's ZMQ protocol, from a thread of its own.
+
+    Make, flush and close it on the thread that drives the cache; it also closes with the cache. The
+    stream carries prompts and has no authentication. `docs/routers.md` describes the options.
+    """
+
+    def __init__(
+        self,
+        cache: ManagerBase,
+        endpoint: str = "tcp://127.0.0.1:5557",
+        *,
+        replay_endpoint: str | None = None,
+        topic: str = "",
+        shape: EventShape = "map",
+        rank: int = 0,
+        bind: bool = True,
+        sequence_file: str | os.PathLike[str] | None = None,
+        first_sequence: int | None = None,
+        replay_bytes: int = 32 << 20,
+        max_backlog_bytes: int | None = None,
+        heartbeat_seconds: float | None = 1.0,
+        resync_seconds: float | None = None,
+        resync_on_join: bool = True,
+    ) -> None:
+        require_manager(cache)
+        encoder, prefix = EventEncoder(cache.layout, shape, rank), sockets.check_topic(topic)
+        endpoint = sockets.check_endpoint("endpoint", endpoint, bind=bind, rank=rank)
+        replay_bytes = check_count("replay_bytes", replay_bytes, 0, MAX_BYTES)
+        if replay_endpoint is None:
+            replay_bytes = 0
+        else:
+            replay_endpoint = sockets.check_endpoint(
+                "replay_endpoint", replay_endpoint, bind=True, rank=rank
+            )
+        sockets.require_zmq()
+        from kvstate.router.outlet import Outlet
+
+        self._cache = cache
+        with ExitStack() as undo:
+            handover = Handover(cache.snapshot, backlog_limit(cache.layout, max_backlog_bytes))
+            undo.callback(handover.close)
+            outlet = Outlet(endpoint, replay_endpoint, prefix, bind=bind)
+            undo.callback(outlet.close)
+            numbering = _numbering(endpoint, prefix, sequence_file, first_sequence)
+            undo.callback(numbering.close)
+            sender = Sender(
+                handover,
+                Stream(cache.snapshot(), encoder, numbering, replay_bytes),
+                outlet,
+                heartbeat_seconds=_interval("heartbeat_seconds", heartbeat_seconds),
+                resync_seconds=_interval("resync_seconds", resync_seconds),
+                resync_on_join=resync_on_join,
+            )
+            self._sink = _Sink(handover, sender, numbering)
+            cache.subscribe(self._sink)
+            undo.pop_all()
+        self.endpoint: Final = outlet.endpoint
+        self.replay_endpoint: Final = outlet.replay_endpoint
+        for address in (self.endpoint, self.replay_endpoint):
+            if address is not None and not sockets.is_local(address):
+                report(logging.WARNING, "prompts are published unauthenticated", endpoint=address)
+        sender.start()
+
+    def flush(self) -> int:
+        """Wait until all changes so far are handed to ZMQ. Returns the latest batch's number."""
+        sender, done = self._sink.sender, threading.Event()
+        sender.flushes.append(done)
+        self._sink.handover.wake()
+        while sender.is_alive() and not done.wait(_FAILURE_CHECK_SECONDS):
+            pass
+        self._sink.require_health()
+        return self._sink.numbering.next - 1
+
+    def stats(self) -> PublisherStats:
+        sink, sender = self._sink, self._sink.sender
+        return PublisherStats(
+            sink.numbering.next - 1,
+            sender.num_joins,
+            sender.num_resyncs,
+            sender.num_replays,
+            sink.handover.num_overflows,
+        )
+
+    def close(self) -> None:
+        """Send what is left, withdraw what is still cached and free the ports."""
+        self._cache.unsubscribe(self._sink)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@dataclass(eq=False, repr=False)
+class _Sink:
+    """The publisher as the cache sees it."""
+
+    handover: Handover
+    sender: Sender
+    numbering: Numbering
+    failure_was_raised: bool = False
+
+    @property
+    def backlog(self) -> int:
+        return self.handover.num_events
+
+    def __call__(self, events: Sequence[Event]) -> None:
+        self.require_health()
+        self.handover.put(events)
+
+    def require_health(self) -> None:
+        if (failure := self.sender.failure) is not None:
+            self.failure_was_raised = True
+            raise PluginError(f"the publisher has stopped: {failure!r}") from failure
+
+    def close(self) -> None:
+        self.sender.stopping = True
+        self.handover.wake()
+        self.sender.join()
+        self.handover.close()
+        self.numbering.close()
+        if not self.failure_was_raised:
+            self.require_health()
+
+    def __repr__(self) -> str:
+        return "RouterPublisher"
+
+
+def _interval(name: str, seconds: float | None) -> float:
+    if seconds is None:
+        return math.inf
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+        raise InvalidArgument(f"{name} must be a positive number or None, not {seconds!r:.60}")
+    return seconds
+
+
+def _numbering(
+    endpoint: str, topic: bytes, path: str | os.PathLike[str] | None, first: int | None
+) -> Numbering:
+    if first is not None:
+        if path is not None:
+            raise InvalidArgument("give sequence_file or first_sequence, not both")
+        return Numbering(None, check_count("first_sequence", first, 0, sockets.MAX_NUMBER // 2))
+    if path is not None:
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgument(f"sequence_file must be a path, not {path!r:.60}")
+        return Numbering(Path(path))
+    is_passing = endpoint.endswith(":*")  # no subscriber can come back to a port picked by chance
+    return Numbering(None if is_passing else default_sequence_file(endpoint, topic))

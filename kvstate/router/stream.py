@@ -1,0 +1,114 @@
+"""A publisher's numbered batches and its answers to replay requests, apart from any socket.
+
+The stream folds the events into a state of its own, so that it can state the cache's contents at
+any time without touching the cache, whose thread may be busy or asleep.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Final, TypeAlias
+
+from kvstate.model import Event, Snapshot
+from kvstate.router.encoding import EventEncoder
+from kvstate.router.numbering import Numbering
+from kvstate.router.projection import Projection
+from kvstate.state import LiveState
+
+Numbered: TypeAlias = tuple[int, bytes]
+
+BATCH_BYTES: Final = 256 << 10  # a batch ends with the event that takes it past this
+MAX_BATCHES_AT_ONCE: Final = 64  # the contents must fit a subscriber's queue, however large
+MAX_FILLERS: Final = 100_000
+_BATCH_OVERHEAD_BYTES: Final = 128  # so that heartbeats count towards the history's limit
+
+
+class Stream:
+    """Methods that return batches have numbered them: the caller must publish them, in order."""
+
+    def __init__(
+        self, snapshot: Snapshot, encoder: EventEncoder, numbering: Numbering, replay_bytes: int
+    ) -> None:
+        self._encoder = encoder
+        self._numbering = numbering
+        self._state = LiveState.restore(snapshot)
+        self._projection = Projection(snapshot.layout, encoder)
+        self._replay_bytes = replay_bytes
+        self._history: deque[Numbered] = deque()
+        self._history_bytes = 0
+        self._history_is_whole = False  # it begins with a clear, so it serves any subscriber
+
+    def follow(self, events: Sequence[Event]) -> list[Numbered]:
+        """Take a command's events. They are held back until they fill a batch, or `flush`."""
+        for event in events:
+            self._state.apply(event)
+        self._projection.apply(events)
+        return self.flush() if self._projection.pending_bytes >= BATCH_BYTES else []
+
+    def flush(self) -> list[Numbered]:
+        return list(map(self._number, self._batches(self._projection.take())))
+
+    def heartbeat(self) -> list[Numbered]:
+        """An empty batch, from whose number a subscriber learns that it missed the last ones."""
+        return [self._number(self._encoder.batch([]))]
+
+    def resync(self, snapshot: Snapshot | None = None) -> list[Numbered]:
+        """A clear and the contents. With a snapshot, the stream goes on from there."""
+        if snapshot is not None:
+            self._state = LiveState.restore(snapshot)
+        self._projection.start_from(snapshot or self._state.snapshot(), clear=True)
+        self._forget_history()
+        self._history_is_whole = True
+        return self.flush()
+
+    def farewell(self) -> list[Numbered]:
+        """Withdraw what is still cached, since nobody will hear of its eviction."""
+        if not any(group.tree.roots for group in self._state.groups):
+            return []
+        return [self._number(self._encoder.batch([self._encoder.cleared()]))]
+
+    def replay(self, first: int) -> Iterator[Numbered]:
+        """What brings a subscriber that has all before `first` up to date. Call `flush` first.
+
+        If the batches are no longer kept, the answer has a clear and the contents under the latest
+        numbers. Empty batches stand in for the numbers before, since llm-d wants every one.
+        """
+        oldest = self._numbering.next - len(self._history)
+        if first >= oldest:
+            return iter(list(islice(self._history, min(first - oldest, len(self._history)), None)))
+        answer = list(self._history) if self._history_is_whole else self._stand_ins(first)
+        missing = range(first, answer[0][0] if answer[0][0] - first <= MAX_FILLERS else first)
+        empty = self._encoder.batch([])
+        return chain(((number, empty) for number in missing), answer)
+
+    def _stand_ins(self, first: int) -> list[Numbered]:
+        end = self._numbering.next
+        self._projection.start_from(self._state.snapshot(), clear=True)
+        payloads = self._batches(self._projection.take(), min(MAX_BATCHES_AT_ONCE, end - first))
+        # These numbers now mean two things. Whoever resumes among them must get a clear again.
+        self._forget_history()
+        return list(enumerate(payloads, end - len(payloads)))
+
+    def _batches(self, events: list[bytes], most: int = MAX_BATCHES_AT_ONCE) -> list[bytes]:
+        size = max(BATCH_BYTES, sum(map(len, events)) // most + 1)
+        payloads, start, filled = [], 0, 0
+        for end, event in enumerate(events, 1):
+            filled += len(event)
+            if filled >= size or end == len(events):
+                payloads.append(self._encoder.batch(events[start:end]))
+                start, filled = end, 0
+        return payloads
+
+    def _number(self, payload: bytes) -> Numbered:
+        batch = (self._numbering.take(), payload)
+        self._history.append(batch)
+        self._history_bytes += len(payload) + _BATCH_OVERHEAD_BYTES
+        while self._history_bytes > self._replay_bytes:
+            self._history_bytes -= len(self._history.popleft()[1]) + _BATCH_OVERHEAD_BYTES
+            self._history_is_whole = False
+        return batch
+
+    def _forget_history(self) -> None:
+        self._history.clear()
+        self._history_bytes = 0
+        self._history_is_whole = False

@@ -1,0 +1,146 @@
+"""Following one publisher: its messages in order, with gaps filled from its replay socket."""
+
+from collections.abc import Collection, Iterator
+from time import monotonic
+from typing import TYPE_CHECKING, Final
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from kvstate.errors import UnreadableInput
+from kvstate.router.decoding import AllBlocksCleared, decode_batch
+from kvstate.router.sockets import (
+    END_OF_REPLAY,
+    NUMBER_BYTES,
+    Message,
+    attach,
+    check_endpoint,
+    check_topic,
+)
+
+if TYPE_CHECKING:
+    from kvstate.router.sockets import Context, Socket
+
+REPLAY_TIMEOUT_SECONDS: Final = 5.0  # of silence
+_READS_PER_TURN: Final = 1000
+_MAX_WAIT_SECONDS: Final = 0.25
+
+
+class Subscription:
+    """A gap that cannot be filled, or a restart, shows in the numbers of the messages."""
+
+    def __init__(self, endpoint: str, replay_endpoint: str | None, topic: str) -> None:
+        endpoint, prefix = check_endpoint("endpoint", endpoint, bind=False), check_topic(topic)
+        if replay_endpoint is not None:
+            replay_endpoint = check_endpoint("replay_endpoint", replay_endpoint, bind=False)
+        self.has_connected = False
+        self.is_cut_off = False  # the connection broke, and nothing has come over a new one
+        self.replay_failed = False
+        self.num_malformed = 0  # messages without the protocol's three frames
+        self._connected = False
+        self._replay_endpoint = replay_endpoint
+        self._next: int | None = None  # the number after the last that was passed on
+        self._last_live = -1
+        self._held: Message | None = None  # the live message that showed a gap
+        self._dealer: Socket | None = None  # one for each replay, so that no late answer strays in
+        self._replay_deadline = 0.0
+        self._context: Context = zmq.Context()
+        try:
+            self._live = self._context.socket(zmq.SUB)
+            self._live.subscribe(prefix)
+            self._monitor = self._live.get_monitor_socket(
+                zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+            )
+            attach(self._live, endpoint, bind=False)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_replaying(self) -> bool:
+        return self._dealer is not None
+
+    @property
+    def sockets(self) -> list["Socket"]:
+        return [self._monitor, self._live if self._dealer is None else self._dealer]
+
+    def receive(self) -> Iterator[Message]:
+        """The messages that have arrived. Never waits."""
+        while self._monitor.poll(0):
+            event = recv_monitor_message(self._monitor)["event"]
+            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            self.has_connected |= self._connected
+            self.is_cut_off |= self.has_connected and not self._connected
+        for _ in range(_READS_PER_TURN):
+            try:
+                message = self._read_live() if self._dealer is None else self._read_replay()
+            except zmq.Again:
+                if self._dealer is None or monotonic() < self._replay_deadline:
+                    return
+                self.replay_failed = True
+                message = self._end_replay()
+            if message is not None and (self._next is None or message.number >= self._next):
+                self._next = message.number + 1
+                yield message
+
+    def rewind(self) -> None:
+        """Ask for the stream from its start when the next live message comes."""
+        self._next, self.replay_failed = None, False
+
+    def close(self) -> None:
+        self._context.destroy(linger=0)
+
+    def _read_live(self) -> Message | None:
+        frames = self._live.recv_multipart(zmq.NOBLOCK)
+        if len(frames) != 3 or len(frames[1]) != NUMBER_BYTES:
+            self.num_malformed += 1
+            return None
+        message = Message(frames[0], int.from_bytes(frames[1]), frames[2])
+        self.is_cut_off &= not self._connected
+        if message.number <= self._last_live:  # the publisher restarted
+            self._next = None
+        self._last_live, wanted = message.number, self._next or 0
+        if self._replay_endpoint is None or message.number <= wanted or _clears(message.payload):
+            return message
+        self._held, self._dealer = message, self._context.socket(zmq.DEALER)
+        attach(self._dealer, self._replay_endpoint, bind=False)
+        self._dealer.send_multipart([b"", wanted.to_bytes(NUMBER_BYTES)])
+        self._replay_deadline = monotonic() + REPLAY_TIMEOUT_SECONDS
+        return None
+
+    def _read_replay(self) -> Message | None:
+        assert self._dealer is not None
+        assert self._held is not None
+        frames = self._dealer.recv_multipart(zmq.NOBLOCK)
+        self._replay_deadline = monotonic() + REPLAY_TIMEOUT_SECONDS
+        if len(frames) not in (3, 4) or len(frames[-2]) != NUMBER_BYTES:
+            self.num_malformed += 1
+            return None
+        if frames[-2] == END_OF_REPLAY:
+            self.replay_failed = False
+            return self._end_replay()
+        topic = frames[1] if len(frames) == 4 else self._held.topic  # older engines send none
+        return Message(topic, int.from_bytes(frames[-2]), frames[-1])
+
+    def _end_replay(self) -> Message | None:
+        assert self._dealer is not None
+        self._dealer.close(linger=0)
+        held, self._held, self._dealer = self._held, None, None
+        return held
+
+
+def wait_for_any(subscriptions: Collection[Subscription], seconds: float) -> None:
+    """Sleep until one of them may have something, and never so long as to miss a timeout."""
+    poller = zmq.Poller()
+    for subscription in subscriptions:
+        for socket in subscription.sockets:
+            poller.register(socket, zmq.POLLIN)
+    poller.poll(int(max(0, min(seconds, _MAX_WAIT_SECONDS)) * 1000) + 1)
+
+
+def _clears(payload: bytes) -> bool:
+    """Whether the batch makes all before it needless."""
+    try:
+        return AllBlocksCleared() in decode_batch(payload).events
+    except UnreadableInput:
+        return False

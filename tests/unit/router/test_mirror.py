@@ -1,0 +1,222 @@
+import random
+
+import pytest
+import zmq
+
+from kvstate import AttentionGroup, InvalidArgument, InvalidTokens, Media, ReuseScope
+from kvstate.router import Mirror, RouterFeed, RouterPublisher
+from tests.unit.router.peers import (
+    ANY_PORT,
+    CLEARED,
+    address,
+    batch,
+    real_capture,
+    removed,
+    send,
+    stored,
+    wait_until,
+)
+from tests.unit.router.support import full_blocks, make_cache, random_cache, random_steps, run, span
+
+CHAIN = [batch(stored([n], n - 1 or None, span(4 * n - 3, 4 * n))) for n in range(1, 5)]
+
+
+@pytest.fixture
+def mirror():
+    with Mirror() as follower:
+        yield follower
+
+
+def poll_until(mirror, condition):
+    wait_until(lambda: mirror.poll(0.01) >= 0 and condition())
+
+
+@pytest.mark.parametrize("shape", ["map", "array"])
+def test_it_predicts_the_whole_blocks_that_match_finds(mirror, shape):
+    hits = 0
+    for seed in range(50):
+        cache, prompts = random_cache(random.Random(seed)), []
+        feed, size = RouterFeed(cache, shape=shape), cache.config.tokens_per_block
+        mirror.add("w", capacity=cache.config.num_blocks, host_capacity=cache.config.host_blocks)
+        for latest in random_steps(cache, seed, 60):
+            mirror.apply("w", feed.drain())
+            prompts = [*(p for p in prompts[-3:] if p != latest), latest]
+            for prompt, scope in prompts:
+                expected = cache.match([*prompt, 9], scope) // size * size
+                hits += expected > 0
+                assert mirror.overlap(prompt, scope)["w"] == (expected, True)
+        assert mirror.num_blocks("w") == len(full_blocks(cache))
+        mirror.remove("w")
+    assert hits > 1000
+
+
+@pytest.mark.parametrize("shape", ["map", "array"])
+def test_scopes_and_images_stay_apart(mirror, cache, shape):
+    feed, prompt, scope = RouterFeed(cache, shape=shape), [1] * 12, ReuseScope("x", "x")
+    image, other = [Media(5, 10, b"p")], [Media(5, 10, b"q")]
+    run(cache, prompt, scope, media=image)
+    mirror.add("w")
+    mirror.apply("w", feed.drain())
+    queries = [(scope, image), (scope, other), (scope, [])]
+    queries += [(ReuseScope(lora="x"), image), (ReuseScope(salt="x"), image), (None, image)]
+    found = [mirror.overlap(prompt, s, media=m)["w"].num_tokens for s, m in queries]
+    assert found == [12, 4, 4, 0, 0, 0]
+
+
+def test_a_window_whose_earlier_tokens_were_never_seen_is_out_of_step(mirror):
+    cache = make_cache(4, groups=[AttentionGroup(window=4)])
+    run(cache, span(1, 16))
+    run(cache, span(21, 24))
+    mirror.add("w")
+    mirror.apply("w", RouterFeed(cache).drain())
+    assert cache.match(span(1, 17)) == 16
+    assert mirror.overlap(span(1, 16))["w"] == (8, False)
+
+
+def test_copies_are_counted(mirror):
+    mirror.add("w", capacity=1)
+    found = []
+    for payload in (CHAIN[0], CHAIN[0], batch(removed([1])), batch(removed([1], medium="GPU"))):
+        mirror.apply("w", payload)
+        found.append(mirror.overlap(span(1, 4))["w"])
+    assert found == [(4, True)] * 3 + [(0, True)]
+
+
+@pytest.mark.parametrize(
+    ("payload", "sequence", "reason"),
+    [
+        (CHAIN[1], 3, "batches 1 to 2 were missed"),
+        (CHAIN[2], 1, "below 2, which is not known"),
+        (batch(removed([9])), 1, "never stored"),
+        (batch(removed([1], medium="CPU")), 1, "never stored"),
+        (batch(stored([2], 1, [[5, 6]] * 4)), 1, "tokens do not make up"),
+        (batch(stored([2], 1, [2**40] * 4)), 1, "tokens do not make up"),
+        (batch({"type": "New"}), 1, "not understood"),
+        (b"junk", 1, "not a batch"),
+    ],
+)
+def test_a_fault_puts_one_worker_out_of_step_until_a_clear(mirror, payload, sequence, reason):
+    for name in ("faulty", "sound"):
+        mirror.add(name)
+        mirror.apply(name, CHAIN[0], sequence=0)
+    mirror.apply("faulty", payload, sequence=sequence)
+    mirror.apply("faulty", batch(), sequence=sequence + 1)
+    assert list(mirror.out_of_step) == ["faulty"]
+    assert reason in mirror.out_of_step["faulty"]
+    assert mirror.overlap(span(1, 4)) == {"faulty": (4, False), "sound": (4, True)}
+    mirror.apply("faulty", batch(CLEARED), sequence=99)
+    assert (mirror.out_of_step, mirror.num_blocks("faulty")) == ({}, 0)
+
+
+def test_numbers_that_start_again_mean_an_empty_cache(mirror):
+    mirror.add("w")
+    for sequence, payload in [*enumerate(CHAIN), (0, CHAIN[0])]:
+        mirror.apply("w", payload, sequence=sequence)
+    assert mirror.overlap(span(1, 16))["w"] == (4, True)
+
+
+def test_it_does_not_grow_past_capacity_in_silence(mirror, caplog):
+    mirror.add("w", capacity=8)
+    for number in range(1, 1000):
+        mirror.apply("w", batch(stored([number], None, [number] * 4)))
+        assert mirror.num_blocks("w") == (number if number <= 8 else 0)
+    assert "9 GPU blocks look live but it has room for 8" in mirror.out_of_step["w"]
+    assert len(caplog.records) == 1
+    mirror.apply("w", batch(CLEARED, stored([1], None, span(1, 4))))
+    assert mirror.overlap(span(1, 4))["w"] == (4, True)
+
+
+def test_it_follows_workers_through_a_late_join_and_a_restart(mirror, cache):
+    with make_cache() as other:
+        run(cache, span(1, 9))
+        run(other, span(1, 5))
+        first = RouterPublisher(cache, ANY_PORT)
+        second = RouterPublisher(other, ANY_PORT, replay_endpoint=ANY_PORT, resync_on_join=False)
+        mirror.add("a", first.endpoint)
+        mirror.add("b", second.endpoint, replay_endpoint=second.replay_endpoint)
+        assert "nothing has been heard" in mirror.out_of_step["a"]
+        poll_until(mirror, lambda: not mirror.out_of_step)
+        assert mirror.overlap(span(1, 9)) == {"a": (8, True), "b": (4, True)}
+        cache.close()
+        poll_until(mirror, lambda: mirror.out_of_step == {"a": "the connection was lost"})
+        RouterPublisher(other, first.endpoint)
+        poll_until(mirror, lambda: mirror.overlap(span(1, 9))["a"] == (4, True))
+
+
+@pytest.fixture
+def engine(mirror, peers):
+    """Sockets that a test speaks through as an engine would, with the mirror subscribed."""
+    live, replay = peers.socket(zmq.XPUB), peers.socket(zmq.ROUTER)
+    mirror.add("w", address(live), replay_endpoint=address(replay))
+    wait_until(lambda: not mirror.poll() and live.poll(0))
+    return live, replay
+
+
+def serve_replay(mirror, replay, topic):
+    poll_until(mirror, lambda: replay.poll(0))
+    peer, _, first = replay.recv_multipart()
+    for number in range(int.from_bytes(first), len(CHAIN)):
+        replay.send_multipart([peer, b"", *topic, number.to_bytes(8), CHAIN[number]])
+    replay.send_multipart([peer, b"", *topic, b"\xff" * 8, b""])
+    return int.from_bytes(first)
+
+
+@pytest.mark.parametrize("topic", [[b""], []], ids=["new framing", "old framing"])
+def test_a_gap_is_filled_from_the_replay_socket(mirror, engine, topic):
+    live, replay = engine
+    live.send_multipart([b"stray"])
+    for number in (0, 2, 3):
+        send(live, number, CHAIN[number])
+    send(live, 4, batch(removed([4])))
+    assert serve_replay(mirror, replay, topic) == 1
+    poll_until(mirror, lambda: mirror.last_sequence("w") == 4)
+    assert mirror.overlap(span(1, 16))["w"] == (12, True)
+
+
+def test_a_replay_that_times_out_is_asked_for_again(mirror, engine, monkeypatch):
+    live, replay = engine
+    with monkeypatch.context() as patch:
+        patch.setattr("kvstate.router.subscription.REPLAY_TIMEOUT_SECONDS", 0)
+        send(live, 2, CHAIN[2])
+        poll_until(mirror, lambda: "0 to 1 were missed" in mirror.out_of_step["w"])
+    send(live, 3, CHAIN[3])
+
+    def answered():
+        return (replay.poll(0) and serve_replay(mirror, replay, [b""])) or not mirror.out_of_step
+
+    poll_until(mirror, answered)
+    assert mirror.overlap(span(1, 16))["w"] == (16, True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"vllm-0.33.0-{case}" for case in ("basic", "hybrid", "duplicates", "bytes-salt-lora")),
+        *("vllm-0.10.0-array", "vllm-0.23.0-array", "sglang-0.5.23-basic"),
+    ],
+)
+def test_it_agrees_with_real_engines(mirror, name):
+    messages, expected = real_capture(f"{name}.jsonl")
+    mirror.add("w", capacity=expected.get("capacity"))
+    for sequence, payload in messages:
+        mirror.apply("w", payload, sequence=sequence)
+    assert mirror.num_blocks("w") == len(expected["resident_at_end"])
+    for query in expected["queries"]:
+        assert mirror.overlap(query["token_ids"])["w"] == (16 * query["blocks"], True)
+
+
+def test_mistakes_are_named(mirror):
+    mirror.add("w")
+    for call, cause in [
+        (lambda: mirror.add("w"), "already"),
+        (lambda: mirror.add("v", capacity=0), "capacity"),
+        (lambda: mirror.add("v", "5557"), "tcp://HOST:PORT"),
+        (lambda: mirror.add("v", ANY_PORT), "for binding"),
+        (lambda: mirror.apply("v", b""), "no worker 'v'"),
+        (lambda: mirror.apply("w", "text"), "bytes"),
+        (lambda: mirror.poll(-1), "timeout"),
+    ]:
+        with pytest.raises(InvalidArgument, match=cause):
+            call()
+    with pytest.raises(InvalidTokens):
+        mirror.overlap([1.5])
