@@ -14,10 +14,11 @@ from kvstate.gpu import BatchTables, BlockPool, KVShape, attention_windows, page
 
 def attention(module, queries, keys, values, mask, *, pool, batch, scaling=None, **_):
     """Each layer writes its new KV by slot, then attends through the block tables."""
-    layer = module.layer_idx
     queries, keys, values = (part[0].transpose(0, 1) for part in (queries, keys, values))
-    pool.write(layer, batch.slot_mapping[pool.shape.layer_groups[layer]], keys, values)
-    return paged_attention(pool, layer, queries, batch, scale=scaling)[None], None  # or a kernel
+    output = paged_attention(  # or the engine's kernel, on pool.layer(module.layer_idx)
+        pool, module.layer_idx, queries, batch, keys=keys, values=values, scale=scaling
+    )
+    return output[None], None
 
 
 class Engine:

@@ -1,13 +1,13 @@
 """A real model through the adapter, against plain transformers. It downloads SmolLM2.
 
-Each figure is the median of ratios of CPU time, between runs that follow each other.
+The two take turns, and each figure is the median ratio of CPU time between neighbouring runs.
 
 pytest tests/benchmarks/test_model.py -m slow --benchmark-enable -s
 """
 
-import time
 from itertools import count
-from statistics import median
+from statistics import median, quantiles
+from time import process_time
 
 import pytest
 import torch
@@ -19,7 +19,8 @@ from kvstate.cli.commands.demo import DEFAULT_MODEL
 from tests.unit.adapters.models import plain_output, random_tokens
 
 pytestmark = pytest.mark.slow
-ROUNDS = 5
+PROMPTS = 5
+STEPS = 40
 SEEDS = count()
 GREEDY = {"do_sample": False, "eos_token_id": None}
 
@@ -35,40 +36,11 @@ def fresh_tokens(length):
     return random_tokens(length, next(SEEDS), vocabulary=40_000)
 
 
-def token_times(paged, prompts, num_tokens, *, plain):
-    """The CPU seconds from the call until each new token's logits."""
-    times = []
-
-    def note(_, scores):
-        times.append(time.process_time() - start)
-        return scores
-
-    options = {"max_new_tokens": num_tokens, "logits_processor": LogitsProcessorList([note])}
-    start = time.process_time()
-    if plain:
-        plain_output(paged.model, prompts, **GREEDY, **options)
-    else:
-        paged.generate(prompts, **GREEDY, **options)
-    return times
-
-
-def compare(benchmark, measure):
-    """`measure(plain)` gives seconds. The two sides take turns at going first."""
-    pairs = []
-
-    def one_round():
-        order = (True, False) if len(pairs) % 2 else (False, True)
-        pairs.append({plain: measure(plain) for plain in order})
-
-    benchmark.pedantic(one_round, rounds=ROUNDS)
-    ratios = sorted(pair[False] / pair[True] for pair in pairs)
-    figures = {
-        "plain_ms": 1e3 * median(pair[True] for pair in pairs),
-        "kvstate_ms": 1e3 * median(pair[False] for pair in pairs),
-        "time_ratio": median(ratios),
-        "lowest": ratios[0],
-        "highest": ratios[-1],
-    }
+def report(benchmark, plain, ours):
+    ratios = [mine / theirs for mine, theirs in zip(ours, plain, strict=True)]
+    low, middle, high = quantiles(ratios, method="inclusive")
+    figures = {"plain_ms": 1e3 * median(plain), "kvstate_ms": 1e3 * median(ours)}
+    figures |= {"time_ratio": middle, "lower_quartile": low, "upper_quartile": high}
     benchmark.extra_info.update(figures)
     print(f"\n{benchmark.name}:", ", ".join(f"{name} {x:.2f}" for name, x in figures.items()))
 
@@ -76,24 +48,41 @@ def compare(benchmark, measure):
 @pytest.mark.parametrize("cached_percent", [90, 0])
 @pytest.mark.parametrize("length", [250, 1000])
 def test_first_token(benchmark, paged, length, cached_percent):
-    known = fresh_tokens(length * cached_percent // 100)
+    known, plain, ours = fresh_tokens(length * cached_percent // 100), [], []
     if known:
         paged.generate([known], max_new_tokens=1)
 
-    def measure(plain):
-        prompt = known + fresh_tokens(length - len(known))
-        assert paged.cache.match(prompt) == len(known)
-        return token_times(paged, [prompt], 1, plain=plain)[0]
+    def run():
+        for _ in range(PROMPTS):
+            prompt = known + fresh_tokens(length - len(known))
+            start = process_time()
+            plain_output(paged.model, [prompt], max_new_tokens=1, **GREEDY)
+            switch = process_time()
+            (completion,) = paged.generate([prompt], max_new_tokens=1, **GREEDY)
+            plain.append(switch - start)
+            ours.append(process_time() - switch)
+            assert completion.num_reused_tokens == len(known)
 
-    compare(benchmark, measure)
+    benchmark.pedantic(run)
+    report(benchmark, plain, ours)
 
 
 @pytest.mark.parametrize(("batch_size", "length"), [(1, 100), (1, 1000), (8, 100)])
+@torch.no_grad()
 def test_decode_step(benchmark, paged, batch_size, length):
+    """Plain transformers is charged for its forward pass alone, and the adapter for all it does."""
     prompts = [fresh_tokens(length) for _ in range(batch_size)]
+    past = paged.model(torch.tensor(prompts)[:, :-1], logits_to_keep=1).cache
+    starts, ends = [], []
 
-    def measure(plain):
-        times = token_times(paged, prompts, 17, plain=plain)
-        return (times[-1] - times[0]) / 16
+    def plain_step(rows, scores):
+        starts.append(process_time())
+        paged.model(rows[:, -1:], cache=past)
+        ends.append(process_time())
+        return scores
 
-    compare(benchmark, measure)
+    between = LogitsProcessorList([plain_step])
+    options = {"max_new_tokens": STEPS + 1, "logits_processor": between, **GREEDY}
+    benchmark.pedantic(paged.generate, (prompts,), options)
+    plain = [ends[step] - starts[step] for step in range(STEPS)]
+    report(benchmark, plain, [starts[step + 1] - ends[step] for step in range(STEPS)])

@@ -65,14 +65,18 @@ class Runner:
             self.check_tokens(new := sequence.tokens[-count:], sequence.num_tokens)
             tokens += new
         pool, batch = self.pool, self._batch(sequences, counts)
-        slots = batch.slot_mapping.unbind()
 
         def attend(call: LayerCall) -> Tensor:
-            layer, option = call.layer, call.options.get
-            pool.write(layer, slots[pool.shape.layer_groups[layer]], call.keys, call.values)
-            scoring = {"scale": option("scaling"), "softcap": option("softcap")}
             return paged_attention(
-                pool, layer, call.queries, batch, sinks=option("s_aux"), **scoring
+                pool,
+                call.layer,
+                call.queries,
+                batch,
+                keys=call.keys,
+                values=call.values,
+                scale=call.options.get("scaling"),
+                softcap=call.options.get("softcap"),
+                sinks=call.options.get("s_aux"),
             )
 
         packed = torch.tensor(tokens, device=pool.device)
