@@ -17,7 +17,7 @@ class LogConfig(Settings):
     path: Path
     max_bytes: Count | None = Field(default=None, ge=16 << 10)
     redact: bool = False
-    flush_interval: float = Field(default=0.1, gt=0, le=10)  # seconds that an event may be queued
+    flush_interval: float = Field(default=0.1, gt=0, le=10)  # seconds that events gather
     sync_interval: float | None = Field(default=None, ge=0, le=_A_DAY)  # None: the kernel's choice
     checkpoint_events: Count | None = Field(default=None, ge=1)  # None: by the size of the tree
     queue_bytes: Count = Field(default=128 << 20, ge=1)

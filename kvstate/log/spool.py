@@ -15,6 +15,7 @@ from pathlib import Path
 from kvstate.log.recorder import Entry, Recorder
 
 _WAKE_BYTES = 2 << 20
+_WRITE_BYTES = 8 << 20
 _EXIT_POLL_SECONDS = 0.1
 
 # Readers look here, so that a log that this process writes is always read up to date.
@@ -28,7 +29,7 @@ class Spool:
         self._flush_interval = flush_interval
         self._max_bytes = max_bytes
         self._wake_bytes = min(_WAKE_BYTES, max_bytes // 2)
-        self._entries: deque[Entry] = deque()
+        self._entries: deque[tuple[Entry, int]] = deque()  # each with the total up to it
         # Each total has one writer, so the usual `put` needs no lock.
         self._bytes_put = 0
         self._bytes_done = 0
@@ -43,8 +44,9 @@ class Spool:
 
     def put(self, entry: Entry, num_bytes: int) -> bool:
         """Queue the entry. Returns whether there is room for another."""
-        self._entries.append(entry)
-        self._bytes_put = total = self._bytes_put + num_bytes
+        total = self._bytes_put + num_bytes
+        self._entries.append((entry, total))
+        self._bytes_put = total
         if not self._running:
             self._start()
         if total >= self._wake_at:
@@ -64,22 +66,11 @@ class Spool:
     def drain(self, *, sync: bool = False) -> None:
         """Write what is queued, on the calling thread."""
         with self._writing:
-            total = self._bytes_put
-            entries = [self._entries.popleft() for _ in range(len(self._entries))]
-            self._busy_since = time.monotonic()
-            try:
-                if entries:
-                    self.recorder.record(entries)
-                if sync:
-                    self.recorder.sync()
-            except BaseException as error:  # such as Ctrl-C; the entries are gone, so mark a gap
-                self.recorder.fail(error)
-                raise
-            finally:
-                self._busy_since = None
-                with self._progress:
-                    self._bytes_done = total
-                    self._progress.notify_all()
+            goal = self._entries[-1][1] if self._entries else -1
+            while self._entries and self._entries[0][1] <= goal:
+                self._write_some()
+            if sync:
+                self.recorder.sync()
 
     def close(self, *, complete: bool) -> None:
         _open_spools.pop(self._path, None)
@@ -87,6 +78,24 @@ class Spool:
             self.drain()
             self.recorder.finish(complete=complete)
         self._wake.set()
+
+    def _write_some(self) -> None:
+        """Take a long queue in parts, so that a slow disk is seen to make progress."""
+        entries, total = [], self._bytes_done
+        self._busy_since = time.monotonic()
+        try:
+            while self._entries and total - self._bytes_done < _WRITE_BYTES:
+                entry, total = self._entries.popleft()
+                entries.append(entry)
+            self.recorder.record(entries)
+        except BaseException as error:  # such as Ctrl-C; the entries are gone, so mark a gap
+            self.recorder.fail(error)
+            raise
+        finally:
+            self._busy_since = None
+            with self._progress:
+                self._bytes_done = total
+                self._progress.notify_all()
 
     def _has_room(self) -> bool:
         return self._bytes_put - self._bytes_done < self._max_bytes

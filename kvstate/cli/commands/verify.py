@@ -38,8 +38,9 @@ def verify(
     if as_json:
         print_json(_as_json(result))
     else:
-        verdict = "ok" if result.ok else "fault after" if result.violation else "damage after"
-        say(f"{verdict}: {result.events:,} events and {result.checkpoints:,} checkpoints verified")
+        passed = f"{result.events:,} events and {result.checkpoints:,} checkpoints verified"
+        trouble = "fault" if result.violation else "damage"
+        say(f"ok: {passed}" if result.ok else f"failed: {passed} before the {trouble}")
     if not result.ok:
         raise typer.Exit(EXIT_FAULT if result.violation else EXIT_USAGE)
 

@@ -9,9 +9,10 @@ import threading
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
-from kvstate import ConfigError, InvalidArgument, KVCacheManager, PluginError, replay
+from kvstate import CacheConfig, ConfigError, InvalidArgument, KVCacheManager, PluginError, replay
 from kvstate.log import LogConfig, LogExists, LogReader, LogWriteError, verify_log
 from tests.unit.log.support import PLAIN, churn, serve_many
 
@@ -219,6 +220,24 @@ def test_a_slow_disk_holds_serving_back_and_loses_nothing(tmp_path, monkeypatch)
             assert cache.stats().sink_backlog < 25
     result = verify_log(log.path)
     assert (result.ok, result.gaps, result.events) == (True, [], cache.stats().events)
+
+
+def test_a_long_queue_is_written_in_parts(tmp_path, monkeypatch):
+    sizes, healed, writev = [], threading.Event(), os.writev
+
+    def held_up(descriptor, parts):
+        healed.wait(60)
+        sizes.append(writev(descriptor, parts))
+        return sizes[-1]
+
+    config = CacheConfig(num_blocks=8, tokens_per_block=1 << 15, verify=False)
+    with KVCacheManager(config, log=tmp_path / "log") as cache:
+        monkeypatch.setattr(os, "writev", held_up)
+        for _ in range(24):
+            cache.release(cache.admit(np.zeros(1 << 18, np.int32)))
+        healed.set()
+    assert sum(sizes) > 24 << 20
+    assert max(sizes) < 10 << 20
 
 
 def test_a_hung_disk_does_not_stop_serving(tmp_path, monkeypatch, caplog):
