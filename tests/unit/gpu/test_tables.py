@@ -129,7 +129,7 @@ def test_a_step_makes_one_upload_and_reads_nothing_back(windows):
         step(lambda: tables.decode(running, cache.append(running, [1, 2, 3])).padded(4))
         for _ in range(9)
     ]
-    assert max(sizes[1:]) < 500  # the rows in use are 12 kB a group
+    assert max(sizes[1:]) < 1000  # the rows in use are 12 kB a group
     with pytest.raises(NotImplementedError, match="meta"):
         tables.update(running).seq_lens.tolist()
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import safetensors.torch
 import torch
@@ -101,7 +103,8 @@ def test_narrow_kv_arrives_bit_for_bit(dtype):
 def test_an_export_survives_decoding_abort_clear_and_a_flood():
     cache = make_cache(12)
     sequence = prefilled(cache)
-    with Export(cache, sequence, model="m") as export:
+    with Export(cache, sequence, model="m") as export, ThreadPoolExecutor(1) as sender:
+        meanwhile = sender.submit(export.read)
         decode_on(cache, sequence)
         cache.release(sequence)
         cache.clear()
@@ -109,10 +112,11 @@ def test_an_export_survives_decoding_abort_clear_and_a_flood():
             run(cache, [token] * 16)
         data = export.read()
     assert cache.num_available_blocks == 12
-    receiver = make_cache()
-    imported = import_sequence(receiver, data, model="m")
-    assert imported.num_committed_tokens == 30
-    assert_reads_back(receiver, imported)
+    for sent in (data, meanwhile.result()):
+        receiver = make_cache()
+        imported = import_sequence(receiver, sent, model="m")
+        assert imported.num_committed_tokens == 30
+        assert_reads_back(receiver, imported)
 
 
 @pytest.mark.parametrize("when", ["before", "during", "cache closed"])
