@@ -47,7 +47,7 @@ def find_hit(
     for group, path in zip(core.groups, paths):
         above = path[-1] if path else group.tree.roots[scope]
         count, source = best_partial(above, depth, wanted[: extra * TOKEN_BYTES], block_bytes)
-        if not count or not extra:
+        if not count:
             return Hit(depth * size, paths)
         extra = count
         sources.append(source)

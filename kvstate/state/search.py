@@ -58,6 +58,8 @@ def walk(
 
 def best_partial(run: Run, depth: int, wanted: bytes, block_bytes: int) -> tuple[int, Run]:
     """The block at `depth`, in `run` or right below it, that shares most tokens with `wanted`."""
+    if not wanted:
+        return 0, run
     if depth < run.end:
         offset = (depth - run.start) * block_bytes
         block = run.tokens[offset : offset + block_bytes]

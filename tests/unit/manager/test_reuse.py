@@ -1,9 +1,11 @@
+import random
 from array import array
 
 import numpy as np
 import pytest
 
-from kvstate import Media, ReuseScope
+from kvstate import AttentionGroup, Media, ReuseScope
+from kvstate.model import expected_hit
 from kvstate.state import search
 from tests.helpers import kinds, make_cache, num_held, record, run, span, start
 
@@ -55,6 +57,19 @@ def test_the_best_of_many_partial_matches_is_found_without_a_scan(monkeypatch):
     assert cache.match([*span(1, 4), 9, 17, 23, 8, 8]) == 7
     assert cache.match([*span(1, 4), 9, 17, 99, 8, 8]) == 6
     assert len(compared) <= 4
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_hits_among_many_children_equal_the_brute_force_answer(window):
+    cache, rng = make_cache(60, groups=[AttentionGroup(window=window)]), random.Random(0)
+    for _ in range(1500):
+        prompt = [rng.randrange(5) for _ in range(rng.randint(1, 14))]
+        media = [Media(0, 1, bytes([rng.randrange(9)]))] if rng.random() < 0.1 else []
+        packed = array("i", prompt).tobytes()
+        expected = expected_hit(cache._journal.model, packed, ReuseScope(), media)
+        assert cache.match(prompt, media=media) == expected
+        run(cache, prompt, media=media)
+    assert cache._core.groups[0].tree.roots[ReuseScope()].sorted_keys
 
 
 def test_chunked_prefill_is_reusable_piece_by_piece():
