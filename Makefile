@@ -6,13 +6,21 @@ READY := $(VENV)/.ready
 INTEROP := .venv-interop
 PEERS := .venv-peers
 
-.PHONY: demo test interop specs plants fuzz soak mutate generate bench bench-peers lint format clean
+.PHONY: demo test test-cuda test-slow interop specs plants fuzz soak mutate generate bench bench-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# Skips without a GPU.
+test-cuda: $(READY)
+	$(BIN)/pytest -m cuda tests/cuda tests/benchmarks/test_pool.py --benchmark-enable -s $(ARGS)
+
+# Downloaded models, and the long fuzzing of the file readers.
+test-slow: $(READY)
+	$(BIN)/pytest -m slow --ignore tests/benchmarks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """Checks on what callers pass to the pool and the tables."""
 
 from collections.abc import Sequence
-from operator import index
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 from kvstate.model.terms import InvalidArgument, Layout
 
 Indices: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
-MAX_COUNT = (1 << 31) - 1
 
 
 class HasLayout(Protocol):
@@ -24,18 +22,6 @@ def layout_of(source: Layout | HasLayout) -> Layout:
     if not isinstance(layout, Layout):
         raise InvalidArgument(f"expected a CacheConfig or a Layout, not {type(source).__name__}")
     return layout
-
-
-def check_count(name: str, value: int, least: int = 0, most: int = MAX_COUNT) -> int:
-    try:
-        count = index(value)
-    except TypeError:
-        count = None
-    if count is None or isinstance(value, bool) or not least <= count <= most:
-        raise InvalidArgument(
-            f"{name} must be an integer from {least} to {most}, not {value!r:.60}"
-        )
-    return count
 
 
 def check_device(device: torch.device | str) -> torch.device:

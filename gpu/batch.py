@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.arguments import check_count
 from kvstate.gpu.rows import BatchMember
-from kvstate.model.terms import InvalidArgument
+from kvstate.model.terms import InvalidArgument, check_count
 
 
 class Buffers(NamedTuple):

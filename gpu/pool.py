@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from kvstate.gpu.arguments import (
     HasLayout,
     Indices,
-    check_count,
     check_device,
     device_indices,
     host_indices,
@@ -25,7 +24,7 @@ from kvstate.gpu.ownership import Ownership
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVLayout, KVShape
 from kvstate.gpu.storage import GroupStorage, block_bytes, block_shape
 from kvstate.model.events import Event
-from kvstate.model.terms import ConfigError, InvalidArgument, Layout
+from kvstate.model.terms import ConfigError, InvalidArgument, Layout, check_count
 
 
 class BlockPool:

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from kvstate.gpu.arguments import check_count
-from kvstate.model.terms import ConfigError
+from kvstate.model.terms import ConfigError, check_count
 
 # Settings that mean layers with a state other than one key and one value for each token.
 _NOT_PAGED = {

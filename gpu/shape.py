@@ -6,9 +6,8 @@ from typing import Literal, Self, TypeAlias, get_args
 
 import torch
 
-from kvstate.gpu.arguments import check_count
 from kvstate.gpu.pretrained import read_config
-from kvstate.model.terms import ConfigError
+from kvstate.model.terms import ConfigError, check_count
 
 KVLayout: TypeAlias = Literal["NHD", "HND", "MLA"]
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.arguments import MAX_COUNT, Indices, check_count, check_device, host_indices
+from kvstate.gpu.arguments import Indices, check_device, host_indices
 from kvstate.gpu.batch import Batch, Buffers
 from kvstate.gpu.mirror import MirroredBuffer, Spec
 from kvstate.gpu.rows import BatchMember, Rows
 from kvstate.model.events import Event
-from kvstate.model.terms import InvalidArgument, Layout
+from kvstate.model.terms import MAX_COUNT, InvalidArgument, Layout, check_count
 
 
 class Cache(Protocol):

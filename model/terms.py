@@ -8,6 +8,7 @@ packed as little-endian int32, so that a run of either is copied or compared in 
 from array import array
 from collections.abc import Iterable
 from enum import IntEnum
+from operator import index
 from typing import TYPE_CHECKING, Final, TypeAlias
 
 from msgspec import Struct
@@ -22,6 +23,7 @@ TOKEN_BYTES: Final = 4
 DEFAULT_PRIORITY: Final = 35
 MAX_PRIORITY: Final = 100
 MAX_NAME_LENGTH: Final = 1024
+MAX_COUNT: Final = (1 << 31) - 1
 
 
 class KVStateError(Exception):
@@ -47,6 +49,19 @@ def block_list(ids: Iterable[int] = ()) -> Blocks:
 
 def unpack_tokens(packed: bytes) -> list[int]:
     return array("i", packed).tolist()
+
+
+def check_count(name: str, value: int, least: int = 0, most: int = MAX_COUNT) -> int:
+    """The value as a plain integer within `[least, most]`."""
+    try:
+        count = index(value)
+    except TypeError:
+        count = None
+    if count is None or isinstance(value, bool) or not least <= count <= most:
+        raise InvalidArgument(
+            f"{name} must be an integer from {least} to {most}, not {value!r:.60}"
+        )
+    return count
 
 
 def check_name(what: str, name: object) -> None:
@@ -94,8 +109,8 @@ def media_by_block(media: Iterable[Media], tokens_per_block: int) -> dict[int, t
     """The items that start in each block. Later blocks inherit them through their ancestors."""
     starts: dict[int, tuple[Media, ...]] = {}
     for item in media:
-        index = item.start // tokens_per_block
-        starts[index] = (*starts.get(index, ()), item)
+        depth = item.start // tokens_per_block
+        starts[depth] = (*starts.get(depth, ()), item)
     return starts
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.errors import InvalidArgument, InvalidSequence, InvalidTokens
-from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_name
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_count, check_name
 
 T = TypeVar("T")
 
@@ -119,19 +119,6 @@ def _first_bad(tokens: Iterable[Any]) -> InvalidTokens:
                 f"token {position} is {fault} ({shown}); ids go from 0 to {MAX_TOKEN}"
             )
     return InvalidTokens("tokens must be one flat run of integer ids")
-
-
-def check_count(name: str, value: int, least: int = 0, most: int = MAX_TOKEN) -> int:
-    """The value as a plain integer within `[least, most]`."""
-    try:
-        count = index(value)
-    except TypeError:
-        count = None
-    if count is None or isinstance(value, bool) or not least <= count <= most:
-        raise InvalidArgument(
-            f"{name} must be an integer from {least} to {most}, not {value!r:.60}"
-        )
-    return count
 
 
 def check_sequences(sequences: Iterable[T]) -> list[T]:

@@ -6,8 +6,7 @@ Beams share the blocks that the prompt fills. Its partial block and all later on
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvstate.manager.arguments import check_count
-from kvstate.model.terms import GroupLayout
+from kvstate.model.terms import GroupLayout, check_count
 
 
 @dataclass(frozen=True, slots=True)

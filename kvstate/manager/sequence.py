@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvstate.errors import InvalidSequence
-from kvstate.manager.arguments import check_count
 from kvstate.manager.retention import NO_STEPS, Step
-from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, unpack_tokens
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_count, unpack_tokens
 from kvstate.state.live import Holder
 
 if TYPE_CHECKING:

@@ -9,7 +9,6 @@ from kvstate.errors import InvalidArgument, InvalidTokens, RequestTooLarge
 from kvstate.manager import admission, branching, capacity, growth, storing
 from kvstate.manager.arguments import (
     Tokens,
-    check_count,
     check_length,
     check_lengths,
     check_media,
@@ -25,7 +24,7 @@ from kvstate.manager.reservations import refuse, room
 from kvstate.manager.retention import Retention
 from kvstate.manager.sequence import Running, SequenceHandle
 from kvstate.model import Media, ReuseScope
-from kvstate.model.terms import TOKEN_BYTES
+from kvstate.model.terms import TOKEN_BYTES, check_count
 
 
 class ServingCalls(ManagerBase):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from kvstate.diagnostics import report
-from kvstate.manager.arguments import check_count
 from kvstate.manager.capacity import Budget
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
+from kvstate.model.terms import check_count
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvstate.errors import ConfigError
 from kvstate.gpu import KVShape
-from kvstate.manager.arguments import check_count
+from kvstate.model.terms import check_count
 
 
 def shard_heads(num_heads: int, rank: int, world_size: int) -> slice:

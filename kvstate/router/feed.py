@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Final
 
 from kvstate.errors import InvalidArgument
-from kvstate.manager.arguments import check_count
 from kvstate.manager.base import ManagerBase
 from kvstate.model import Event, Layout
+from kvstate.model.terms import check_count
 from kvstate.router.encoding import EventEncoder, EventShape
 from kvstate.router.projection import Projection
 

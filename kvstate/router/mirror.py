@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Final, NamedTuple, Self
 
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.manager.arguments import Tokens, check_count, check_media, check_scope, pack_tokens
+from kvstate.manager.arguments import Tokens, check_media, check_scope, pack_tokens
 from kvstate.model import Media, ReuseScope
-from kvstate.model.terms import check_name
+from kvstate.model.terms import check_count, check_name
 from kvstate.router.decoding import (
     AllBlocksCleared,
     BlockRemoved,

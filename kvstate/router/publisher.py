@@ -12,9 +12,9 @@ from typing import Final, Self
 
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument, PluginError
-from kvstate.manager.arguments import check_count
 from kvstate.manager.base import ManagerBase
 from kvstate.model import Event
+from kvstate.model.terms import check_count
 from kvstate.router import sockets
 from kvstate.router.encoding import EventEncoder, EventShape
 from kvstate.router.feed import MAX_BYTES, backlog_limit, require_manager

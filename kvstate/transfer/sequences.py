@@ -13,12 +13,13 @@ import safetensors.torch
 import torch
 
 from kvstate.errors import InvalidArgument, KVStateError, UnreadableInput
-from kvstate.manager.arguments import Tokens, check_count
+from kvstate.manager.arguments import Tokens
 from kvstate.manager.capacity import Budget, blocks_for
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.retention import Retention
 from kvstate.manager.sequence import Hold, SequenceHandle
 from kvstate.model import Media, ReuseScope
+from kvstate.model.terms import check_count
 from kvstate.transfer.blocks import admit_entry, collect, fill, lacks_blocks, pool_of, refusing
 from kvstate.transfer.format import Entry, Identity, pack, read_metadata, unpack
 

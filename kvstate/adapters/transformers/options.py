@@ -7,7 +7,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from kvstate.errors import InvalidArgument
-from kvstate.manager.arguments import check_count
+from kvstate.model.terms import check_count
 
 _CALLBACKS = frozenset(
     {"logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer"}

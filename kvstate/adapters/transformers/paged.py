@@ -16,11 +16,12 @@ from kvstate.adapters.transformers.turn import Turn
 from kvstate.config import AttentionGroup, CacheConfig
 from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, RequestTooLarge
 from kvstate.gpu import BlockPool, KVShape, attention_windows
-from kvstate.manager.arguments import Tokens, check_count, pack_prompt
+from kvstate.manager.arguments import Tokens, pack_prompt
 from kvstate.manager.capacity import Budget
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
 from kvstate.model import ReuseScope, unpack_tokens
+from kvstate.model.terms import check_count
 
 if TYPE_CHECKING:
     from kvstate.log import LogConfig

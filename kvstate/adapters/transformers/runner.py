@@ -13,9 +13,9 @@ from kvstate.adapters.transformers.attention import LayerCall, PackedModel
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.gpu import Batch, BatchTables, BlockPool, KVShape, paged_attention
-from kvstate.manager.arguments import check_count
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
+from kvstate.model.terms import check_count
 
 if TYPE_CHECKING:
     from kvstate.log import LogConfig
