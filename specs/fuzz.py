@@ -8,9 +8,9 @@ from typing import Annotated, NamedTuple
 import typer
 
 from specs.coverage import Coverage
-from specs.driver import CheckFailed
+from specs.driver import Case, CheckFailed
 from specs.memory import is_flat, resident_megabytes
-from specs.shrink import Case, shrink
+from specs.shrink import shrink
 from specs.workload import Workload, families
 
 MOVES_PER_RUN = (40, 40, 80, 300)
@@ -33,8 +33,7 @@ def play(seed: int, coverage: Coverage | None = None, *, light: bool = False) ->
         workload.do("close")
     except CheckFailed as error:
         failure = error
-    driver = workload.driver
-    return Outcome(Case(driver.config, driver.interior, tuple(workload.steps)), failure)
+    return Outcome(workload.case(), failure)
 
 
 def main(
@@ -42,13 +41,14 @@ def main(
     first_seed: int = 0,
     full_every: Annotated[
         int, typer.Option(min=1, help="One run in so many has torch, the log and the feed.")
-    ] = 5,
+    ] = 10,
 ) -> None:
     coverage, done, memory = Coverage(), 0, list[float]()
     for seed in count(first_seed):
         case, failure = play(seed, coverage, light=seed % full_every != 0)
         if failure is not None:
-            print(f"# seed {seed} fails {failure.name}\n{shrink(case, failure)}")
+            print(f"# seed {seed} fails {failure.name}; shrinking", flush=True)
+            print(shrink(case, failure))
             raise typer.Exit(1) from failure
         done += len(case.steps)
         if done * 10 // steps > len(memory):

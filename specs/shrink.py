@@ -1,41 +1,16 @@
 """Making a failing run short."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
-from kvstate import AttentionGroup, CacheConfig
-from specs.driver import CheckFailed, Driver, Step, script
-from specs.driver.rig import Prompt
+from kvstate import AttentionGroup
+from specs.driver import Case, CheckFailed, Step
 
 _OPTIONAL = ("scope", "media", "chunk_tokens", "reserve", "retention", "store", "num_tokens")
 _PLAIN = {"groups": (AttentionGroup(),), "host_blocks": 0, "policy": "lru"}
 
 
-@dataclass(frozen=True)
-class Case:
-    config: CacheConfig
-    interior: bool
-    steps: tuple[Step, ...]
-    probes: tuple[Prompt, ...] = ()
-
-    def __str__(self) -> str:
-        return script(self.config, self.interior, self.steps, self.probes)
-
-    def run(self, *, light: bool = False) -> tuple[int, CheckFailed | None]:
-        """How many steps ran, and how the last one failed."""
-        driver = Driver(self.config, interior=self.interior, light=light)
-        driver.probes = list(self.probes)
-        for count, step in enumerate(self.steps, 1):
-            try:
-                driver.step(step.command, **step.arguments)
-            except CheckFailed as failure:
-                return count, failure
-        return len(self.steps), None
-
-
-def shrink(
-    case: Case, failure: CheckFailed, is_fair: Callable[[Case], bool] = lambda case: True
-) -> Case:
+def shrink(case: Case, failure: CheckFailed) -> Case:
     """A case that fails in the same way, and that no single simplification keeps failing."""
     light = _same(case.run(light=True)[1], failure)
     tried = {str(case)}
@@ -45,7 +20,7 @@ def shrink(
                 tried.add(text)
                 count, outcome = candidate.run(light=light)
                 shorter = replace(candidate, steps=candidate.steps[:count])
-                if _same(outcome, failure) and is_fair(shorter):
+                if _same(outcome, failure):
                     case = shorter
                     break
         else:
@@ -71,6 +46,7 @@ def _simpler(case: Case) -> Iterator[Case]:
             plainer = Step(command, {key: arguments[key] for key in arguments if key != name})
             yield replace(case, steps=(*steps[:index], plainer, *steps[index + 1 :]))
     yield replace(case, interior=False)
+    yield replace(case, bulk=False)
     for change in (*_PLAIN.items(), ("num_blocks", max(1, case.config.num_blocks - 1))):
         yield replace(case, config=case.config.model_copy(update=dict([change])))
 

@@ -4,12 +4,13 @@ Every choice goes through one `Random`, which Hypothesis can supply and shrink.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention, ReuseScope
 from kvstate.policies.builtin import BUILT_IN
-from specs.driver import Driver, Step, script
+from specs.driver import Case, Driver, Step
 from specs.driver.control import MISTAKES
 from specs.driver.rig import Prompt
 
@@ -17,8 +18,7 @@ SCOPES = (ReuseScope(), ReuseScope(salt="x"), ReuseScope(lora="x"), ReuseScope("
 MOST_SEQUENCES = 6
 
 
-def draw_setup(random: Random) -> tuple[CacheConfig, bool]:
-    """A configuration, and whether its policy names interior runs."""
+def draw_setup(random: Random) -> Case:
     full = AttentionGroup()
     window = AttentionGroup(window=random.randint(2, 7), num_blocks=random.choice([None, 4, 9]))
     policy = random.choice(["lru", *BUILT_IN, "interior"])
@@ -32,7 +32,7 @@ def draw_setup(random: Random) -> tuple[CacheConfig, bool]:
         host_blocks=random.choice([0, 0, 1, 3, 8]),
         pin_budget=random.choice([0.5, 1.0]),
     )
-    return config, policy == "interior"
+    return Case(config, interior=policy == "interior", bulk=random.choice([False, False, True]))
 
 
 class Workload:
@@ -40,8 +40,8 @@ class Workload:
 
     def __init__(self, random: Random, *, light: bool = False) -> None:
         self.random = random
-        config, interior = draw_setup(random)
-        self.driver = Driver(config, interior=interior, light=light)
+        self._setup = draw_setup(random)
+        self.driver = self._setup.start(light=light)
         self.steps: list[Step] = []
         self.known: list[Prompt] = []
         self.on_step: Callable[[Driver, Step], None] = lambda driver, step: None
@@ -49,8 +49,8 @@ class Workload:
         features = ("scopes", "media", "retention", "reserve", "chunks")
         self.features = {name for name in features if self.chance(2)}
 
-    def script(self) -> str:
-        return script(self.driver.config, self.driver.interior, self.steps)
+    def case(self) -> Case:
+        return replace(self._setup, steps=tuple(self.steps))
 
     def do(self, command: str, **arguments: Any) -> None:
         self.steps.append(step := Step(command, arguments))

@@ -3,7 +3,8 @@
 The stateful suite, the fuzzer, the explorer and the planted bugs all go through `Driver.step`.
 """
 
+from specs.driver.case import Case
 from specs.driver.failures import Check, CheckFailed
-from specs.driver.steps import Driver, Step, script
+from specs.driver.steps import Driver, Step
 
-__all__ = ["Check", "CheckFailed", "Driver", "Step", "script"]
+__all__ = ["Case", "Check", "CheckFailed", "Driver", "Step"]

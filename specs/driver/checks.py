@@ -100,6 +100,11 @@ def _check_pins(rig: Rig) -> None:
         )
         require(due or dropped, Check.HOLDS_STAY, "{} ended without cause", pin.handle)
         rig.pins.remove(pin)
+    for pin in rig.pins:
+        media = [item for item in pin.media if item.start < len(pin.tokens)]
+        padding = [0] * max([1, *(item.end - len(pin.tokens) for item in media)])
+        hit = rig.cache.match(pin.tokens + padding, pin.scope, media=media)
+        require(hit >= len(pin.tokens), Check.HOLDS_STAY, "{} hits {} tokens", pin.handle, hit)
 
 
 def _lost_a_block(rig: Rig, shadow: Shadow) -> bool:

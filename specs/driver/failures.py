@@ -50,8 +50,8 @@ MEANING: dict[Check, str] = {
     Check.COMMITTED_IS_CACHED: "A storing sequence's committed whole blocks are in the tree.",
     Check.DROP_IS_EXACT: "A drop leaves nothing of its prefix or scopes, and spares the rest.",
     Check.HOLDS_STAY: (
-        "A hold's blocks never move. A pin stays on the device until it is removed, dropped or "
-        "due, and no longer."
+        "A hold's blocks never move. A pin's tokens hit on the device until it is removed, "
+        "dropped or due, and no longer."
     ),
     Check.BLANK_FIRST: "Blocks are evicted only for as many as are not blank.",
     Check.REFUSAL_CHANGES_NOTHING: (

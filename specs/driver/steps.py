@@ -1,8 +1,8 @@
 """One step: a command, and then every check."""
 
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ from kvstate import CacheConfig, InvariantViolation
 from specs.driver import control, serving
 from specs.driver.checks import check_standing, check_step
 from specs.driver.failures import Check, CheckFailed
-from specs.driver.rig import Prompt, Rig
+from specs.driver.rig import Rig
+from specs.driver.thresholds import lowered_thresholds
 
 _ALL: tuple[Callable[..., None], ...] = (
     *(serving.admit, serving.commit, serving.commit_all, serving.append, serving.extend),
@@ -45,9 +46,22 @@ def _listen_for_timer() -> None:
 
 
 class Driver(Rig):
+    def __init__(
+        self,
+        config: CacheConfig,
+        *,
+        interior: bool = False,
+        bulk: bool = False,
+        light: bool = False,
+    ) -> None:
+        """With `bulk`, the cache runs its code for long runs and wide nodes."""
+        self.bulk = bulk
+        with self._thresholds():
+            super().__init__(config, interior=interior, light=light)
+
     def step(self, command: str, **arguments: Any) -> None:
         """Raises `CheckFailed`, with the name of the rule or check."""
-        with named_failures():
+        with self._thresholds(), named_failures():
             self.transition(Step(command, arguments))
             check_standing(self)
 
@@ -61,6 +75,9 @@ class Driver(Rig):
             COMMANDS[step.command](self, **step.arguments)
         finally:
             self.catch_up()  # an illegal event explains a crash better than the crash does
+
+    def _thresholds(self) -> AbstractContextManager[None]:
+        return lowered_thresholds() if self.bulk else nullcontext()
 
 
 @contextmanager
@@ -80,21 +97,3 @@ def named_failures() -> Iterator[None]:
         raise CheckFailed(Check.CALLS_RETURN, f"it raised {error!r}") from error
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-
-
-def script(
-    config: CacheConfig, interior: bool, steps: Iterable[Step], probes: Sequence[Prompt] = ()
-) -> str:
-    """A program that repeats the steps, to run from the root of the checkout."""
-    settings = config.model_dump(exclude_defaults=True)
-    fields = ", ".join(f"{name}={getattr(config, name)!r}" for name in settings)
-    return "\n".join(
-        [
-            "from kvstate import *",
-            "from specs.driver import Driver",
-            "",
-            f"driver = Driver(CacheConfig({fields}){', interior=True' if interior else ''})",
-            *([f"driver.probes = {list(probes)}"] if probes else []),
-            *map(str, steps),
-        ]
-    )

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from specs.coverage import Coverage
-from specs.driver import Check, CheckFailed, Driver, Step
+from specs.driver import Case, Check, CheckFailed, Driver, Step
 from specs.driver.checks import check_standing
 from specs.driver.labels import label_runs
 from specs.driver.steps import named_failures
 from specs.explore.copies import MOST_BLOCKS, Copier
 from specs.explore.key import state_key, tree_key
 from specs.explore.worlds import World
-from specs.shrink import Case
 
 STATES_PER_REPLAY = 1000
 DRAIN = Step("drain", {})

@@ -2,8 +2,9 @@ from typing import Annotated
 
 import typer
 
+from specs.driver import Case
 from specs.plants import PLANTS, Plant, first_catch, planted
-from specs.shrink import Case, shrink
+from specs.shrink import shrink
 
 
 def main(

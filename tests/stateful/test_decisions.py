@@ -1,29 +1,9 @@
-"""Choices that would be legal either way, and the paths that tiny caches do not take."""
+"""Choices that would be legal either way, so that no rule of the model judges them."""
 
 from collections import Counter
 
 from kvstate.model import Copied, Evicted, Moved, Phase, Released, Tier
-from specs.fuzz import play
-from specs.shrink import shrink
 from tests.stateful.histories import history
-
-THRESHOLDS = (
-    "state.tree._FEW_BLOCKS",
-    "state.tree._MOST_CHILDREN_SCANNED",
-    "state.search._SHORT_BYTES",
-    "manager.decoding._FIRST_CAPACITY",
-    "router.projection._FEW_REMOVALS",
-    "router.hashes._FEW_BLOCKS",
-    "router.encoding._FEW_TOKEN_BYTES",
-)
-
-
-def test_the_code_for_long_runs_and_wide_nodes_keeps_every_check(monkeypatch):
-    for name in THRESHOLDS:
-        monkeypatch.setattr(f"kvstate.{name}", 1)
-    for seed in range(100, 112):
-        case, failure = play(seed, light=seed % 2)
-        assert failure is None, f"{failure}\n{shrink(case, failure)}"
 
 
 def evictable(group, tier):

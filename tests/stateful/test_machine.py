@@ -68,7 +68,7 @@ class CacheMachine(RuleBasedStateMachine):
         try:
             action(argument)
         except CheckFailed:
-            note(self.workload.script())
+            note(str(self.workload.case()))
             raise
         self.failed = False
 

@@ -1,0 +1,48 @@
+"""A run of the driver, as data and as a program."""
+
+from dataclasses import dataclass
+
+from kvstate import CacheConfig
+from specs.driver.failures import CheckFailed
+from specs.driver.rig import Prompt
+from specs.driver.steps import Driver, Step
+
+
+@dataclass(frozen=True)
+class Case:
+    config: CacheConfig
+    interior: bool = False
+    steps: tuple[Step, ...] = ()
+    probes: tuple[Prompt, ...] = ()
+    bulk: bool = False
+
+    def start(self, *, light: bool = False) -> Driver:
+        driver = Driver(self.config, interior=self.interior, bulk=self.bulk, light=light)
+        driver.probes = list(self.probes)
+        return driver
+
+    def run(self, *, light: bool = False) -> tuple[int, CheckFailed | None]:
+        """How many steps ran, and how the last one failed."""
+        driver = self.start(light=light)
+        for count, step in enumerate(self.steps, 1):
+            try:
+                driver.step(step.command, **step.arguments)
+            except CheckFailed as failure:
+                return count, failure
+        return len(self.steps), None
+
+    def __str__(self) -> str:
+        """A program that repeats the steps, to run from the root of the checkout."""
+        settings = self.config.model_dump(exclude_defaults=True)
+        fields = ", ".join(f"{name}={getattr(self.config, name)!r}" for name in settings)
+        options = "".join(f", {name}=True" for name in ("interior", "bulk") if getattr(self, name))
+        return "\n".join(
+            [
+                "from kvstate import *",
+                "from specs.driver import Driver",
+                "",
+                f"driver = Driver(CacheConfig({fields}){options})",
+                *([f"driver.probes = {list(self.probes)}"] if self.probes else []),
+                *map(str, self.steps),
+            ]
+        )
