@@ -13,6 +13,7 @@ from kvstate.model.terms import ReuseScope
 from kvstate.policies.adaptive import kinds
 from kvstate.policies.adaptive.fingerprints import PRINT_BYTES
 from kvstate.policies.adaptive.hazard import Hazards
+from kvstate.policies.adaptive.shadow import ShadowLRU
 from kvstate.state.search import common_tokens
 
 _POOLS_REMEMBERED = 16
@@ -60,7 +61,11 @@ class Segment:
 
 
 class History:
-    def __init__(self, num_blocks: int, tokens_per_block: int, hazards: Hazards) -> None:
+    def __init__(
+        self, num_blocks: int, tokens_per_block: int, hazards: Hazards, shadow: ShadowLRU
+    ) -> None:
+        self.lru_hit = 0  # the blocks of the latest path that LRU would have had
+        self._shadow = shadow
         self._tokens_per_block = tokens_per_block
         self._hazards = hazards
         self._root = Segment(None, b"", 0, b"")
@@ -109,13 +114,12 @@ class History:
         for segment in path:
             # By the root of the length, so that neither long prompts nor short ones rule.
             segment.weight = isqrt((segment.end - segment.start) << 12)
-            segment.last_use = hazards.now
             hazards.begin_wait(segment.kind, segment.weight)
         return path[-1] if path else self._root
 
     def _match(self, scope: ReuseScope, prints: bytes, *, hit: bool) -> list[Segment]:
         """The segments that `prints` begin with, split where need be. Their waits end."""
-        path = []
+        path, self.lru_hit = [], 0
         segment = self._root.children.get((scope, prints[:PRINT_BYTES]))
         while segment is not None:
             offset = segment.start * PRINT_BYTES
@@ -123,15 +127,20 @@ class History:
                 segment = self._split(segment, common_tokens(segment.prints, prints, offset))
             path.append(segment)
             self._hazards.end_wait(segment.kind, segment.last_use, segment.weight, hit=hit)
-            segment.weight, segment.last_use = 0, self._hazards.now
+            segment.weight = 0
+            if self._shadow.take(segment.last_use, segment.end - segment.start):
+                self.lru_hit = segment.end
             offset = segment.end * PRINT_BYTES
             segment = segment.children.get(prints[offset : offset + PRINT_BYTES])
         return path
 
     def _renew(self, path: list[Segment]) -> None:
         """Make the path the newest part of the history, and forget the oldest beyond the limits."""
-        by_age = self._by_age
+        by_age, now = self._by_age, self._hazards.now
+        if path:
+            self._shadow.put(now, path[-1].end)
         for segment in reversed(path):
+            segment.last_use = now
             by_age[segment] = None
             by_age.move_to_end(segment)
         while len(by_age) > len(path) and (

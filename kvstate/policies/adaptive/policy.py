@@ -1,11 +1,12 @@
 """The adaptive policy's choice of victims."""
 
-from kvstate.model.terms import GroupLayout, Media, ReuseScope
+from kvstate.model.terms import TOKEN_BYTES, GroupLayout, Media, ReuseScope
 from kvstate.policies.adaptive import kinds
 from kvstate.policies.adaptive.candidates import TICKET_BITS, KindQueue
 from kvstate.policies.adaptive.fingerprints import Fingerprinter
 from kvstate.policies.adaptive.hazard import Hazards
 from kvstate.policies.adaptive.history import History, Segment
+from kvstate.policies.adaptive.shadow import ShadowLRU, Trust
 from kvstate.policies.interface import EvictionPolicy
 from kvstate.state.run import Run
 
@@ -18,7 +19,11 @@ class Adaptive(EvictionPolicy):
 
     def __init__(self, group: GroupLayout, tokens_per_block: int) -> None:
         self._hazards = Hazards()
-        self._history = History(group.num_blocks, tokens_per_block, self._hazards)
+        self._tokens_per_block = tokens_per_block
+        self._shadow = ShadowLRU(group.num_blocks + group.host_blocks)
+        self._trust = Trust()
+        self._last_departure = -1  # when it last chose a victim other than LRU's
+        self._history = History(group.num_blocks, tokens_per_block, self._hazards, self._shadow)
         self._prints = Fingerprinter(tokens_per_block)
         self._queues: dict[int, dict[int, KindQueue]] = {}  # by priority, then kind
         self._offers: dict[Run, tuple[int, int, int]] = {}  # kind, rank, start of the segment
@@ -33,6 +38,11 @@ class Adaptive(EvictionPolicy):
         self._hazards.tick()
         path = self._history.note_prompt(scope, self._prints.of(tokens, media))
         self._last_prompt = (tokens, media, scope), path
+        size = self._tokens_per_block
+        most = (len(tokens) // TOKEN_BYTES - 1) // size  # one token is always left to compute
+        lead = num_reused // size - min(self._history.lru_hit, most)
+        # The shadow is rough. Were its errors held against LRU order too, trust could never return.
+        self._trust.note(most, lead if self._last_departure >= self._shadow.horizon else 0)
 
     def releasing(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
@@ -90,7 +100,9 @@ class Adaptive(EvictionPolicy):
             if queue.least < least.least:
                 least = queue
         worth, rank = least.least
-        if worth >= _MARGIN * oldest.oldest_worth:
+        if worth < _MARGIN * self._trust.level * oldest.oldest_worth:
+            self._last_departure = now
+        else:
             rank = oldest.oldest
         self._last_victim = run = self._by_rank[rank]
         return run

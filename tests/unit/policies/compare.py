@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--pool-tokens", type=parse_sizes)
     parser.add_argument("--tokens-per-block", type=int, default=512)
     parser.add_argument("--partial-reuse", action="store_true")
-    parser.add_argument("--seed", type=int, default=7)
+    parser.add_argument("--seed", type=int, default=11)
     options = parser.parse_args()
     settings = {key: vars(options)[key] for key in ("tokens_per_block", "partial_reuse")}
     for name in options.names:

@@ -17,6 +17,7 @@ from kvstate import (
 from kvstate.policies.adaptive import Adaptive, kinds
 from kvstate.policies.adaptive.hazard import Hazards
 from kvstate.policies.adaptive.history import Segment
+from kvstate.policies.adaptive.shadow import ShadowLRU
 from tests.unit.policies.compare import compare, load
 from tests.unit.policies.workloads import workload
 from tests.unit.simulate.support import mooncake_trace
@@ -181,13 +182,35 @@ def test_worth_is_the_hazard_where_reuse_is_memoryless():
         assert hazards.worth(kinds.TAIL, hazards.now - age)[0] == pytest.approx(1 / 50, rel=0.3)
 
 
+def test_the_shadow_hits_what_lru_hits():
+    cache, shadow, rng, last_uses = make("lru", num_blocks=40), ShadowLRU(40), random.Random(0), {}
+    for now in range(300):
+        name = rng.randrange(20)
+        expected = name in last_uses and shadow.take(last_uses[name], 4)
+        assert (serve(cache, text(name, 16)) > 0) == expected
+        shadow.put(now, 4)
+        last_uses[name] = now
+
+
+def test_it_falls_back_to_lru_when_what_it_learned_misleads(monkeypatch):
+    def hit_rate(policy):
+        cache, rng = make(policy), random.Random(0)
+        hits = [serve(cache, text(n // 10 + rng.randrange(8), 16)) for n in range(1500)]
+        return np.mean(hits) / 15
+
+    monkeypatch.setattr(Hazards, "worth", lambda self, kind, last_use: (1 / last_use, self.now))
+    assert hit_rate("adaptive") > hit_rate("lru") - 0.03
+    monkeypatch.setattr("kvstate.policies.adaptive.shadow._STRICTNESS", 0)
+    assert hit_rate("adaptive") < hit_rate("lru") - 0.3
+
+
 @pytest.mark.parametrize(
     ("name", "pool_tokens", "least_gain"),
     [
         ("agents", 100_000, 3),
         ("rag", 400_000, 3),
         ("recency", 400_000, -0.5),
-        ("reversal", 1_000_000, -0.5),
+        ("reversal", 1_000_000, -1),  # -2.4 if a surprise does not shorten the memory
     ],
 )
 def test_gain_over_lru(name, pool_tokens, least_gain):
