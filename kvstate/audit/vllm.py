@@ -1,0 +1,77 @@
+"""Captures of vLLM's protocol, which SGLang and kvstate's publisher speak too."""
+
+from typing import Annotated, Final
+
+from msgspec import Meta, Struct, json
+
+from kvstate.audit.ledger import DEVICE, HOST, BadRecord, Dialect, Ledger, Place, Subject
+from kvstate.audit.streams import Streams
+from kvstate.errors import UnreadableInput
+from kvstate.files import Record
+from kvstate.router.decoding import (
+    AllBlocksCleared,
+    BlockRemoved,
+    BlockStored,
+    WireEvent,
+    decode_batch,
+)
+
+DIALECT: Final = Dialect(counts_copies=True, groups_share_pool=True, has_lineage=True, unit="batch")
+_TIERS: Final = {"gpu": DEVICE, "cpu": HOST, "cpu_pinned": HOST}
+_FULL_KINDS: Final = (None, "full_attention", "mla_attention", "sink_full_attention")
+
+
+class _Line(Struct):
+    seq: Annotated[int, Meta(ge=0)]
+    payload_b64: bytes
+    topic: str | None = None
+
+
+_DECODER: Final = json.Decoder(_Line, strict=False)
+
+
+def read_message(record: Record, streams: Streams) -> None:
+    line = record.decode(_DECODER)
+    try:
+        batch = decode_batch(line.payload_b64)
+    except UnreadableInput as error:
+        raise BadRecord(str(error)) from None
+    stream, first = streams.get(line.topic or "", batch.rank or 0), streams.num_events
+    place = Place(record.number, first, line.seq, record.line)
+    clears = batch.events[:1] == [AllBlocksCleared()]
+    if stream.begin(line.seq, hash(line.payload_b64), place, clears=clears):
+        for number, event in enumerate(batch.events, first):
+            stream.ledger.place = Place(record.number, number, line.seq, record.line)
+            _apply(event, stream.ledger)
+        streams.count(stream, len(batch.events))
+        stream.end()
+
+
+def _apply(event: WireEvent, ledger: Ledger) -> None:
+    if isinstance(event, BlockStored):
+        _store(event, ledger)
+    elif isinstance(event, BlockRemoved):
+        ledger.remove(ledger.group(str(event.group or 0)), {_tier(event.medium): event.hashes})
+    elif isinstance(event, AllBlocksCleared):
+        ledger.num_clears += 1
+        ledger.clear()
+    else:
+        ledger.note(Subject("unknown_events"), detail=f"{event.name!r:.60}")
+        ledger.lose_track()
+
+
+def _store(event: BlockStored, ledger: Ledger) -> None:
+    """An entry for part of a block can share that block's slot, so only whole ones are certain."""
+    group, tier = ledger.group(str(event.group or 0)), _tier(event.medium)
+    group.is_windowed |= event.kind not in _FULL_KINDS or event.window is not None
+    if tier == DEVICE and event.block_size > group.block_size:
+        group.block_size = event.block_size
+        if (shelf := group.shelves.get(DEVICE)) is not None:
+            shelf.doubted.update(shelf.copies)
+    is_partial = tier == DEVICE and event.block_size < group.block_size
+    ledger.store(group, tier, event.hashes, event.parent, doubted=is_partial)
+
+
+def _tier(medium: str | None) -> str:
+    name = (medium or "gpu").lower()
+    return _TIERS.get(name, name)
