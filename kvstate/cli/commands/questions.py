@@ -1,0 +1,302 @@
+"""The commands that put questions to a log, and `kvstate report`."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvstate.cli.output import JsonFlag, print_json, print_table, say, warn
+from kvstate.errors import InvalidArgument
+from kvstate.model import Media, ReuseScope
+from kvstate.model.schema import to_json
+
+if TYPE_CHECKING:
+    from kvstate.inspection import Inspector
+    from kvstate.inspection.views import View
+
+_PANEL = "Debug from a log"
+_EVENT_LINE = "{:<9} {:<10} {:<15} {:<12} {:<8} {:<5} {}"  # fixed, since events are streamed
+_MOST_PROMPT_BYTES = 64 << 20
+
+Log = Annotated[Path, typer.Argument(help="A log file, or the folder of a capped log.")]
+IndexPath = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Where to keep the index.", show_default="LOG.kvindex"),
+]
+At = Annotated[
+    int | None, typer.Option(metavar="EVENT", help="Just after this event.", show_default="now")
+]
+Start = Annotated[int, typer.Option(metavar="EVENT", help="From this event on.")]
+Stop = Annotated[int | None, typer.Option(metavar="EVENT", help="Up to, and without, this event.")]
+Limit = Annotated[int, typer.Option(metavar="N", min=0, help="Rows in a table; 0 for all.")]
+Lora = Annotated[str | None, typer.Option(metavar="NAME", help="The scope's adapter.")]
+Salt = Annotated[str | None, typer.Option(metavar="TEXT", help="The scope's salt.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (summary, why, holders, tree, diff, request, block, events, report):
+        app.command(rich_help_panel=_PANEL)(command)
+
+
+def summary(
+    log: Log,
+    start: Start = 0,
+    stop: Stop = None,
+    periods: Annotated[int, typer.Option(metavar="N", help="Rows of the course over time.")] = 10,
+    index: IndexPath = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Hit rate, misses by cause, occupancy, age at eviction, and stored against removed."""
+    from kvstate.inspection.views import of_summary
+
+    with _inspecting(log, index) as inspector:
+        answer = inspector.summary(start=start, stop=stop, periods=periods)
+        _show(inspector, to_json(answer) if as_json else of_summary(answer))
+
+
+def why(
+    log: Log,
+    request: Annotated[str | None, typer.Argument(help="A request's id.")] = None,
+    at: Annotated[
+        int | None, typer.Option(metavar="EVENT", help="Its last admission by this event.")
+    ] = None,
+    tokens: Annotated[
+        str | None, typer.Option(metavar="IDS", help="A prompt given now, such as 5,17,9.")
+    ] = None,
+    tokens_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The same from a file; - for stdin.")
+    ] = None,
+    lora: Lora = None,
+    salt: Salt = None,
+    media: Annotated[
+        list[str] | None, typer.Option(metavar="START:END:HEX", help="A media item of the prompt.")
+    ] = None,
+    index: IndexPath = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Why a request reused what it did, or what a prompt would reuse now."""
+    from kvstate.inspection.views import of_explanation
+
+    if [request, tokens, tokens_file].count(None) != 2:
+        raise InvalidArgument("give one of a request's id, --tokens and --tokens-file")
+    if request is not None and (lora or salt or media):
+        raise InvalidArgument("--lora, --salt and --media describe a prompt; a request has its own")
+    if request is None and at is not None:
+        raise InvalidArgument("--at chooses among a request's admissions; a prompt is judged now")
+    with _inspecting(log, index) as inspector:
+        if request is not None:
+            answer = inspector.why(request, at=at)
+        else:
+            prompt = _token_ids(tokens or "" if tokens_file is None else _read(tokens_file))
+            items = [_media_item(text) for text in media or ()]
+            answer = inspector.why_prompt(prompt, ReuseScope(lora, salt), media=items)
+        _show(inspector, to_json(answer) if as_json else of_explanation(answer))
+
+
+def holders(
+    log: Log, at: At = None, limit: Limit = 50, index: IndexPath = None, as_json: JsonFlag = False
+) -> None:
+    """Who holds the pool, oldest first, and what is never released."""
+    from kvstate.inspection.views import of_holdings
+
+    with _inspecting(log, index) as inspector:
+        answer = inspector.holders(at)
+        _show(inspector, to_json(answer) if as_json else of_holdings(answer, limit))
+
+
+def tree(
+    log: Log, at: At = None, limit: Limit = 50, index: IndexPath = None, as_json: JsonFlag = False
+) -> None:
+    """The tree of cached prefixes at an event."""
+    from kvstate.inspection.views import of_tree
+
+    with _inspecting(log, index) as inspector:
+        answer = inspector.tree(at)
+        _show(inspector, to_json(answer) if as_json else of_tree(answer, limit))
+
+
+def diff(
+    log: Log,
+    before: Annotated[int, typer.Argument(help="An event's number.")],
+    after: Annotated[int | None, typer.Argument(help="Another; by default, now.")] = None,
+    limit: Limit = 50,
+    index: IndexPath = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """What the tree gained and lost between two events."""
+    from kvstate.inspection.views import of_difference
+
+    with _inspecting(log, index) as inspector:
+        answer = inspector.diff(before, after)
+        _show(inspector, to_json(answer) if as_json else of_difference(answer, limit))
+
+
+def request(
+    log: Log,
+    request: Annotated[str, typer.Argument(help="A request's id, or a pin's name.")],
+    index: IndexPath = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """One request's whole life."""
+    from kvstate.inspection.views import of_request
+
+    with _inspecting(log, index) as inspector:
+        answer, start = inspector.request(request), inspector.reader.header.clock_time
+        _show(inspector, to_json(answer) if as_json else of_request(answer, start))
+
+
+def block(
+    log: Log,
+    block: Annotated[int, typer.Argument(help="A block's id.")],
+    group: Annotated[int, typer.Option(metavar="N", help="Its attention group.")] = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """One block's whole life."""
+    from kvstate.inspection.views import of_block
+
+    with _inspecting(log) as inspector:
+        steps, start = inspector.block(block, group=group), inspector.reader.header.clock_time
+        _show(inspector, {"steps": to_json(steps)} if as_json else of_block(steps, start))
+
+
+def events(
+    log: Log,
+    kind: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Such as Evicted; several with commas.")
+    ] = None,
+    request: Annotated[str | None, typer.Option(metavar="ID", help="Caused by it.")] = None,
+    block: Annotated[int | None, typer.Option(metavar="ID", help="That name it.")] = None,
+    group: Annotated[int | None, typer.Option(metavar="N", help="In this group.")] = None,
+    lora: Lora = None,
+    salt: Salt = None,
+    unscoped: Annotated[bool, typer.Option("--unscoped", help="The scope with neither.")] = False,
+    start: Start = 0,
+    stop: Stop = None,
+    limit: Limit = 0,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Go on until the writer closes or dies.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+) -> None:
+    """List events, filtered by kind, request, block, scope or range."""
+    from kvstate.inspection.views import EVENT_COLUMNS, event_row
+
+    is_scoped = lora is not None or salt is not None
+    if unscoped and is_scoped:
+        raise InvalidArgument("--unscoped excludes --lora and --salt")
+    with _inspecting(log, follow=follow) as inspector:
+        chosen = inspector.events(
+            kinds=[name.strip() for names in kind or () for name in names.split(",")],
+            request=request,
+            block=block,
+            group=group,
+            scope=ReuseScope(lora, salt) if unscoped or is_scoped else None,
+            start=start,
+            stop=stop,
+            follow=follow,
+        )
+        if not as_json:
+            say(_EVENT_LINE.format(*EVENT_COLUMNS))
+        with suppress(*[KeyboardInterrupt] * follow):  # the usual end of following
+            for event in islice(chosen, min(limit, sys.maxsize) or None):
+                if as_json:
+                    print_json(to_json(event))
+                else:
+                    say(_EVENT_LINE.format(*event_row(event, inspector.reader.header.clock_time)))
+                if follow:
+                    sys.stdout.flush()
+
+
+def report(
+    log: Log,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="The page.", show_default="LOG.html"),
+    ] = None,
+    index: IndexPath = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one offline page: charts, misses by cause, the tree at any event, and search."""
+    with _inspecting(log, index) as inspector:
+        output = output or Path(f"{log.resolve()}.html")
+        inspector.write_report(output)
+        size = output.stat().st_size
+        result = {"path": str(output), "bytes": size, "last_event": inspector.now}
+        _show(inspector, result if as_json else iter([f"wrote {output} ({size / 1e6:.2f} MB)"]))
+
+
+@contextmanager
+def _inspecting(
+    log: Path, index: Path | None = None, *, follow: bool = False
+) -> Iterator["Inspector"]:
+    from kvstate.inspection import Inspector
+    from kvstate.log.reader import PATIENCE, LogReader
+
+    shown = ""
+
+    def show(line: str) -> None:
+        nonlocal shown
+        if line != shown:
+            print(f"\r{line:<{len(shown)}}\r", end="", file=sys.stderr, flush=True)
+            shown = line
+
+    def on_warning(warning: str) -> None:
+        show("")
+        warn(f"warning: {warning}")
+
+    def on_progress(share: float) -> None:
+        show(f"indexing: {share:.0%}" if share < 1 else "")
+
+    with Inspector(
+        LogReader(log, wait=PATIENCE * follow),
+        index=index,
+        on_warning=on_warning,
+        on_progress=on_progress if sys.stderr.isatty() else None,
+    ) as inspector:
+        yield inspector
+
+
+def _show(inspector: "Inspector", result: "dict[str, object] | View") -> None:
+    if isinstance(result, dict):
+        print_json({**result, "warnings": inspector.warnings})
+        return
+    for part in result:
+        if isinstance(part, str):
+            say(part)
+        else:
+            print_table(*part)
+
+
+def _read(path: Path) -> str:
+    if str(path) == "-":
+        raw = sys.stdin.buffer.read(_MOST_PROMPT_BYTES + 1)
+    else:
+        with path.open("rb") as file:
+            raw = file.read(_MOST_PROMPT_BYTES + 1)
+    if len(raw) > _MOST_PROMPT_BYTES:
+        raise InvalidArgument(
+            f"{path} is longer than a prompt may be, {_MOST_PROMPT_BYTES:,} bytes"
+        )
+    return raw.decode("utf-8-sig", errors="replace")
+
+
+def _token_ids(text: str) -> list[int]:
+    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    for position, word in enumerate(words):
+        if not (word.isascii() and word.isdigit() and len(word) <= 20):
+            raise InvalidArgument(
+                f"token {position} is {word!r:.40}; give ids, parted by commas or spaces"
+            )
+    return list(map(int, words))
+
+
+def _media_item(text: str) -> Media:
+    parts = re.fullmatch(r"([0-9]{1,10}):([0-9]{1,10}):((?:[0-9a-fA-F]{2})+)", text)
+    if parts is None:
+        raise InvalidArgument(f"--media takes START:END:HEX, such as 4:580:9f2c, not {text!r:.60}")
+    return Media(int(parts[1]), int(parts[2]), bytes.fromhex(parts[3]))

@@ -1,0 +1,22 @@
+"""Debugging from the log: why a request missed, who holds the blocks, what the tree looked like."""
+
+from kvstate.inspection.holding import Holder, Holdings
+from kvstate.inspection.inspector import Inspector
+from kvstate.inspection.lives import BlockStep, RequestLife
+from kvstate.inspection.misses import Cause, Explanation, Miss
+from kvstate.inspection.summary import Summary
+from kvstate.inspection.trees import Difference, Tree
+
+__all__ = [
+    "BlockStep",
+    "Cause",
+    "Difference",
+    "Explanation",
+    "Holder",
+    "Holdings",
+    "Inspector",
+    "Miss",
+    "RequestLife",
+    "Summary",
+    "Tree",
+]

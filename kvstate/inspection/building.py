@@ -1,0 +1,214 @@
+"""Building an index: one pass over the log, which explains every request as it is admitted."""
+
+import sqlite3
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from msgspec import Struct
+
+from kvstate.errors import UnreadableInput
+from kvstate.inspection.contents import Contents
+from kvstate.inspection.explaining import Prompt, explain, first_media_by_block
+from kvstate.inspection.history import OFFERED, PASSED, SEEN, GrowingHistory, Origin
+from kvstate.inspection.reading import IMPOSSIBLE, impossible, readable
+from kvstate.inspection.tables import SCHEMA
+from kvstate.log import Checkpoint, Gap, LogReader, Replay, encode_snapshot
+from kvstate.model import events as ev
+from kvstate.model.terms import TOKEN_BYTES
+
+# Replay is weighed in bytes of tokens, and an event costs as much as this many. The index adds a
+# checkpoint where the log's own are further apart than about a third of a second of it.
+_EVENT_WEIGHT = 3 << 10
+_LEAST_WEIGHT, _WEIGHT_RATIO = 128 << 20, 8
+
+
+class Facts(Struct):
+    """What the pass learned about the log as a whole."""
+
+    key: str  # identifies the log as it was
+    now: int = -1  # the last event that could be read, short of those of `close`
+    first_time: float = 0.0
+    last_time: float = 0.0
+    gaps: list[tuple[int, int]] = []
+    warnings: list[str] = []
+    running: list[Prompt] = []
+
+
+class _Life(Struct):
+    request: str | None
+    kind: str
+    first: int
+    last: int
+    began: float | None
+    ended: int | None = None
+
+
+def build(
+    database: sqlite3.Connection, reader: LogReader, key: str, progress: Callable[[int], None]
+) -> None:
+    database.executescript(SCHEMA)
+    builder = _Builder(database, reader, Facts(key))
+    try:
+        builder.read(progress)
+    except UnreadableInput as error:
+        builder.facts.warnings.append(str(error))
+    builder.finish()
+    database.commit()
+
+
+class _Builder:
+    def __init__(self, database: sqlite3.Connection, reader: LogReader, facts: Facts) -> None:
+        self.facts = facts
+        self._database, self._reader, self._layout = database, reader, reader.header.layout
+        self._replay = Replay(reader)
+        self._history = GrowingHistory(database)
+        self._contents = Contents(self._history, self._layout)
+        self._lives: dict[int, _Life] = {}
+        self._running: dict[int, Prompt] = {}  # by sequence: those that may yet store their prompt
+        self._occupancy: dict[int, tuple[int, int, int]] = {}
+        self._weight, self._next_weight = 0, _LEAST_WEIGHT
+
+    def read(self, progress: Callable[[int], None]) -> None:
+        facts, log_checkpoints = self.facts, set(self._reader.checkpoints)
+        for item in readable(self._reader, facts.warnings.append):
+            if isinstance(item, Gap):
+                facts.gaps.append((item.first_event, item.last_event))
+            elif isinstance(item, Checkpoint):
+                self._jump(item)
+            elif item[0].reason == "close":
+                break
+            else:
+                self._command(item)
+                progress(facts.now)
+                if facts.now in log_checkpoints:
+                    self._weight = 0
+                elif self._weight >= self._next_weight:
+                    self._checkpoint()
+        if facts.now >= 0:
+            self._checkpoint()
+
+    def finish(self) -> None:
+        self.facts.running = list(self._running.values())
+        for sequence in list(self._lives):
+            self._save_life(sequence)
+        self._history.save()
+        self._database.execute("INSERT INTO facts VALUES (?)", (msgspec.json.encode(self.facts),))
+
+    def _command(self, events: list[ev.Event]) -> None:
+        for event in events:
+            try:
+                self._observe(event)
+                self._replay.apply(event)
+            except IMPOSSIBLE as error:
+                raise UnreadableInput(impossible(self._reader, event.number)) from error
+            self._weight += _EVENT_WEIGHT + len(getattr(event, "tokens", b""))
+        self._advance(event.number, event.time)
+
+    def _observe(self, event: ev.Event) -> None:
+        sequence = event.sequence or 0
+        if life := self._lives.get(sequence):
+            life.last = event.number
+        match event:
+            case ev.Released():
+                if event.reason == "window":
+                    self._contents.window_releases.add(event.number)
+            case ev.Stored():
+                self._contents.stored(event)
+            case ev.Evicted() | ev.LeafFreed() | ev.SubtreeReleased():
+                self._contents.removed(event, event.blocks, self._replay.state)
+            case ev.Moved():
+                self._contents.moved(event)
+            case ev.Admitted() | ev.Forked():
+                self._began(sequence, event)
+            case ev.Detached():
+                self._running.pop(sequence, None)
+            case ev.Finished():
+                self._lives[sequence].ended = event.number
+                self._save_life(sequence)
+
+    def _began(self, sequence: int, event: ev.Admitted | ev.Forked) -> None:
+        number, time = event.number, event.time
+        self._lives[sequence] = _Life(event.request, event.reason, number, number, time)
+        if isinstance(event, ev.Forked):
+            if event.reason == "fork" and event.parent in self._running:
+                self._running[sequence] = self._running[event.parent]
+        elif event.reason == "request":
+            prompt = self._admitted(event)
+            if event.storing:
+                self._running[sequence] = prompt
+
+    def _admitted(self, event: ev.Admitted) -> Prompt:
+        history, number, num_reused = self._history, event.number, event.num_reused_tokens
+        scope, length = history.scope_id(event.scope), len(event.tokens) // TOKEN_BYTES
+        if num_reused >= length:
+            raise ValueError("the last token is never reused")
+        path = history.follow(event.tokens, event.media)
+        prompt = Prompt(number, event.request, scope, length, event.media, path)
+        row = (number, event.time, event.request, scope, length, num_reused)
+        self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)", row)
+        for miss in explain(history, self._layout, prompt, num_reused, self._running.values()):
+            other = None if miss.scope is None else history.scope_id(miss.scope)
+            facts = (miss.event, miss.request, miss.group, miss.idle_seconds, other)
+            self._database.execute(
+                "INSERT INTO misses VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (number, miss.start, miss.end, miss.cause.value, *facts),
+            )
+        origin = Origin(number, event.request, scope)
+        prompt.path = history.complete(path, event.tokens, event.media, origin)
+        self._mark_seen(prompt, num_reused)
+        return prompt
+
+    def _mark_seen(self, prompt: Prompt, num_reused: int) -> None:
+        size, start = self._layout.tokens_per_block, num_reused
+        parts = []
+        for block, at in sorted(first_media_by_block(prompt.media, size).items()):
+            if at > start:
+                parts += [(start, block * size, OFFERED), (max(start, block * size), at, PASSED)]
+                start = at
+        for first, end, how in [*parts, (start, prompt.length, OFFERED)]:
+            raise_to = partial(max, (how, prompt.event))
+            for part in self._history.ending_in(prompt.path[-1].strand, first, end):
+                self._history.paint(part, prompt.scope, SEEN, raise_to)
+
+    def _jump(self, checkpoint: Checkpoint) -> None:
+        snapshot, before = checkpoint.snapshot, self._replay.state
+        number = snapshot.last_event
+        self._replay.restore(checkpoint)
+        self._contents.jump(before, snapshot)
+        views = {view.id: view for view in snapshot.sequences}
+        for sequence in self._lives.keys() - views.keys():
+            self._lives[sequence].ended = number
+            self._save_life(sequence)
+        for sequence, view in views.items():
+            life = _Life(view.request, view.kind, number, number, None)
+            self._lives.setdefault(sequence, life)
+            if not view.storing:
+                self._running.pop(sequence, None)
+        self._occupancy.clear()
+        self._advance(number, checkpoint.time)
+        self._weight = 0
+
+    def _advance(self, number: int, time: float) -> None:
+        facts = self.facts
+        if facts.now < 0:
+            facts.first_time = time
+        facts.now, facts.last_time = number, time
+        for group in self._replay.state.groups:
+            tree, held = group.tree, group.layout.num_blocks - group.num_available
+            counts = (held, tree.num_idle[0], tree.num_cached[1])
+            if counts != self._occupancy.get(group.index):
+                self._occupancy[group.index] = counts
+                row = (number, group.index, time, *counts)
+                self._database.execute("INSERT INTO occupancy VALUES (?, ?, ?, ?, ?, ?)", row)
+
+    def _checkpoint(self) -> None:
+        payload = encode_snapshot(self._replay.snapshot())
+        row = (self.facts.now, payload)
+        self._database.execute("INSERT OR REPLACE INTO checkpoints VALUES (?, ?)", row)
+        self._weight, self._next_weight = 0, max(_LEAST_WEIGHT, _WEIGHT_RATIO * len(payload))
+
+    def _save_life(self, sequence: int) -> None:
+        self._running.pop(sequence, None)
+        row = (sequence, *msgspec.structs.astuple(self._lives.pop(sequence)))
+        self._database.execute("REPLACE INTO sequences VALUES (?, ?, ?, ?, ?, ?, ?)", row)

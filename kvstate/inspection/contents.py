@@ -1,0 +1,131 @@
+"""Keeping the history's tracks in step with what the tree holds, while an index is built."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstate.inspection.history import PASSED, ROOT, SEEN, GrowingHistory, Origin, Stretch
+from kvstate.inspection.misses import Cause
+from kvstate.inspection.tracks import Mark
+from kvstate.model import Event, Layout, Media, Moved, RunView, Snapshot, Stored, Tier
+from kvstate.model.terms import TOKEN_BYTES, Blocks
+from kvstate.state import LiveState
+from kvstate.state.run import Run
+from kvstate.state.search import subtree
+
+_CHANGE = "INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+
+
+class Contents:
+    """Is told of each event before the live state applies it."""
+
+    def __init__(self, history: GrowingHistory, layout: Layout) -> None:
+        self._history, self._database = history, history.database
+        self._size = layout.tokens_per_block
+        # By group and cached block: the strand of its last token.
+        self._strands = [np.zeros(g.num_blocks + g.host_blocks, np.int32) for g in layout.groups]
+        self.window_releases: set[int] = set()  # the events that left blocks behind a window
+
+    def stored(self, event: Stored) -> None:
+        above = ROOT if event.parent is None else int(self._strands[event.group][event.parent])
+        path = self._place(event, above, event.number, event.request)
+        scope = self._history.scope_id(event.scope)
+        if event.replaced:
+            self._record(event.number, event.group, scope, path, Tier.HOST, -1)
+        else:
+            self._enter(event, path, event.number, "stored")
+        self._record(event.number, event.group, scope, path, Tier.DEVICE, 1)
+
+    def moved(self, event: Moved) -> None:
+        strands, scope = self._strands[event.group], self._history.scope_id(event.scope)
+        path = self._path_of(event, event.group)
+        strands[_ids(event.targets)] = strands[_ids(event.blocks)]
+        self._record(event.number, event.group, scope, path, Tier(1 - event.tier), -1)
+        self._record(event.number, event.group, scope, path, event.tier, 1)
+
+    def removed(self, event: Event, blocks: Blocks, state: LiveState) -> None:
+        for run in state.groups[event.group].tree.carve(blocks):
+            is_idle = run.last_used and not run.holders  # a checkpoint does not say since when
+            idle = event.time - run.idle_since if is_idle else None
+            self._leave(
+                run, event.group, event.number, self._cause(event, run), event.request, idle
+            )
+
+    def jump(self, state: LiveState, snapshot: Snapshot) -> None:
+        """Go over a gap, from the state before it to the checkpoint after it."""
+        number = snapshot.last_event
+        for group in state.groups:
+            for run in subtree(group.tree.roots.values()):
+                if run.blocks:
+                    self._leave(run, group.index, number, Cause.UNKNOWN, None, None)
+        ends: list[int] = []
+        for view in snapshot.runs:
+            path = self._place(view, ROOT if view.parent is None else ends[view.parent], number)
+            ends.append(path[-1].strand)
+            scope = self._history.scope_id(view.scope)
+            for part in path:
+                self._history.paint(part, scope, SEEN, lambda mark: max(mark, (PASSED, 0)))
+            if view.tier is not None:
+                self._enter(view, path, number, "checkpoint")
+                self._record(number, view.group, scope, path, view.tier, 1)
+
+    def _cause(self, event: Event, run: Run) -> str:
+        if event.reason == "pressure":
+            return Cause.WINDOW if run.last_used in self.window_releases else Cause.EVICTED
+        if event.reason in ("commit", "release"):  # a partly filled block, about to be stored anew
+            return "regrown"
+        causes = {"window": Cause.WINDOW, "partial": Cause.TAKEN_OVER}
+        return causes.get(event.reason, Cause.DROPPED)
+
+    def _place(
+        self, run: Stored | RunView, above: int, number: int, request: str | None = None
+    ) -> list[Stretch]:
+        """Find or add the run's tokens in the history, and note where its blocks lie."""
+        history, size, start = self._history, self._size, run.start * self._size
+        origin = Origin(number, request, history.scope_id(run.scope))
+        path = history.follow(run.tokens, run.media, above, start)
+        path = history.complete(path, run.tokens, run.media, origin, above, start)
+        strands, ids = self._strands[run.group], _ids(run.blocks)
+        for part in path:
+            end = len(ids) if part is path[-1] else (part.end - start) // size
+            strands[ids[(part.start - start) // size : end]] = part.strand
+        return path
+
+    def _path_of(self, run: Run | Moved, group: int) -> list[Stretch]:
+        strand, start = int(self._strands[group][run.blocks[-1]]), run.start * self._size
+        return list(self._history.ending_in(strand, start, start + len(run.tokens) // TOKEN_BYTES))
+
+    def _enter(self, run: Stored | RunView, path: list[Stretch], number: int, origin: str) -> None:
+        row = (number, origin, len(run.blocks))
+        self._database.execute("INSERT INTO stores VALUES (?, ?, ?)", row)
+        scope = self._history.scope_id(run.scope)
+        for part in _servable(path, run.media):
+            self._history.paint(part, scope, run.group, lambda mark: (mark[0] + 1, 0))
+
+    def _leave(
+        self, run: Run, group: int, number: int, cause: str, request: str | None, idle: float | None
+    ) -> None:
+        row = (number, str(cause), request, group, idle, len(run.blocks))
+        loss = self._database.execute("INSERT INTO losses VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
+        lost: Mark = (0, loss.lastrowid or 0)
+        path, scope = self._path_of(run, group), self._history.scope_id(run.scope)
+        for part in _servable(path, run.media):
+            self._history.paint(part, scope, group, lambda m: (m[0] - 1, 0) if m[0] > 1 else lost)
+        assert run.tier is not None
+        self._record(number, group, scope, path, run.tier, -1)
+
+    def _record(
+        self, number: int, group: int, scope: int, path: list[Stretch], tier: Tier, delta: int
+    ) -> None:
+        for part in path:
+            self._database.execute(_CHANGE, (number, group, scope, *part, int(tier), delta))
+
+
+def _servable(path: list[Stretch], media: Sequence[Media]) -> Iterable[Stretch]:
+    """A block with media serves no partial match, so the tokens before the item do not count."""
+    return [part for part in path if part.start >= media[0].start] if media else path
+
+
+def _ids(blocks: Blocks) -> NDArray[np.int32]:
+    return np.frombuffer(blocks, np.int32)

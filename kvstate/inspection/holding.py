@@ -1,0 +1,54 @@
+"""Who holds the pool."""
+
+import numpy as np
+from msgspec import Struct
+
+from kvstate.inspection.index import Index
+from kvstate.model import ReuseScope
+from kvstate.state import LiveState
+
+
+class Holder(Struct, frozen=True):
+    sequence: int
+    request: str | None
+    kind: str  # request, fork, pin, hold or dummy
+    scope: ReuseScope
+    since_event: int
+    age_seconds: float | None  # None if it began in a part of the log that is missing
+    num_blocks: int  # over all groups
+    num_unshared_blocks: int  # those that releasing it would make available
+    last_event: int  # its last one in the whole log
+    released_at: int | None  # None if it was never released, or only by closing the cache
+
+
+class Holdings(Struct, frozen=True):
+    event: int
+    num_blocks: int  # on the device, over all groups
+    num_held_blocks: int
+    holders: tuple[Holder, ...]  # oldest first
+
+
+def holdings(index: Index, state: LiveState) -> Holdings:
+    event = state.last_event
+    time = index.time_of(event)
+    held, unshared = dict.fromkeys(state.holders, 0), dict.fromkeys(state.holders, 0)
+    for group in state.groups if state.holders else ():
+        tables = {
+            sequence: np.array(table.blocks[table.first :], np.int32)
+            for sequence, table in group.tables.items()
+            if sequence is not None
+        }
+        counts = np.bincount(np.concatenate(list(tables.values())))
+        for sequence, blocks in tables.items():
+            held[sequence] += len(blocks)
+            unshared[sequence] += int((counts[blocks] == 1).sum())
+    holders = []
+    for sequence, holder in sorted(state.holders.items()):  # sequences are numbered as they begin
+        query = "SELECT first, began, last, ended FROM sequences WHERE id = ?"
+        first, began, last, ended = index.one(query, sequence)
+        age = None if began is None else time - began
+        who = (sequence, holder.request, holder.kind, holder.scope)
+        holders.append(Holder(*who, first, age, held[sequence], unshared[sequence], last, ended))
+    total = sum(group.layout.num_blocks for group in state.groups)
+    available = sum(group.num_available for group in state.groups)
+    return Holdings(event, total, total - available, tuple(holders))

@@ -1,0 +1,192 @@
+"""`Inspector`: the questions, and the checks on their arguments."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Self
+
+from kvstate.errors import InvalidArgument, UnreadableInput
+from kvstate.inspection.holding import Holdings, holdings
+from kvstate.inspection.index import Index, open_index
+from kvstate.inspection.lives import BlockStep, RequestLife, block_life, request_life
+from kvstate.inspection.misses import Explanation
+from kvstate.inspection.reading import warn_of_ending
+from kvstate.inspection.report import check_destination, write_page
+from kvstate.inspection.selecting import Selection, kinds_named, select
+from kvstate.inspection.summary import Summary, summarize
+from kvstate.inspection.trees import Difference, Tree, difference, tree_of
+from kvstate.inspection.why import why_prompt, why_request
+from kvstate.log import LogReader
+from kvstate.manager.arguments import Tokens, check_request_id, check_scope
+from kvstate.model import Event, Media, ReuseScope
+from kvstate.model.terms import check_count
+from kvstate.state import LiveState
+
+_LAST_NUMBER = (1 << 63) - 1
+_MOST_PERIODS = 10_000
+
+
+class Inspector:
+    """Answers questions about a log, as it was when it was opened. One thread uses it.
+
+    The first question that needs the index builds it, at `index` or else beside the log. Whatever
+    limits the answers, such as a gap or a torn tail, goes to `warnings` and to `on_warning`.
+    `on_progress` gets the share of the log that indexing has read.
+    """
+
+    def __init__(
+        self,
+        log: str | os.PathLike[str] | LogReader,
+        *,
+        index: str | os.PathLike[str] | None = None,
+        on_warning: Callable[[str], None] | None = None,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> None:
+        self.reader = log if isinstance(log, LogReader) else LogReader(log)
+        self.warnings: list[str] = []
+        self._index_path = None if index is None else Path(index)
+        self._on_warning, self._on_progress = on_warning, on_progress
+        self._opened: Index | None = None
+        warn_of_ending(self.reader, self._warn)
+        if self.reader.header.redacted:
+            self._warn(
+                "the log is redacted: tokens and salts are pseudonyms, and a prompt that was seen "
+                "under another adapter or salt counts as new"
+            )
+
+    @property
+    def now(self) -> int:
+        """The last event that can be read, short of those with which `close` emptied the cache."""
+        return self._index.facts.now
+
+    def events(
+        self,
+        *,
+        kinds: Iterable[str] = (),
+        request: str | int | None = None,
+        block: int | None = None,
+        group: int | None = None,
+        scope: ReuseScope | None = None,
+        start: int = 0,
+        stop: int | None = None,
+        follow: bool = False,
+    ) -> Iterator[Event]:
+        """The events in `[start, stop)` that pass every filter. `follow` waits for new ones."""
+        wanted = Selection(
+            kinds=kinds_named(kinds),
+            request=None if request is None else check_request_id(request),
+            block=None if block is None else self._block(block, group),
+            group=None if group is None else self._group(group),
+            scope=None if scope is None else check_scope(scope),
+            start=_number("start", start),
+            stop=None if stop is None else _number("stop", stop),
+        )
+        return select(self.reader, wanted, self._warn, follow=follow)
+
+    def tree(self, at: int | None = None) -> Tree:
+        """The tree just after an event; by default, now."""
+        return tree_of(self._state_at(at))
+
+    def diff(self, before: int, after: int | None = None) -> Difference:
+        """What the tree and its holders gained and lost between two events."""
+        return difference(self._state_at(before), self._state_at(after))
+
+    def block(self, block: int, *, group: int = 0) -> tuple[BlockStep, ...]:
+        """Every event that touched a block, with the phase in which it left it."""
+        group = self._group(group)
+        return tuple(block_life(self.reader, self._block(block, group), group, self._warn))
+
+    def request(self, request: str | int) -> RequestLife:
+        """All that a request, or a pin, did."""
+        return request_life(self._index, check_request_id(request), self._warn)
+
+    def why(self, request: str | int, *, at: int | None = None) -> Explanation:
+        """Why a request reused what it did, when it was last admitted by event `at`."""
+        event = self.now if at is None else _number("at", at)
+        return why_request(self._index, check_request_id(request), event)
+
+    def why_prompt(
+        self, tokens: Tokens, scope: ReuseScope | None = None, *, media: Iterable[Media] = ()
+    ) -> Explanation:
+        """What a prompt would reuse now, and why no more."""
+        if self.reader.header.redacted:
+            raise InvalidArgument(
+                f"{self.reader.path} is redacted, so it has no tokens to compare a prompt with; "
+                "ask about a request instead"
+            )
+        return why_prompt(self._index, tokens, scope, media)
+
+    def holders(self, at: int | None = None) -> Holdings:
+        """Who holds blocks just after an event, oldest first; by default, now."""
+        if at is not None and _number("at", at) > self.now:
+            raise InvalidArgument(f"holders are known up to event {self.now}, not at {at}")
+        return holdings(self._index, self._state_at(at))
+
+    def summary(self, *, start: int = 0, stop: int | None = None, periods: int = 10) -> Summary:
+        """The figures of the events in `[start, stop)`, whole and in so many periods."""
+        first = _number("start", start)
+        last = self.now if stop is None else min(self.now, _number("stop", stop) - 1)
+        if first > last:
+            raise InvalidArgument(f"the range has no events; the log's are 0 to {self.now}")
+        return summarize(
+            self._index, first, last, check_count("periods", periods, 1, _MOST_PERIODS)
+        )
+
+    def write_report(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that needs no network. It replaces nothing but an earlier report."""
+        check_destination(Path(path))
+        write_page(self._index, Path(path), self.warnings, self._warn)
+
+    def close(self) -> None:
+        if self._opened is not None:
+            self._opened.database.close()
+            self._opened = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _index(self) -> Index:
+        if self._opened is None:
+            first, last = self.reader.first_event, self.reader.last_event
+
+            def progress(event: int) -> None:
+                if self._on_progress is not None:
+                    self._on_progress((event - first + 1) / max(1, last - first + 1))
+
+            self._opened = open_index(self.reader, self._index_path, self._warn, progress)
+            progress(last)
+            for warning in self._opened.facts.warnings:
+                self._warn(warning)
+        if self._opened.facts.now < 0:
+            raise UnreadableInput(f"{self.reader.path} has no event that can be read")
+        return self._opened
+
+    def _state_at(self, at: int | None) -> LiveState:
+        event = self.now if at is None else _number("an event's number", at)
+        if event > self.reader.last_event:
+            raise InvalidArgument(
+                f"there is no event {event}: {self.reader.path} ends with {self.reader.last_event}"
+            )
+        return self._index.state_at(event)
+
+    def _group(self, group: int) -> int:
+        return check_count("group", group, 0, len(self.reader.header.layout.groups) - 1)
+
+    def _block(self, block: int, group: int | None) -> int:
+        groups = self.reader.header.layout.groups
+        groups = groups if group is None else (groups[self._group(group)],)
+        return check_count("block", block, 0, max(g.num_blocks + g.host_blocks for g in groups) - 1)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            if self._on_warning is not None:
+                self._on_warning(warning)
+
+
+def _number(name: str, value: int) -> int:
+    return check_count(name, value, 0, _LAST_NUMBER)

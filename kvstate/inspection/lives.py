@@ -1,0 +1,67 @@
+"""One block's whole life, and one request's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec import Struct
+
+from kvstate.errors import InvalidArgument
+from kvstate.inspection.index import Index
+from kvstate.inspection.misses import Explanation
+from kvstate.inspection.reading import Warn, replayed
+from kvstate.inspection.selecting import Selection, has_block, kinds_named, names_block, select
+from kvstate.inspection.why import admissions_of, explanation_at
+from kvstate.log import LogReader
+from kvstate.model import Event, Forked, Phase
+from kvstate.state.group import Group
+
+
+class BlockStep(Struct, frozen=True):
+    """An event that touched the block, and the block just after it."""
+
+    event: Event
+    phase: Phase
+    num_holders: int
+
+
+class RequestLife(Struct, frozen=True):
+    request: str
+    explanations: tuple[Explanation, ...]  # one for each time that it was admitted
+    events: tuple[Event, ...]  # its own, its beams', and the evictions that made room for them
+    is_released: bool
+
+
+def block_life(reader: LogReader, block: int, group: int, warn: Warn) -> Iterator[BlockStep]:
+    for event, state, _ in replayed(reader, warn):
+        part = state.groups[group]
+        if isinstance(event, Forked):  # it holds all that its parent holds, and lists none of it
+            is_touched = has_block(part.tables[event.sequence].blocks.tobytes(), block)
+        else:
+            is_touched = event.group == group and names_block(event, block)
+        if is_touched:
+            count = sum(has_block(table.blocks.tobytes(), block) for table in part.tables.values())
+            idle, held = _phases_of(part, block)
+            yield BlockStep(event, held if count else idle, count)
+
+
+def request_life(index: Index, request: str, warn: Warn) -> RequestLife:
+    rows = index.rows("SELECT first, last, ended FROM sequences WHERE request = ?", request)
+    if not rows:
+        raise InvalidArgument(f"{index.reader.path} has no request or pin {request!r}")
+    events: list[Event] = []
+    done = 0
+    for first, last, _ in sorted(rows, key=lambda row: row[0]):
+        start, done = max(first, done), max(last + 1, done)
+        wanted = Selection(kinds=kinds_named(()), request=request, start=start, stop=done)
+        events += select(index.reader, wanted, warn, follow=False)
+    explanations = tuple(explanation_at(index, event) for event in admissions_of(index, request))
+    is_released = all(ended is not None for _, _, ended in rows)
+    return RequestLife(request, explanations, tuple(events), is_released)
+
+
+def _phases_of(group: Group, block: int) -> tuple[Phase, Phase]:
+    """The block's phase if nobody holds it, and if somebody does."""
+    with suppress(KeyError):  # the tree remembers a block's last run, which may be gone
+        if has_block(group.tree.run_of(block).blocks.tobytes(), block):
+            return Phase.IDLE, Phase.ACTIVE
+    return Phase.BLANK, Phase.PRIVATE

@@ -1,0 +1,107 @@
+"""Why tokens were not reused: the causes, and how each is worded."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from kvstate.model import ReuseScope
+
+
+class Cause(StrEnum):
+    """Each token that was not reused has exactly one."""
+
+    NEVER_SEEN = "never_seen"
+    DIFFERS = "differs"
+    OTHER_SCOPE = "other_scope"
+    NOT_COMMITTED = "not_committed"
+    NOT_STORED = "not_stored"
+    EVICTED = "evicted"
+    WINDOW = "window"
+    DROPPED = "dropped"
+    TAKEN_OVER = "taken_over"
+    PARTIAL_BLOCK = "partial_block"
+    LAST_TOKEN = "last_token"
+    UNKNOWN = "unknown"
+
+
+MEANINGS = {
+    Cause.NEVER_SEEN: "never seen before",
+    Cause.DIFFERS: "differs from an earlier prompt",
+    Cause.OTHER_SCOPE: "seen only under another adapter or salt",
+    Cause.NOT_COMMITTED: "not yet committed by a running request",
+    Cause.NOT_STORED: "seen, but never stored",
+    Cause.EVICTED: "evicted for lack of room",
+    Cause.WINDOW: "fell behind a window and was evicted",
+    Cause.DROPPED: "dropped on request",
+    Cause.TAKEN_OVER: "its block was taken over for partial reuse",
+    Cause.PARTIAL_BLOCK: "part of a block that can be reused only whole",
+    Cause.LAST_TOKEN: "the last token is always computed",
+    Cause.UNKNOWN: "left the cache during a gap in the log",
+}
+_SENTENCES = {
+    Cause.DIFFERS: "differs at token {start:,} from {who} (event {event})",
+    Cause.OTHER_SCOPE: "seen only under other scopes, first {scope} by {who} (event {event})",
+    Cause.NOT_COMMITTED: "not yet committed by {who} (admitted at event {event})",
+    Cause.NOT_STORED: "{who} (event {event}) had it and did not store it",
+    Cause.EVICTED: "evicted at event {event}{cost}",
+    Cause.WINDOW: "fell behind the window of group {group}; evicted at event {event}{cost}",
+    Cause.DROPPED: "dropped at event {event}",
+    Cause.TAKEN_OVER: "its block was taken over at event {event} by {who}",
+    Cause.UNKNOWN: "left the cache in the gap that ends with event {event}",
+}
+
+
+class Miss(Struct, frozen=True):
+    """Tokens `[start, end)` of a prompt. `event` and `request` are those that the cause names."""
+
+    start: int
+    end: int
+    cause: Cause
+    event: int | None = None
+    request: str | None = None
+    group: int | None = None  # the one that lost the blocks
+    idle_seconds: float | None = None  # how long they had been idle by then
+    scope: ReuseScope | None = None  # the other one
+
+    @property
+    def num_tokens(self) -> int:
+        return self.end - self.start
+
+    def __str__(self) -> str:
+        if self.event is None or self.cause not in _SENTENCES:
+            return MEANINGS[self.cause]
+        cost = "" if self.request is None else f", for request {self.request}"
+        if self.idle_seconds is not None:
+            cost += f", after {duration_text(self.idle_seconds)} idle"
+        return _SENTENCES[self.cause].format(
+            start=self.start,
+            event=self.event,
+            group=self.group,
+            who="a cached prompt" if self.request is None else f"request {self.request}",
+            scope=self.scope and f"[{scope_text(self.scope)}]",
+            cost=cost,
+        )
+
+
+class Explanation(Struct, frozen=True):
+    """The misses lie end to end, from the last reused token to the end of the prompt."""
+
+    request: str | None  # None for a prompt given now
+    event: int
+    scope: ReuseScope
+    num_tokens: int
+    num_reused_tokens: int
+    misses: tuple[Miss, ...]
+    admissions: tuple[int, ...] = ()  # every event that admitted a request of this name
+
+
+def scope_text(scope: ReuseScope) -> str:
+    parts = [f"{name}={value}" for name in ("lora", "salt") if (value := getattr(scope, name))]
+    return " ".join(parts) or "unscoped"
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.1f} s" if abs(seconds) >= 1 or not seconds else f"{seconds * 1000:.3g} ms"

@@ -1,0 +1,172 @@
+"""A log, or a range of its events, in figures."""
+
+import numpy as np
+from msgspec import Struct
+
+from kvstate.inspection.index import Index
+from kvstate.inspection.misses import Cause
+
+_NUM_NAMED = 5
+_AVOIDABLE = "cause NOT IN ('never_seen', 'differs', 'last_token')"
+_FOR_ROOM = "cause IN ('evicted', 'window')"
+
+
+class Period(Struct, frozen=True):
+    """A stretch of the log with about as many requests as each of the others."""
+
+    first_event: int
+    last_event: int
+    time: float  # of its first request, in seconds from the start of the log
+    requests: int
+    prompt_tokens: int
+    reused_tokens: int
+    hit_rate: float
+    misses: dict[str, int]
+    peak_held_share: float  # of the fullest group
+    median_eviction_age: float | None
+
+
+class Occupancy(Struct, frozen=True):
+    """One group's blocks after the last event of the range."""
+
+    group: int
+    num_blocks: int
+    held: int
+    idle: int
+    blank: int
+    peak_held: int
+    host_blocks: int
+    on_host: int
+
+
+class Ages(Struct, frozen=True):
+    """Seconds that blocks had been idle when they were evicted."""
+
+    num_blocks: int
+    least: float
+    p10: float
+    median: float
+    p90: float
+    most: float
+
+
+class Tally(Struct, frozen=True):
+    request: str | None
+    num_tokens: int
+
+
+class Summary(Struct, frozen=True):
+    """`misses` add up to the tokens not reused; `cached_before + stored - removed` to the after."""
+
+    first_event: int
+    last_event: int
+    requests: int
+    prompt_tokens: int
+    reused_tokens: int
+    hit_rate: float
+    misses: dict[str, int]  # tokens by cause
+    periods: tuple[Period, ...]
+    occupancy: tuple[Occupancy, ...]
+    eviction_ages: Ages | None
+    cached_before: int  # blocks, like the next three
+    stored: dict[str, int]
+    removed: dict[str, int]
+    cached_after: int
+    costliest_misses: tuple[Tally, ...]  # who missed the most tokens that had been seen before
+    costliest_evictors: tuple[Tally, ...]  # for whom the most of the missed tokens were evicted
+
+
+def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
+    """Events `first` to `last`, both included."""
+    whole = _period(index, first, last, 0.0)
+    stored = "SELECT origin, sum(blocks) FROM stores WHERE event BETWEEN ? AND ? GROUP BY 1"
+    removed = "SELECT cause, sum(blocks) FROM losses WHERE event BETWEEN ? AND ? GROUP BY 1"
+    victims = f"""
+        SELECT requests.request, sum(stop - start) FROM misses
+        JOIN requests ON requests.event = admission
+        WHERE admission BETWEEN ? AND ? AND {_AVOIDABLE} GROUP BY admission"""
+    evictors = f"""
+        SELECT request, sum(stop - start) FROM misses
+        WHERE admission BETWEEN ? AND ? AND {_FOR_ROOM} GROUP BY request"""
+    return Summary(
+        *(first, last, whole.requests, whole.prompt_tokens, whole.reused_tokens, whole.hit_rate),
+        misses=whole.misses,
+        periods=_periods(index, first, last, num_periods),
+        occupancy=_occupancy(index, first, last),
+        eviction_ages=_ages(index, first, last),
+        cached_before=_num_cached(index, first - 1),
+        stored=dict(index.rows(stored, first, last)),
+        removed=dict(index.rows(removed, first, last)),
+        cached_after=_num_cached(index, last),
+        costliest_misses=_largest(index, victims, first, last),
+        costliest_evictors=_largest(index, evictors, first, last),
+    )
+
+
+def _periods(index: Index, first: int, last: int, count: int) -> tuple[Period, ...]:
+    rows = index.rows("SELECT event, time FROM requests WHERE event BETWEEN ? AND ?", first, last)
+    count = min(count, len(rows))
+    heads = [rows[number * len(rows) // count] for number in range(count)]
+    edges = [first, *(event for event, _ in heads[1:]), last + 1]
+    return tuple(
+        _period(index, start, stop - 1, time - index.facts.first_time)
+        for (_, time), start, stop in zip(heads, edges, edges[1:])
+    )
+
+
+def _period(index: Index, first: int, last: int, time: float) -> Period:
+    query = """SELECT count(*), ifnull(sum(tokens), 0), ifnull(sum(reused), 0) FROM requests
+        WHERE event BETWEEN ? AND ?"""
+    requests, num_tokens, num_reused = index.one(query, first, last)
+    query = "SELECT cause, sum(stop - start) FROM misses WHERE admission BETWEEN ? AND ? GROUP BY 1"
+    found, ages = dict(index.rows(query, first, last)), _ages(index, first, last)
+    return Period(
+        *(first, last, time, requests, num_tokens, num_reused),
+        hit_rate=num_reused / max(1, num_tokens),
+        misses={cause.value: found.get(cause, 0) for cause in Cause},
+        peak_held_share=max(g.peak_held / g.num_blocks for g in _occupancy(index, first, last)),
+        median_eviction_age=ages.median if ages else None,
+    )
+
+
+def _counts_at(index: Index, group: int, event: int) -> tuple[int, int, int]:
+    """Held, idle and host blocks after the last command that ends by this event."""
+    query = """SELECT held, idle, host FROM occupancy WHERE grp = ? AND event <= ?
+        ORDER BY event DESC LIMIT 1"""
+    return index.one(query, group, event) or (0, 0, 0)
+
+
+def _occupancy(index: Index, first: int, last: int) -> tuple[Occupancy, ...]:
+    groups = []
+    for number, group in enumerate(index.layout.groups):
+        held, idle, on_host = _counts_at(index, number, last)
+        query = "SELECT ifnull(max(held), 0) FROM occupancy WHERE grp = ? AND event BETWEEN ? AND ?"
+        peak = max(*index.one(query, number, first, last), _counts_at(index, number, first)[0])
+        size, host = group.num_blocks, group.host_blocks
+        groups.append(Occupancy(number, size, held, idle, size - held - idle, peak, host, on_host))
+    return tuple(groups)
+
+
+def _ages(index: Index, first: int, last: int) -> Ages | None:
+    query = f"""SELECT idle, blocks FROM losses
+        WHERE event BETWEEN ? AND ? AND {_FOR_ROOM} AND idle IS NOT NULL ORDER BY idle"""
+    rows = index.rows(query, first, last)
+    if not rows:
+        return None
+    ages, counts = np.array(rows).T
+    totals = np.cumsum(counts)
+    picks = np.searchsorted(totals, totals[-1] * np.array([0, 0.1, 0.5, 0.9, 1]))
+    return Ages(int(totals[-1]), *ages[picks].tolist())
+
+
+def _num_cached(index: Index, event: int) -> int:
+    stored, removed = (
+        index.one(f"SELECT ifnull(sum(blocks), 0) FROM {table} WHERE event <= ?", event)[0]
+        for table in ("stores", "losses")
+    )
+    return int(stored - removed)
+
+
+def _largest(index: Index, query: str, first: int, last: int) -> tuple[Tally, ...]:
+    rows = index.rows(f"{query} ORDER BY 2 DESC LIMIT {_NUM_NAMED}", first, last)
+    return tuple(Tally(*row) for row in rows)

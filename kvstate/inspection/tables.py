@@ -1,0 +1,48 @@
+"""What an index holds. `VERSION` changes whenever that, or its meaning, does."""
+
+VERSION = 1
+
+SCHEMA = """
+CREATE TABLE facts (json BLOB);
+CREATE TABLE scopes (id INTEGER PRIMARY KEY, lora TEXT, salt TEXT);
+CREATE TABLE checkpoints (event INTEGER PRIMARY KEY, snapshot BLOB);
+
+-- Every token sequence that the log has shown, and what became of it: see history.py.
+CREATE TABLE strands (
+    id INTEGER PRIMARY KEY, parent INT, start INT, stop INT, key BLOB,
+    event INT, request TEXT, scope INT
+);
+CREATE UNIQUE INDEX branches ON strands (parent, start, key);
+CREATE TABLE tokens (strand INTEGER PRIMARY KEY, packed BLOB);
+CREATE TABLE tracks (strand INT, scope INT, track INT, marks BLOB);
+CREATE INDEX tracks_of_strand ON tracks (strand, scope, track);
+
+-- Tokens entering (delta 1) and leaving (-1) a tier, from which the report draws the tree.
+CREATE TABLE changes (
+    event INT, grp INT, scope INT, strand INT, start INT, stop INT, tier INT, delta INT
+);
+CREATE TABLE stores (event INT, origin TEXT, blocks INT);
+CREATE TABLE losses (
+    id INTEGER PRIMARY KEY, event INT, cause TEXT, request TEXT, grp INT, idle REAL, blocks INT
+);
+CREATE INDEX losses_by_event ON losses (event);
+CREATE TABLE occupancy (
+    event INT, grp INT, time REAL, held INT, idle INT, host INT, PRIMARY KEY (grp, event)
+) WITHOUT ROWID;
+
+CREATE TABLE requests (
+    event INTEGER PRIMARY KEY, time REAL, request TEXT, scope INT, tokens INT, reused INT
+);
+CREATE INDEX requests_by_name ON requests (request);
+CREATE TABLE misses (
+    admission INT, start INT, stop INT, cause TEXT,
+    event INT, request TEXT, grp INT, idle REAL, scope INT
+);
+CREATE INDEX misses_of_request ON misses (admission);
+
+-- `began` is null for one that a checkpoint brought in; `ended`, for one that did not end.
+CREATE TABLE sequences (
+    id INTEGER PRIMARY KEY, request TEXT, kind TEXT, first INT, last INT, began REAL, ended INT
+);
+CREATE INDEX sequences_by_name ON sequences (request);
+"""

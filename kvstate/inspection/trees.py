@@ -1,0 +1,175 @@
+"""The tree at an event, and the difference between two."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from kvstate.model import Media, ReuseScope, RunView, Snapshot, Tier, unpack_tokens
+from kvstate.model.terms import TOKEN_BYTES, Blocks
+from kvstate.state import LiveState
+from kvstate.state.run import Run
+from kvstate.state.search import walk
+
+_PREVIEW_BYTES = 8 * TOKEN_BYTES
+
+
+class TreeRun(Struct, frozen=True):
+    """Tokens `[start, end)` of every prompt that passes through. Without blocks it has no tier."""
+
+    group: int
+    scope: ReuseScope
+    parent: int | None  # an earlier index in `Tree.runs`
+    start: int
+    end: int
+    first_tokens: tuple[int, ...]
+    media: tuple[Media, ...]
+    blocks: Blocks
+    tier: Tier | None
+    priority: int
+    holders: tuple[str, ...]  # the requests and pins that hold any of the blocks
+
+
+class Tree(Struct, frozen=True):
+    event: int
+    runs: tuple[TreeRun, ...]  # depth first
+
+
+class Change(Struct, frozen=True):
+    """Tokens `[start, end)` of a prefix, in the blocks that had them last."""
+
+    group: int
+    scope: ReuseScope
+    start: int
+    end: int
+    first_tokens: tuple[int, ...]
+    blocks: Blocks
+    tier: Tier
+
+
+class Difference(Struct, frozen=True):
+    """By contents: a prefix that was evicted and stored again in between is no change."""
+
+    before: int
+    after: int
+    added: tuple[Change, ...]
+    removed: tuple[Change, ...]
+    moved: tuple[Change, ...]  # to the other tier
+    began: tuple[str, ...]  # holders, one name for each sequence
+    ended: tuple[str, ...]
+
+
+def tree_of(state: LiveState) -> Tree:
+    snapshot, size = state.snapshot(), state.layout.tokens_per_block
+    holders = _holders_by_run(state, snapshot)
+    runs = (
+        TreeRun(
+            group=run.group,
+            scope=run.scope,
+            parent=run.parent,
+            start=run.start * size,
+            end=run.start * size + len(run.tokens) // TOKEN_BYTES,
+            first_tokens=tuple(unpack_tokens(run.tokens[:_PREVIEW_BYTES])),
+            media=run.media,
+            blocks=run.blocks,
+            tier=run.tier,
+            priority=run.priority,
+            holders=tuple(names),
+        )
+        for run, names in zip(snapshot.runs, holders)
+    )
+    return Tree(snapshot.last_event, tuple(runs))
+
+
+def difference(before: LiveState, after: LiveState) -> Difference:
+    old, new = list(_unmatched(before, after)), list(_unmatched(after, before))
+
+    def only_in(state: LiveState, other: LiveState) -> tuple[str, ...]:
+        numbers = sorted(state.holders.keys() - other.holders.keys())
+        return tuple(state.holders[number].request or str(number) for number in numbers)
+
+    return Difference(
+        before.last_event,
+        after.last_event,
+        added=tuple(change for change, has_moved in new if not has_moved),
+        removed=tuple(change for change, has_moved in old if not has_moved),
+        moved=tuple(change for change, has_moved in new if has_moved),
+        began=only_in(after, before),
+        ended=only_in(before, after),
+    )
+
+
+def _holders_by_run(state: LiveState, snapshot: Snapshot) -> list[dict[str, None]]:
+    """The live state's runs are pieces of the snapshot's, and a holder holds a piece whole."""
+    holders: list[dict[str, None]] = [{} for _ in snapshot.runs]
+    whole_of: dict[Run, int] = {}
+    for index, view in enumerate(snapshot.runs):
+        done = 0
+        while done < len(view.blocks):
+            piece = state.groups[view.group].tree.run_of(view.blocks[done])
+            whole_of[piece] = index
+            done += len(piece.blocks)
+    for view_of_holder in snapshot.sequences:
+        for group in state.groups:
+            table = group.tables[view_of_holder.id]
+            run = group.last_run(table)
+            while run is not None and run.end > table.first:
+                holders[whole_of[run]][view_of_holder.request or str(view_of_holder.id)] = None
+                run = run.parent
+    return holders
+
+
+def _unmatched(state: LiveState, other: LiveState) -> Iterator[tuple[Change, bool]]:
+    """What `state` has cached that `other` lacks, or (with True) has in the other tier."""
+    size = state.layout.tokens_per_block
+    block_bytes = size * TOKEN_BYTES
+    prefix = b""
+    media: dict[int, tuple[Media, ...]] = {}
+    for view in state.snapshot().runs:  # depth first, so the prefix so far has the run's parent
+        prefix = prefix[: view.start * block_bytes] + view.tokens
+        media = {depth: items for depth, items in media.items() if depth < view.start}
+        if view.media:
+            media[view.start] = view.media
+        if view.tier is None:
+            continue
+        root = other.groups[view.group].tree.roots.get(view.scope)
+        for start, end, tier in _tiers_along(root, prefix, media, view, block_bytes):
+            if tier is not view.tier:
+                tokens = prefix[start * block_bytes : end * block_bytes]
+                change = Change(
+                    group=view.group,
+                    scope=view.scope,
+                    start=start * size,
+                    end=start * size + len(tokens) // TOKEN_BYTES,
+                    first_tokens=tuple(unpack_tokens(tokens[:_PREVIEW_BYTES])),
+                    blocks=view.blocks[start - view.start : end - view.start],
+                    tier=view.tier,
+                )
+                yield change, tier is not None
+
+
+def _tiers_along(
+    root: Run | None,
+    prefix: bytes,
+    media: dict[int, tuple[Media, ...]],
+    view: RunView,
+    block_bytes: int,
+) -> list[tuple[int, int, Tier | None]]:
+    """Where another tree has the positions of a run, which ends the prefix."""
+    whole, end = len(prefix) // block_bytes, view.start + len(view.blocks)
+    if root is None:
+        return [(view.start, end, None)]
+    path, depth = walk(root, prefix, whole, media, block_bytes)
+    ends = [(min(run.end, depth), run.tier) for run in path]
+    if depth == whole < end:
+        tail, last = prefix[whole * block_bytes :], path[-1] if path else root
+        twin = last if whole < last.end else last.children.get(tail)
+        if twin and twin.tokens[(whole - twin.start) * block_bytes :] == tail:
+            ends.append((end, twin.tier))
+    stretches: list[tuple[int, int, Tier | None]] = []
+    start = view.start
+    for stop, tier in [*ends, (end, None)]:
+        if stop > start:
+            first = stretches.pop()[0] if stretches and stretches[-1][2] is tier else start
+            stretches.append((first, stop, tier))
+            start = stop
+    return stretches

@@ -1,0 +1,228 @@
+"""The answers as lines and tables for a terminal. Nothing here prints."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from kvstate.inspection.holding import Holdings
+from kvstate.inspection.lives import BlockStep, RequestLife
+from kvstate.inspection.misses import MEANINGS, Cause, Explanation, duration_text, scope_text
+from kvstate.inspection.summary import Period, Summary, Tally
+from kvstate.inspection.trees import Change, Difference, Tree, TreeRun
+from kvstate.model import events as ev
+from kvstate.model.terms import TOKEN_BYTES, Blocks, Tier
+
+EVENT_COLUMNS = ("event", "time", "kind", "request", "reason", "group", "what")
+_PLACE_COLUMNS = ("begins with", "scope", "group", "tier", "blocks")
+_MOST_RANGES = _MOST_NAMES = 4
+_DEEPEST_INDENT = 12
+
+
+class Table(NamedTuple):
+    columns: Sequence[str]
+    rows: Iterable[Sequence[object]]
+
+
+View: TypeAlias = Iterator[str | Table]
+
+
+def event_row(event: ev.Event, clock_start: float) -> tuple[object, ...]:
+    """Times are seconds from the start of the log."""
+    who = (event.request or "-", event.reason, event.group)
+    return (event.number, f"{event.time - clock_start:.3f}", event.kind, *who, _what(event))
+
+
+def of_tree(tree: Tree, limit: int) -> View:
+    num_blocks = sum(len(run.blocks) for run in tree.runs)
+    yield f"after event {tree.event}: {num_blocks:,} cached blocks in {len(tree.runs):,} runs"
+    depths: list[int] = []
+    rows = []
+    for run in tree.runs[: limit or None]:
+        depths.append(0 if run.parent is None else depths[run.parent] + 1)
+        indent = "  " * min(depths[-1], _DEEPEST_INDENT)
+        holders = _names(run.holders) or "-"
+        rows.append((indent + _span(run.start, run.end), *_place(run), run.priority, holders))
+    if rows:
+        yield Table(("tokens", *_PLACE_COLUMNS, "priority", "held by"), rows)
+    yield from _more(len(tree.runs), limit, "runs")
+
+
+def of_difference(difference: Difference, limit: int) -> View:
+    kinds = {"added": difference.added, "removed": difference.removed, "moved": difference.moved}
+    counts = (f"{sum(len(c.blocks) for c in changes):,} {k}" for k, changes in kinds.items())
+    yield f"blocks from event {difference.before} to {difference.after}: {', '.join(counts)}"
+    for kind, changes in kinds.items():
+        if changes:
+            yield ""
+            rows = ((_span(c.start, c.end), *_place(c)) for c in changes[: limit or None])
+            yield Table((f"tokens {kind}", *_PLACE_COLUMNS), rows)
+            yield from _more(len(changes), limit, "runs")
+    for kind, names in (("began", difference.began), ("ended", difference.ended)):
+        if names:
+            yield f"holders that {kind}: {_names(names, limit or len(names))}"
+
+
+def of_block(steps: Sequence[BlockStep], clock_start: float) -> View:
+    rows = [(*event_row(s.event, clock_start), s.phase.value, s.num_holders) for s in steps]
+    yield Table((*EVENT_COLUMNS, "then", "holders"), rows) if rows else "the block was never used"
+
+
+def of_request(life: RequestLife, clock_start: float) -> View:
+    for explanation in life.explanations:
+        yield from of_explanation(explanation)
+        yield ""
+    yield Table(EVENT_COLUMNS, (event_row(event, clock_start) for event in life.events))
+    if not life.is_released:
+        yield "it was never released"
+
+
+def of_explanation(answer: Explanation) -> View:
+    who = "the prompt" if answer.request is None else f"request {answer.request}"
+    yield (
+        f"{who} ({scope_text(answer.scope)}) at event {answer.event}: "
+        f"{answer.num_reused_tokens:,} of {answer.num_tokens:,} tokens reused"
+    )
+    rows = ((_span(m.start, m.end), f"{m.num_tokens:,}", m.cause, m) for m in answer.misses)
+    yield Table(("tokens", "count", "cause", "why"), rows)
+    if others := [str(event) for event in answer.admissions if event != answer.event]:
+        yield f"it was also admitted at event {_names(others, 10)}; choose with --at"
+
+
+def of_holdings(holdings: Holdings, limit: int) -> View:
+    holders = holdings.holders
+    yield (
+        f"after event {holdings.event}: {holdings.num_held_blocks:,} of {holdings.num_blocks:,} "
+        f"blocks held by {len(holders):,} sequences, of which the log never releases "
+        f"{sum(holder.released_at is None for holder in holders):,}"
+    )
+    rows = [
+        (
+            *(h.request, h.sequence, h.kind, scope_text(h.scope), h.since_event),
+            *(_duration(h.age_seconds), f"{h.num_blocks:,}", f"{h.num_unshared_blocks:,}"),
+            *(h.last_event, "never" if h.released_at is None else h.released_at),
+        )
+        for h in holders[: limit or None]
+    ]
+    if rows:
+        who = ("request", "sequence", "kind", "scope")
+        yield Table((*who, "since", "age", "blocks", "unshared", "last event", "released"), rows)
+    yield from _more(len(holders), limit, "holders")
+
+
+def of_summary(summary: Summary) -> View:
+    yield (
+        f"events {summary.first_event} to {summary.last_event}: {summary.requests:,} requests "
+        f"reused {summary.reused_tokens:,} of {summary.prompt_tokens:,} tokens, "
+        f"a hit rate of {summary.hit_rate:.1%}"
+    )
+    if summary.requests:
+        causes = sorted(summary.misses.items(), key=lambda pair: -pair[1])
+        rows = (
+            (cause, f"{count:,}", f"{count / summary.prompt_tokens:.1%}", MEANINGS[Cause(cause)])
+            for cause, count in causes
+            if count
+        )
+        yield from ("", Table(("cause", "tokens", "of all", "meaning"), rows), "")
+        columns = ("events", "from", "hit rate", "largest causes", "peak held", "evicted after")
+        yield Table(columns, map(_period_row, summary.periods))
+    yield from ("", *_of_blocks(summary))
+    for title, tallies in (
+        ("missed the most that had been seen", summary.costliest_misses),
+        ("evicted the most that was then missed", summary.costliest_evictors),
+    ):
+        if tallies:
+            yield f"{title}: {', '.join(map(_tally, tallies))}"
+
+
+def _of_blocks(summary: Summary) -> View:
+    for g in summary.occupancy:
+        host = f"; host {g.on_host:,} of {g.host_blocks:,}" if g.host_blocks else ""
+        yield (
+            f"group {g.group}: {g.held:,} held (peak {g.peak_held:,}), {g.idle:,} idle and "
+            f"{g.blank:,} blank of {g.num_blocks:,} blocks{host}"
+        )
+    removed = ", ".join(f"{cause} {count:,}" for cause, count in summary.removed.items())
+    yield (
+        f"cached blocks: {summary.cached_before:,} + {sum(summary.stored.values()):,} stored - "
+        f"{sum(summary.removed.values()):,} removed = {summary.cached_after:,}"
+        + (removed and f" ({removed})")
+    )
+    if ages := summary.eviction_ages:
+        names = ("least", "p10", "median", "p90", "most")
+        figures = (f"{name} {duration_text(getattr(ages, name))}" for name in names)
+        yield f"idle when evicted: {', '.join(figures)}"
+
+
+def _period_row(period: Period) -> tuple[object, ...]:
+    largest = sorted(period.misses.items(), key=lambda pair: -pair[1])[:2]
+    causes = (f"{cause} {count / period.prompt_tokens:.0%}" for cause, count in largest if count)
+    return (
+        f"{period.first_event}-{period.last_event}",
+        *(duration_text(period.time), f"{period.hit_rate:.1%}", ", ".join(causes)),
+        *(f"{period.peak_held_share:.0%}", _duration(period.median_eviction_age)),
+    )
+
+
+def _tally(tally: Tally) -> str:
+    return f"{tally.request} ({tally.num_tokens:,})"
+
+
+def _what(event: ev.Event) -> str:
+    match event:
+        case ev.Admitted():
+            length, scope = len(event.tokens) // TOKEN_BYTES, scope_text(event.scope)
+            return f"{length:,} tokens, {event.num_reused_tokens:,} reused, {scope}"
+        case ev.Created():
+            sizes = " + ".join(f"{group.num_blocks:,}" for group in event.layout.groups)
+            return f"{sizes} blocks of {event.layout.tokens_per_block} tokens"
+        case ev.Forked():
+            return f"sequence {event.sequence} from {event.parent}"
+        case ev.Finished() | ev.Detached():
+            return f"sequence {event.sequence}"
+        case ev.Copied():
+            return f"{event.num_tokens} tokens from block {event.source} to {event.target}"
+        case ev.Moved():
+            return f"{_blocks(event.blocks)} to {event.tier.name.lower()} {_blocks(event.targets)}"
+        case ev.Deduplicated():
+            return f"{_blocks(event.blocks)} for the cached {_blocks(event.cached)}"
+        case ev.Reprioritized():
+            return f"{_blocks(event.blocks)} to priority {event.priority}"
+    blocks = _blocks(event.blocks)  # type: ignore[attr-defined]
+    return f"{blocks} on the host" if event.tier is Tier.HOST else blocks
+
+
+def _place(run: TreeRun | Change) -> tuple[object, ...]:
+    tokens = " ".join(map(str, run.first_tokens[:3])) + " +media" * bool(getattr(run, "media", 0))
+    tier = "gone" if run.tier is None else run.tier.name.lower()
+    return tokens, scope_text(run.scope), run.group, tier, _blocks(run.blocks)
+
+
+def _blocks(blocks: Blocks) -> str:
+    """Such as `7 [0-5 9]`: how many, and then which."""
+    if not blocks:
+        return "0"
+    ids = np.sort(np.frombuffer(blocks, np.int32))
+    edges = [0, *(np.flatnonzero(np.diff(ids) != 1)[:_MOST_RANGES] + 1).tolist(), len(ids)]
+    ranges = [_span(int(ids[a]), int(ids[b - 1]) + 1) for a, b in pairwise(edges)]
+    ranges[_MOST_RANGES:] = ["..."] if len(ranges) > _MOST_RANGES else []
+    return f"{len(ids):,} [{' '.join(ranges)}]"
+
+
+def _span(start: int, end: int) -> str:
+    return str(start) if end == start + 1 else f"{start}-{end - 1}"
+
+
+def _names(names: Sequence[str], limit: int = _MOST_NAMES) -> str:
+    rest = len(names) - limit
+    return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _duration(seconds: float | None) -> str:
+    return "-" if seconds is None else duration_text(seconds)
+
+
+def _more(count: int, limit: int, what: str) -> Iterator[str]:
+    if 0 < limit < count:
+        yield f"and {count - limit:,} more {what}; --limit 0 shows all"
