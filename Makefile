@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 INTEROP := .venv-interop
 PEERS := .venv-peers
 
-.PHONY: demo test test-cuda test-slow interop specs plants fuzz soak mutate generate bench bench-peers lint format clean
+.PHONY: demo test test-cuda test-slow interop specs plants fuzz soak mutate generate bench bench-peers test-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
@@ -57,6 +57,10 @@ bench: $(READY)
 
 bench-peers: $(PEERS)/.ready
 	KVSTATE_TRACE="$(TRACE)" $(PEERS)/bin/python -m tests.benchmarks.compare
+
+# The test kit on vLLM's own manager.
+test-peers: $(PEERS)/.ready
+	$(PEERS)/bin/pytest tests/peers -s $(ARGS)
 
 format: $(READY)
 	$(BIN)/ruff check --fix .

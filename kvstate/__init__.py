@@ -21,8 +21,8 @@ from kvstate.manager.retention import PriorityRange, Retention
 from kvstate.manager.sequence import Hold, Pin, SequenceHandle
 from kvstate.manager.warmup import WarmupPlan
 from kvstate.model import InvariantViolation, Media, ReuseScope, Snapshot
-from kvstate.policies.interface import EvictionPolicy
 from kvstate.router import RouterFeed
+from kvstate.state.policy import EvictionPolicy
 
 __all__ = [
     "AttentionGroup",

@@ -19,7 +19,7 @@ from kvstate.manager.journal import IN_A_SINK, Pool, Sink
 from kvstate.manager.sequence import Running, SequenceHandle
 from kvstate.manager.stats import CacheStats, GroupStats
 from kvstate.model import Created, Layout, Snapshot
-from kvstate.policies.interface import PolicyFactory
+from kvstate.state.policy import PolicyFactory
 
 
 class ManagerBase:

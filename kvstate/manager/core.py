@@ -15,9 +15,9 @@ from kvstate.model.events import Reason
 from kvstate.model.terms import TOKEN_BYTES, GroupLayout, media_by_block
 from kvstate.policies.builtin import BUILT_IN
 from kvstate.policies.guard import GuardedPolicy
-from kvstate.policies.interface import EvictionPolicy, PolicyFactory
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state import LiveState
+from kvstate.state.policy import EvictionPolicy, PolicyFactory
 from kvstate.state.tree import DEVICE
 
 if TYPE_CHECKING:

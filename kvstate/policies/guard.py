@@ -5,8 +5,8 @@ from operator import index
 from typing import ParamSpec, TypeVar
 
 from kvstate.model.terms import Media, ReuseScope, Tier
-from kvstate.policies.interface import EvictionPolicy
 from kvstate.policies.lru import LeastRecentlyUsed
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
 
 P = ParamSpec("P")

@@ -1,6 +1,6 @@
 """The default policy."""
 
-from kvstate.policies.interface import EvictionPolicy
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.queue import RunQueue
 from kvstate.state.run import Run
 

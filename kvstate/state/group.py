@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from kvstate.model import events as ev
 from kvstate.model.terms import NO_BLOCK, TOKEN_BYTES, Blocks, GroupLayout, Layout, block_list
-from kvstate.policies.interface import EvictionPolicy
 from kvstate.state.blanks import BlankCount, BlankStack
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
 from kvstate.state.search import common_tokens
 from kvstate.state.tree import DEVICE, HOST, Tree

@@ -10,8 +10,8 @@ from msgspec import Struct
 from kvstate.model import events as ev
 from kvstate.model.snapshot import Piece, RunView, SequenceView, Snapshot, add_canonical_runs
 from kvstate.model.terms import NO_BLOCK, Layout, ReuseScope
-from kvstate.policies.interface import EvictionPolicy
 from kvstate.state.group import Group, Table
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
 from kvstate.state.tree import DEVICE, HOST
 

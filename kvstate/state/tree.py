@@ -12,7 +12,7 @@ from sortedcontainers import SortedList
 
 from kvstate.model.events import Event
 from kvstate.model.terms import DEFAULT_PRIORITY, Blocks, GroupLayout, ReuseScope, Tier, block_list
-from kvstate.policies.interface import EvictionPolicy
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.queue import RunQueue
 from kvstate.state.run import Run
 

@@ -7,7 +7,7 @@ from kvstate.policies.adaptive.fingerprints import Fingerprinter
 from kvstate.policies.adaptive.hazard import Hazards
 from kvstate.policies.adaptive.history import History, Segment
 from kvstate.policies.adaptive.shadow import ShadowLRU, Trust
-from kvstate.policies.interface import EvictionPolicy
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
 
 # Estimates are noisy, so LRU's victim is spared only for one that is clearly worth less.

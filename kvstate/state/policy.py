@@ -1,13 +1,11 @@
-"""What an eviction policy is."""
+"""What an eviction policy is: the tree tells it of candidates, and the manager asks it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from kvstate.model.terms import GroupLayout, Media, ReuseScope
-
-if TYPE_CHECKING:
-    from kvstate.state.run import Run
+from kvstate.state.run import Run
 
 
 class EvictionPolicy(ABC):
@@ -17,21 +15,21 @@ class EvictionPolicy(ABC):
     """
 
     @abstractmethod
-    def offer(self, run: "Run") -> None:
+    def offer(self, run: Run) -> None:
         """The run may go: it is idle, and has no children on the device or is in a window group."""
 
     @abstractmethod
-    def withdraw(self, run: "Run") -> None:
+    def withdraw(self, run: Run) -> None:
         """An offered run is no longer a candidate: it is held, gone, or has a child again."""
 
     @abstractmethod
-    def victim(self) -> "Run":
+    def victim(self) -> Run:
         """The idle run to take blocks from next, last ones first. Some run is on offer.
 
         Naming an idle ancestor of an offered run releases that ancestor's whole subtree.
         """
 
-    def portion(self, run: "Run") -> int:
+    def portion(self, run: Run) -> int:
         """Optional: the most blocks to take from this victim before asking for another."""
         return len(run.blocks)
 
@@ -41,7 +39,7 @@ class EvictionPolicy(ABC):
         """Optional: a request with this packed prompt begins, reusing so many tokens."""
 
     def releasing(  # noqa: B027
-        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: "Run"
+        self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
     ) -> None:
         """Optional: a request with these packed tokens is about to let go of `last` and above."""
 
