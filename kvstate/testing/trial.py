@@ -1,0 +1,244 @@
+"""One manager driven step by step, with every check after each step.
+
+No check asks which block is evicted, or when. Hits are bounded from above by what was computed,
+and pinned down by the manager's own events; a request for the whole pool then shows every block
+that is stuck or was dropped in silence.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Final, ParamSpec, TypeVar
+
+from kvstate.errors import InvalidArgument
+from kvstate.model.terms import check_count
+from kvstate.testing.adapter import Adapter, StreamEvent, offers
+from kvstate.testing.faults import ManagerFault
+from kvstate.testing.memory import Memory, Request
+from kvstate.testing.prefix import Prefix
+from kvstate.testing.router import Router, from_wire
+from kvstate.testing.script import Script, Step
+
+MAX_POOL_TOKENS: Final = 1 << 12  # the checks are brute force
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Coverage:
+    """How often each thing happened, so that a pass can be told from an idle run."""
+
+    examples: int = 0
+    steps: int = 0
+    hits: int = 0
+    refusals: int = 0
+    removed_blocks: int = 0
+
+
+class Trial:
+    """The steps of a failure's script. Each raises `ManagerFault` if a check fails after it."""
+
+    def __init__(self, adapter: type[Adapter], *, num_blocks: int, tokens_per_block: int) -> None:
+        check_setup(adapter, num_blocks, tokens_per_block)
+        self.coverage = Coverage(examples=1)
+        self._kind, self._num_blocks, self._size = adapter, num_blocks, tokens_per_block
+        self._script = Script(adapter, num_blocks, tokens_per_block, [])
+        self._running: dict[str, Request] = {}
+        self._computed: set[Prefix] = set()  # with all of their own prefixes
+        self._probes: dict[Prefix, None] = {}
+        self._unused_token = 0
+        self._router, self._memory = Router(tokens_per_block), Memory(tokens_per_block)
+        self._adapter = adapter(num_blocks, tokens_per_block)
+
+    @property
+    def running(self) -> list[str]:
+        return list(self._running)
+
+    def admit(self, name: str, tokens: list[int], salt: str | None = None) -> bool:
+        """Start a request. False if the manager has no room."""
+        if name in self._running or not tokens:
+            raise InvalidArgument(f"admit needs tokens, and a name that is not running: {name!r}")
+        with self._step("admit", name, list(tokens), salt):
+            return self._admit(name, Prefix(salt, tuple(tokens)))
+
+    def commit(self, name: str) -> None:
+        request = self._request(name)
+        with self._step("commit", name):
+            self._commit(request)
+
+    def append(self, name: str, token: int) -> bool:
+        """Commit, as an engine does to get a token, and add it. False: no room, so released."""
+        request = self._request(name)
+        with self._step("append", name, token):
+            self._commit(request)
+            if not _call(self._adapter.append, request.handle, token):
+                self._refused(request.prompt.plus(token), len(self._running) - 1)
+                self._release(request)
+                return False
+            request.prompt = request.prompt.plus(token)
+            self._begin_writing(request)
+            return True
+
+    def release(self, name: str) -> None:
+        request = self._request(name)
+        with self._step("release", name):
+            self._release(request)
+
+    def clear(self) -> None:
+        if self._running:
+            raise InvalidArgument(f"release {self.running} before a clear")
+        with self._step("clear"):
+            _call(self._adapter.clear)
+            self._computed.clear()
+
+    def finish(self) -> None:
+        """Release all, and fill the whole pool with new tokens. Nothing older may remain."""
+        with self._step("finish"):
+            for request in list(self._running.values()):
+                self._release(request)
+                self._check()
+            filler = Prefix(None, (self._unused_token,) * self._num_blocks * self._size)
+            self._admit("filler", filler)
+            self._commit(self._running["filler"])
+            self._follow_events()
+            for prefix in self._router.blocks.values():
+                if prefix != filler.cut(len(prefix.tokens)):
+                    detail = f"one request holds the whole pool, yet {prefix} was never removed"
+                    raise ManagerFault("leak", detail)
+            self._release(self._running["filler"])
+
+    def close(self) -> None:
+        self._adapter.close()
+
+    @contextmanager
+    def _step(self, method: str, *arguments: object) -> Iterator[None]:
+        self._script.steps.append(Step(method, arguments))
+        self.coverage.steps += 1
+        try:
+            yield
+            self._check()
+        except ManagerFault as fault:
+            raise ManagerFault(fault.check, fault.detail, str(self._script)) from fault.__cause__
+
+    def _request(self, name: str) -> Request:
+        if name not in self._running:
+            raise InvalidArgument(f"{name!r} is not running: it was refused or has been released")
+        return self._running[name]
+
+    def _admit(self, name: str, prompt: Prefix) -> bool:
+        promised = self._router.num_hits(prompt)
+        outcome = _call(self._adapter.admit, list(prompt.tokens), prompt.salt)
+        if outcome is None:
+            self._refused(prompt, len(self._running))
+            return False
+        if not (isinstance(outcome, tuple) and len(outcome) == 2):
+            raise InvalidArgument(f"admit must give (handle, reused) or None, not {outcome!r:.60}")
+        request = self._running[name] = Request(name, outcome[0], prompt, outcome[1])
+        self._check_hit("admit", prompt, request.num_written, promised)
+        self.coverage.hits += request.num_written > 0
+        if offers(self._kind, "block_ids"):
+            request.table = list(_call(self._adapter.block_ids, request.handle))
+            self._memory.check_hit(request)
+        self._begin_writing(request)
+        return True
+
+    def _begin_writing(self, request: Request) -> None:
+        self._probes[request.prompt] = None
+        self._unused_token = max(self._unused_token, max(request.prompt.tokens) + 1)
+        self._check_tables()
+        if self._kind.caches_on_admit:
+            self._commit(request)
+
+    def _commit(self, request: Request) -> None:
+        length = len(request.prompt.tokens)
+        self._memory.write(request)
+        self._computed.update(map(request.prompt.cut, range(1, length + 1)))
+        request.num_written = length
+        _call(self._adapter.commit, request.handle)
+
+    def _release(self, request: Request) -> None:
+        del self._running[request.name]
+        _call(self._adapter.release, request.handle)
+
+    def _refused(self, prompt: Prefix, num_others: int) -> None:
+        """Beside other requests, a manager may keep whatever headroom it likes."""
+        self.coverage.refusals += 1
+        if not num_others and len(prompt.tokens) <= self._num_blocks * self._size:
+            raise ManagerFault("leak", f"no other request runs, yet there is no room for {prompt}")
+
+    def _check(self) -> None:
+        self._check_tables()
+        self._check_counts()
+        self._follow_events()
+        for probe in self._probes:
+            prompt = probe.plus(self._unused_token)  # so that its last block can hit
+            num_tokens = _call(self._adapter.match, list(prompt.tokens), prompt.salt)
+            self._check_hit("match", prompt, num_tokens, self._router.num_hits(prompt))
+
+    def _follow_events(self) -> None:
+        events = _call(self._drain)
+        self.coverage.removed_blocks += self._router.follow(
+            from_wire(events) if isinstance(events, bytes) else events, self._computed
+        )
+        if (count := len(self._router.blocks)) > self._num_blocks:
+            detail = (
+                f"{count} blocks are announced and not removed, in a pool of {self._num_blocks}"
+            )
+            raise ManagerFault("leak", detail)
+
+    def _drain(self) -> list[StreamEvent] | bytes:
+        events = self._adapter.drain() or ()
+        return events if isinstance(events, bytes) else list(events)
+
+    def _check_hit(self, call: str, prompt: Prefix, num_tokens: int, promised: int) -> None:
+        """A manager may leave the last token to be computed, and with it the last block."""
+        length, said = len(prompt.tokens), f"{call} reuses {num_tokens} tokens of {prompt}"
+        if num_tokens and not (
+            0 < num_tokens <= length and prompt.cut(num_tokens) in self._computed
+        ):
+            raise ManagerFault("wrong-hit", f"{said}, more than any request has committed")
+        if not min(promised, (length - 1) // self._size) <= num_tokens // self._size <= promised:
+            raise ManagerFault("drift", f"{said}, but the events promise {promised * self._size}")
+
+    def _check_tables(self) -> None:
+        if offers(self._kind, "block_ids"):
+            for request in self._running.values():
+                request.table = list(_call(self._adapter.block_ids, request.handle))
+            self._memory.check(self._running.values())
+
+    def _check_counts(self) -> None:
+        running, size = self._running.values(), self._size
+        fewest = len({block for r in running for block in r.prompt.full_blocks(size)})
+        most = sum(-(-len(request.prompt.tokens) // size) for request in running)
+        if offers(self._kind, "block_ids"):
+            fewest = most = len({block for request in running for block in request.table})
+        if fewest > self._num_blocks:
+            detail = f"running requests hold {fewest} blocks, in a pool of {self._num_blocks}"
+            raise ManagerFault("overwrite", detail)
+        if offers(self._kind, "num_available_blocks"):
+            taken = self._num_blocks - _call(self._adapter.num_available_blocks)
+            if taken > most:
+                detail = f"{taken} blocks are unavailable, but requests hold at most {most}"
+                raise ManagerFault("leak", detail)
+            if taken < fewest:
+                detail = f"only {taken} blocks are unavailable, but requests hold {fewest}"
+                raise ManagerFault("overwrite", detail)
+
+
+def check_setup(adapter: object, num_blocks: int, tokens_per_block: int) -> None:
+    if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
+        raise InvalidArgument(f"expected a subclass of Adapter, not {adapter!r:.60}")
+    if missing := sorted(adapter.__abstractmethods__):
+        raise InvalidArgument(f"{adapter.__name__} must define {', '.join(missing)}")
+    size = check_count("tokens_per_block", tokens_per_block, 1, MAX_POOL_TOKENS)
+    check_count("num_blocks", num_blocks, 1, MAX_POOL_TOKENS // size)
+
+
+def _call(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    try:
+        return method(*args, **kwargs)
+    except ManagerFault:
+        raise
+    except Exception as error:
+        raise ManagerFault("crash", f"{method.__name__.lstrip('_')} raised {error!r}") from error
