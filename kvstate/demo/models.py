@@ -45,9 +45,9 @@ def load(name: str) -> Speaker:
         )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub client and each file format have errors of their own
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         raise UnreadableInput(
-            f"cannot load the model {name!r}: {cause:.300} Give a causal language model's name on "
+            f"cannot load the model {name!r}: {cause:.300}. Give a causal language model's name on "
             f"the Hugging Face Hub or its folder; --model {TINY} needs no network."
         ) from None
     if not tokenizer.encode("tent", add_special_tokens=False):
