@@ -73,5 +73,6 @@ class RequestTooLarge(OutOfBlocks):
     def __str__(self) -> str:
         return (
             f"the request can never fit: it needs {self.needed} blocks of group {self.group} and "
-            f"the pool has {self.available}; shorten it, use fewer beams or enlarge the pool"
+            f"the pool has {self.available}; shorten it, use fewer beams or enlarge the pool "
+            "(a window group also takes a long prompt in chunks: see chunk_tokens)"
         )

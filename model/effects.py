@@ -211,7 +211,7 @@ def detached(state: ModelState, event: ev.Detached) -> None:
 
 
 def leaf_freed(state: ModelState, event: ev.LeafFreed) -> None:
-    """Requires: one active leaf that the sequence holds; a full one has no other holder.
+    """Requires: the sequence's last cached block, a leaf; a full one has no other holder.
 
     Effect: it leaves the tree and is private.
     """
@@ -220,7 +220,10 @@ def leaf_freed(state: ModelState, event: ev.LeafFreed) -> None:
     _need(len(blocks) == 1, Rule.WELL_FORMED, "a leaf is one block")
     group.require("free_leaf", blocks)
     (leaf,) = blocks
-    _need(leaf in reversed(table), Rule.TABLE_AGREES, "the sequence does not hold it", leaf)
+    _need(leaf in table, Rule.TABLE_AGREES, "the sequence does not hold it", leaf)
+    after = table[table.index(leaf) + 1 :][:1]
+    is_last = not after or group.position_of[after[0]] is None
+    _need(is_last, Rule.CHILDREN_FIRST, "the sequence keeps its child cached", leaf)
     alone = group.holders[leaf] == 1 or not _is_full(state, group, group.position(leaf))
     _need(alone, Rule.LIFE_CYCLE, "other sequences read it", leaf)
     _remove(group, "free_leaf", blocks)

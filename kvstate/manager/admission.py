@@ -124,7 +124,8 @@ def _take_blocks(core: Core, group: Group, share: Share, running: Running, plan:
         copy_last_block(core, group, running, extra, "partial")
     allocate(core, group, running, num_new - bool(extra), "request")
     if core.has_deadlines or running.retention is not NO_STEPS:
-        renew_retention(core, group, running, share.first, whole)
+        reused = running.holder.tables[group.index].blocks[share.first : whole]
+        renew_retention(core, group, running, share.first, reused)
 
 
 def _takes_over(group: Group, share: Share, hit: Hit, index: int, num_new: int) -> bool:

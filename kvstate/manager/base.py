@@ -35,7 +35,11 @@ class ManagerBase:
         """Start an empty cache. `policy` makes each group's policy, in place of the config's."""
         if not isinstance(config, CacheConfig):
             raise ConfigError(f"config must be a CacheConfig, not {type(config).__name__}")
+        if policy is not None and not callable(policy):
+            raise ConfigError("policy must be a factory; name a built-in one in the CacheConfig")
         if pool is not None:
+            if not isinstance(pool, Pool):
+                raise ConfigError(f"pool must be a BlockPool, not {type(pool).__name__}")
             pool.require_fit(config.layout)
         self._core = Core(config, pool, policy, clock)
         self._journal = journal = self._core.journal
@@ -106,7 +110,7 @@ class ManagerBase:
 
     def expire(self) -> None:
         """End the pins and priorities whose time is up. Calls that take blocks do this first."""
-        if self._core.has_deadlines:
+        if self._core.has_deadlines and self._journal.unusable is not IN_A_SINK:
             expire(self._core)
 
     def close(self) -> None:
@@ -141,7 +145,7 @@ class ManagerBase:
     def _running(self, sequence: SequenceHandle) -> Running:
         """The sequence's record, if it is one of ours and still runs."""
         if self._journal.unusable is not None:
-            self._journal.require_usable()
+            self._journal.require_readable()
         if not isinstance(sequence, SequenceHandle):
             raise InvalidSequence(f"expected a sequence from admit or fork, not {sequence!r:.60}")
         running = sequence._running

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from kvstate.errors import OutOfBlocks
+from kvstate.errors import OutOfBlocks, RequestTooLarge
+from kvstate.manager.capacity import blocks_for
 from kvstate.manager.core import Core
 from kvstate.manager.eviction import allocate, make_room
 from kvstate.manager.reservations import Reservation, check_room
@@ -52,6 +53,29 @@ def grow(core: Core, growth: Growth) -> None:
             copy_last_block(core, group, running, running.length % core.block_size, "grow")
         for running, count in growth.new_blocks:
             allocate(core, group, running, count, "grow")
+
+
+def never_fits(
+    core: Core, members: Sequence[Running], num_tokens: int, index: int
+) -> RequestTooLarge | None:
+    """Would one request's beams, grown so, overflow this group even if it held nothing else?"""
+    group, size = core.groups[index], core.block_size
+    beams_of: dict[str | None, list[Running]] = {}
+    for member in members:
+        beams_of.setdefault(member.holder.request, []).append(member)
+    for beams in beams_of.values():
+        num_own = sum(blocks_for(b.length + num_tokens, size) - b.length // size for b in beams)
+        filled = [  # as they would be once all is committed
+            b.holder.tables[index].blocks[
+                group.layout.first_needed_block(b.length, size) : b.length // size
+            ]
+            for b in beams
+        ]
+        if num_own + sum(map(len, filled)) > group.layout.num_blocks:
+            needed = num_own + len(set().union(*filled))
+            if needed > group.layout.num_blocks:
+                return RequestTooLarge(needed, group.layout.num_blocks, index)
+    return None
 
 
 def copy_last_block(

@@ -6,10 +6,10 @@ as one batch to the pool and then to the sinks, so a sink never sees half a comm
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 from kvstate.diagnostics import report
-from kvstate.errors import CacheClosed, PluginError
+from kvstate.errors import CacheClosed, KVStateError, PluginError
 from kvstate.manager.sequence import Running
 from kvstate.model import Event, InvariantViolation, Layout, ModelState, Tier, fold
 from kvstate.model.events import Reason
@@ -21,6 +21,7 @@ Stamp: TypeAlias = tuple[int, float, str | None, int | None, Reason, int, Tier]
 IN_A_SINK = "a sink may read the cache, but not give it commands"
 
 
+@runtime_checkable
 class Pool(Protocol):
     """What the manager asks of the KV storage."""
 
@@ -55,13 +56,20 @@ class Journal:
         if self.unusable is not None:
             raise CacheClosed(self.unusable)
 
+    def require_readable(self) -> None:
+        if self.unusable is not IN_A_SINK:
+            self.require_usable()
+
     def __enter__(self) -> None:
         if self.unusable is not None:
             raise CacheClosed(self.unusable)
         self.now = float(self.clock())
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        cut_short = error is not None and (bool(self._batch) or not self._intact)
+        # Only a refusal, which is ours and precedes every change, leaves the cache as it was.
+        cut_short = error is not None and (
+            bool(self._batch) or not self._intact or not isinstance(error, KVStateError)
+        )
         if self.sinks or self.pool is not None:
             self._publish()
         else:

@@ -1,6 +1,7 @@
 """`KVCacheManager`: the serving calls, and on top of them control over what stays cached."""
 
 from collections.abc import Callable, Iterable, Sequence
+from inspect import isawaitable, isgenerator
 from itertools import zip_longest
 
 from kvstate.errors import InvalidArgument, InvalidSequence
@@ -84,7 +85,7 @@ class KVCacheManager(ServingCalls):
             if not hit.num_tokens:
                 raise InvalidArgument("none of these tokens are cached; use pin_prompts instead")
             pinning.check_budget(core, [(scope, items, packed[: hit.num_tokens * TOKEN_BYTES])])
-            return pinning.place(core, (scope, items, packed), hit, name, duration)
+            return pinning.place(core, (scope, items, packed), name, duration)
 
     def pin_prompts(
         self,
@@ -94,23 +95,30 @@ class KVCacheManager(ServingCalls):
         *,
         names: Sequence[str] | None = None,
         duration: float | None = None,
+        chunk_tokens: int | None = None,
     ) -> list[Pin]:
         """Compute and pin each prompt. `prefill` writes the KV of a sequence's uncommitted tokens.
 
-        The budget is checked before any work. If a prompt fails, none of them stays pinned.
+        With `chunk_tokens` it is called for each chunk. The budget is checked before any work.
+        If a prompt fails, none of them stays pinned.
         """
         scope, duration = check_scope(scope), check_duration(duration)
         prefixes: list[pinning.Prefix]
         prefixes = [(scope, (), pack_prompt(prompt, self.config.max_tokens)) for prompt in prompts]
         if names is not None and len(names) != len(prefixes):
             raise InvalidArgument(f"there are {len(prefixes)} prompts but {len(names)} names")
+        least = TOKEN_BYTES if self.config.partial_reuse else self._core.block_bytes
+        if any(len(packed) < least for _, _, packed in prefixes):
+            raise InvalidArgument("without partial reuse, a prompt must fill a block to be pinned")
         self.expire()
         pinning.check_names(self._core, names or ())
         pinning.check_budget(self._core, prefixes)
         placed: list[Pin] = []
         try:
             for prefix, name in zip_longest(prefixes, names or ()):
-                placed.append(self._compute_and_pin(prefix, prefill, name, duration))
+                self._compute(unpack_tokens(prefix[2]), scope, prefill, name, chunk_tokens)
+                with self._journal:  # releasing evicts nothing, so all of it is still there
+                    placed.append(pinning.place(self._core, prefix, name, duration))
         except BaseException:
             for pin in placed:
                 self.unpin(pin)
@@ -148,21 +156,24 @@ class KVCacheManager(ServingCalls):
             branching.finish(self._core, running, "release")
         return True
 
-    def _compute_and_pin(
+    def _compute(
         self,
-        prefix: pinning.Prefix,
+        tokens: list[int],
+        scope: ReuseScope,
         prefill: Callable[[SequenceHandle], object],
         name: str | None,
-        duration: float | None,
-    ) -> Pin:
-        scope, media, packed = prefix
-        sequence = self.admit(unpack_tokens(packed), scope, request_id=name)
+        chunk: int | None,
+    ) -> None:
+        sequence = self.admit(tokens, scope, request_id=name, chunk_tokens=chunk)
         try:
-            prefill(sequence)
-            self.commit(sequence)
+            while sequence.num_committed_tokens < len(tokens):
+                if chunk and (done := sequence.num_committed_tokens) == sequence.num_tokens:
+                    self.extend(sequence, tokens[done : done + chunk])
+                result = prefill(sequence)
+                if isawaitable(result) or isgenerator(result):
+                    getattr(result, "close", lambda: None)()
+                    raise InvalidArgument("prefill must have written the KV when it returns")
+                self.commit(sequence)
         finally:
             if not sequence.is_released:
                 self.release(sequence)
-        with self._journal:  # releasing evicts nothing, so all of it is still there
-            hit = find_hit(self._core, scope, packed, media, len(packed) // TOKEN_BYTES)
-            return pinning.place(self._core, prefix, hit, name, duration)

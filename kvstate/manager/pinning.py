@@ -8,7 +8,7 @@ from kvstate.errors import InvalidArgument, OutOfBlocks, PinBudgetExceeded
 from kvstate.manager.admission import hold_share, onboard
 from kvstate.manager.capacity import blocks_for
 from kvstate.manager.core import Core
-from kvstate.manager.hits import Hit, share_of
+from kvstate.manager.hits import find_hit, share_of
 from kvstate.manager.reservations import check_room, refuse
 from kvstate.manager.sequence import Pin, running_of
 from kvstate.model import Media, ReuseScope
@@ -56,9 +56,10 @@ def check_budget(core: Core, added: list[Prefix]) -> None:
             )
 
 
-def place(core: Core, prefix: Prefix, hit: Hit, name: str | None, duration: float | None) -> Pin:
-    """Pin the hit, bringing it back from the host if need be."""
+def place(core: Core, prefix: Prefix, name: str | None, duration: float | None) -> Pin:
+    """Pin what is cached of the prefix, bringing it back from the host if need be."""
     scope, media, tokens = prefix
+    hit = find_hit(core, scope, tokens, media, len(tokens) // TOKEN_BYTES)
     shares = [share_of(group, hit, core.block_size) for group in core.groups]
     end = blocks_for(hit.num_tokens, core.block_size)
     for group, share, path in zip(core.groups, shares, hit.paths, strict=True):

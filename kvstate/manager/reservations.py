@@ -11,7 +11,6 @@ Counting firm blocks takes a pass over the tables, so it is done only when the p
 """
 
 import logging
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -84,20 +83,17 @@ def room(core: Core, group: Group) -> int:
 
 def refuse(core: Core, refusal: OutOfBlocks) -> OutOfBlocks:
     """Count a refusal, and name in it who holds the most. Shared blocks count for each holder."""
-    held: Counter[str] = Counter()
-    pinned: Counter[str] = Counter()
+    held: dict[str | None, int] = {}
+    others: dict[str, dict[str | None, int]] = {"pin": {}, "hold": {}, "dummy": {}}
     for holder in core.state.holders.values():
-        table = holder.tables[refusal.group]
-        kind = "request" if holder.kind == "fork" else holder.kind
-        tally, name = pinned if kind == "pin" else held, f"{kind} {holder.request!r}"
-        tally[name] = max(tally[name], len(table.blocks) - table.first)
-    for plural, tally in (("pins", pinned), ("holders", held)):
-        named = dict(tally.most_common(_MOST_HOLDERS_NAMED))
-        refusal.holders |= named
-        if len(tally) > len(named):
-            refusal.holders[f"{len(tally) - len(named)} more {plural}"] = tally.total() - sum(
-                named.values()
-            )
+        table, tally = holder.tables[refusal.group], others.get(holder.kind, held)
+        if (count := len(table.blocks) - table.first) > tally.get(holder.request, 0):
+            tally[holder.request] = count
+    for kind, tally in (*others.items(), ("request", held)):
+        largest = sorted(tally, key=tally.__getitem__, reverse=True)[:_MOST_HOLDERS_NAMED]
+        refusal.holders |= {f"{kind} {name!r}": tally.pop(name) for name in largest}
+        if tally:
+            refusal.holders[f"{len(tally)} more of kind {kind}"] = sum(tally.values())
     if core.reservations:
         refusal.holders["reservations"] = _claims(core, core.groups[refusal.group])
     core.counters.refusals += 1

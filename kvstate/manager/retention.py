@@ -6,7 +6,7 @@ from typing import Annotated, Self, TypeAlias
 from pydantic import Field, field_validator, model_validator
 
 from kvstate.config import Count, Settings
-from kvstate.model.terms import MAX_PRIORITY
+from kvstate.model.terms import DEFAULT_PRIORITY, MAX_PRIORITY
 
 Priority = Annotated[Count, Field(ge=0, le=MAX_PRIORITY)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -62,6 +62,19 @@ def steps_of(retention: Retention, prompt_length: int, tokens_per_block: int) ->
         steps[first_block_from(span.end or prompt_length)] = (None, None)
     steps[first_block_from(prompt_length)] = (retention.decode_priority, retention.decode_duration)
     return tuple((start, *asked) for start, asked in steps.items())
+
+
+def lifted(steps: tuple[Step, ...], reach: int) -> tuple[Step, ...]:
+    """For a window group: no block ranks below the next `reach` blocks, whose hits need it."""
+    # The last step is for decoded blocks, which may never exist, so it lifts only if it asks.
+    lifting = steps if steps[-1][1] is not None else steps[:-1]
+    result = []
+    for index in sorted({max(0, step[0] - back) for step in steps for back in (0, reach)}):
+        own = [step for step in steps if step[0] <= index][-1]
+        ahead = [step for step in lifting if index < step[0] <= index + reach]
+        best = max([own, *ahead], key=lambda s: DEFAULT_PRIORITY if s[1] is None else s[1])
+        result.append((index, *best[1:]))
+    return tuple(result)
 
 
 def spans(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.errors import InvalidArgument, InvalidTokens, RequestTooLarge
+from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.manager import admission, branching, capacity, growth, storing
 from kvstate.manager.arguments import (
     Tokens,
@@ -47,7 +47,7 @@ class ServingCalls(ManagerBase):
         reserve: capacity.Budget | None = None,
     ) -> bool:
         """Whether `admit` with these arguments would succeed."""
-        self._journal.require_usable()
+        self._journal.require_readable()
         return self._plan(tokens, scope, media, chunk_tokens, reserve).refusal is None
 
     def admit(
@@ -175,9 +175,10 @@ class ServingCalls(ManagerBase):
         self, beams: Sequence[SequenceHandle], parents: Iterable[int]
     ) -> list[SequenceHandle]:
         """The next step's beams: number i continues `beams[parents[i]]`. Others are released."""
-        members = self._all_running(beams)
+        handles = check_sequences(beams)
+        members = self._all_running(handles)
         chosen = [check_count("a parent", parent, 0, len(members) - 1) for parent in parents]
-        unused, result = dict(enumerate(beams)), []
+        unused, result = dict(enumerate(handles)), []
         with self._journal:
             for index in chosen:
                 kept = unused.pop(index, None)
@@ -272,14 +273,7 @@ class ServingCalls(ManagerBase):
             max([member.length for member in members]) + num_tokens, core.config.max_tokens
         )
         plan = growth.plan_growth(core, members, num_tokens)
-        if plan.refusal is None:
-            growth.grow(core, plan)
-            return
-        refusal = plan.refusal
-        layout = core.groups[refusal.group].layout
-        for member in members:
-            length = member.length + num_tokens
-            first = layout.first_needed_block(member.length, core.block_size)
-            if (needed := capacity.blocks_for(length, core.block_size) - first) > layout.num_blocks:
-                refusal = RequestTooLarge(needed, layout.num_blocks, refusal.group)
-        raise refuse(core, refusal)
+        if plan.refusal is not None:
+            too_large = growth.never_fits(core, members, num_tokens, plan.refusal.group)
+            raise refuse(core, too_large or plan.refusal)
+        growth.grow(core, plan)

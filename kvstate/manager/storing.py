@@ -5,8 +5,9 @@ decodes, its blocks are stored as they fill, so a step that fills none emits not
 """
 
 from kvstate.errors import InvalidArgument
+from kvstate.manager.capacity import blocks_for
 from kvstate.manager.core import Core
-from kvstate.manager.retention import NO_STEPS, spans
+from kvstate.manager.retention import NO_STEPS, Step, lifted, spans
 from kvstate.manager.sequence import Running
 from kvstate.model import (
     Deduplicated,
@@ -21,7 +22,7 @@ from kvstate.model.events import Reason
 from kvstate.model.terms import DEFAULT_PRIORITY, TOKEN_BYTES, Blocks, block_list
 from kvstate.state.group import Group
 from kvstate.state.run import Run
-from kvstate.state.search import best_partial, walk
+from kvstate.state.search import best_partial, stop_at_media, walk
 from kvstate.state.tree import DEVICE
 
 _NONE_REPLACED = block_list()
@@ -93,17 +94,27 @@ def let_go(
         journal.emit(Released(*stamp, start, table.blocks[start:end], freed))
 
 
-def renew_retention(core: Core, group: Group, running: Running, start: int, end: int) -> None:
+def renew_retention(core: Core, group: Group, running: Running, start: int, cached: Blocks) -> None:
     """On reuse, a priority that is asked for replaces the old one; the duration always does."""
-    journal, blocks = core.journal, running.holder.tables[group.index].blocks
-    for low, high, asked, duration in spans(running.retention, start, end):
+    if running.retention is NO_STEPS and not core.has_deadlines:
+        return
+    journal = core.journal
+    for low, high, asked, duration in spans(_steps(group, running), start, start + len(cached)):
         while low < high:
-            run = group.tree.run_of(blocks[low])
+            run = group.tree.run_of(cached[low - start])
             stop, priority = min(run.end, high), run.priority if asked is None else asked
             if (priority, duration) != (run.priority, run.duration):
-                stamp = journal.stamp(running, "request", group.index)
-                journal.emit(Reprioritized(*stamp, blocks[low:stop], priority, duration))
+                stamp = journal.stamp(running, "request", group.index, run.tier or DEVICE)
+                blocks = cached[low - start : stop - start]
+                journal.emit(Reprioritized(*stamp, blocks, priority, duration))
             low = stop
+
+
+def _steps(group: Group, running: Running) -> tuple[Step, ...]:
+    window = group.layout.window
+    if window is None or running.retention is NO_STEPS:
+        return running.retention
+    return lifted(running.retention, blocks_for(window - 1, running.tokens_per_block) - 1)
 
 
 def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reason: Reason) -> None:
@@ -121,21 +132,30 @@ def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reaso
     tokens = running.packed(start * size, num_tokens)
     tail = tokens[(whole - start) * core.block_bytes :]
     end = whole + bool(tail and whole not in running.media_starts)
-    depth, known = start, []
+    depth = start
     above = above or group.tree.roots.get(running.holder.scope)
     if above is not None and above.children:
         path, depth = walk(above, tokens, whole, running.media_starts, core.block_bytes)
-        if path:
-            known = [(run, run.start, min(run.end, depth)) for run in path]
+        for run in path:
+            if not _store_known(core, group, running, run, run.start, min(run.end, depth), reason):
+                return
         if depth == whole < end:
-            covered, _ = best_partial(path[-1] if path else above, whole, tail, core.block_bytes)
-            end -= covered * TOKEN_BYTES == len(tail)
-    for run, low, high in known:
-        if not _store_known(core, group, running, run, low, high, reason):
-            return
+            end -= _is_covered(core, group, running, group.last_run(table) or above, whole, tail)
     if depth < end:
         fresh = tokens[(depth - start) * core.block_bytes : (end - start) * core.block_bytes]
         _emit_stored(core, group, running, depth, end, fresh, _NONE_REPLACED, None, reason)
+
+
+def _is_covered(
+    core: Core, group: Group, running: Running, above: Run, depth: int, tail: bytes
+) -> bool:
+    """Whether a cached block begins with the tail. If it is the tail's equal, that is reuse."""
+    count, run = best_partial(above, depth, tail, core.block_bytes)
+    if count * TOKEN_BYTES < len(tail):
+        return False
+    if len(run.tokens) == (depth - run.start) * core.block_bytes + len(tail):
+        renew_retention(core, group, running, depth, run.blocks[-1:])
+    return True
 
 
 def _store_known(
@@ -155,8 +175,7 @@ def _store_known(
         return False
     media = running.media_starts.get(start, ())
     journal.emit(Deduplicated(*stamp, start, own, cached, tokens, media))
-    if core.has_deadlines or running.retention is not NO_STEPS:
-        renew_retention(core, group, running, start, end)
+    renew_retention(core, group, running, start, cached)
     return True
 
 
@@ -175,9 +194,10 @@ def _emit_stored(
     journal, size, media = core.journal, core.block_bytes, running.media_starts
     blocks = running.holder.tables[group.index].blocks
     inherited = DEFAULT_PRIORITY if existing is None else existing.priority
-    for low, stop, asked, duration in spans(running.retention, start, end):
+    media_depths = list(media)
+    for low, stop, asked, duration in spans(_steps(group, running), start, end):
         while low < stop:
-            high = min([stop, *(index for index in media if index > low)]) if media else stop
+            high = stop_at_media(media_depths, low, stop) if media else stop
             journal.emit(
                 Stored(
                     *journal.stamp(running, reason, group.index),

@@ -164,6 +164,8 @@ class Group:
         for run in self.tree.carve(event.blocks):
             targets = event.targets[run.start - event.start : run.end - event.start]
             self.tree.replace_blocks(run, targets, event.tier)
+            if event.tier is HOST:
+                self.tree.join_below(run)
         if event.tier is DEVICE:
             table = self.tables[event.sequence]
             table.blocks[event.start : event.start + len(event.targets)] = event.targets
@@ -224,7 +226,8 @@ class Group:
     def _make_private(self, leaving: Blocks) -> None:
         """Before held blocks leave the tree, end every path above them."""
         held = {run for run in self.tree.carve(leaving) if run.holders}
-        for table in self.tables.values():
+        ends = {run.end for run in held}
+        for table in [table for table in self.tables.values() if table.num_stored in ends]:
             while (run := self.last_run(table)) is not None and run in held:
                 table.num_stored = run.start
         for run in held:

@@ -1,5 +1,6 @@
 """Reading the tree. Nothing here changes it."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -22,6 +23,12 @@ def common_tokens(cached: bytes | bytearray, tokens: bytes, offset: int = 0) -> 
     return first if differs[first] else count
 
 
+def stop_at_media(media_depths: list[int], depth: int, stop: int) -> int:
+    """`stop`, or the first of the ascending `media_depths` between `depth` and it."""
+    later = bisect_right(media_depths, depth)
+    return min(stop, media_depths[later]) if later < len(media_depths) else stop
+
+
 def walk(
     run: Run,
     tokens: bytes,
@@ -35,6 +42,7 @@ def walk(
     """
     path: list[Run] = []
     base = depth = run.end
+    media_depths = list(media)
     while depth < limit and run.children:
         offset = (depth - base) * block_bytes
         first_block = tokens[offset : offset + block_bytes]
@@ -48,7 +56,7 @@ def walk(
         else:
             reach = depth + common_tokens(child.tokens, tokens, offset) * TOKEN_BYTES // block_bytes
         if media:  # a run has none after its first block, so it cannot match past the next item
-            reach = min([reach, *(index for index in media if index > depth)])
+            reach = stop_at_media(media_depths, depth, reach)
         depth = reach if reach < limit else limit
         if depth < child.end:
             break

@@ -154,11 +154,18 @@ class Tree:
             if run.children:
                 self.replace_blocks(run, block_list(), None)
                 run.holders, run.priority, run.duration = 0, DEFAULT_PRIORITY, None
-                self._join_bare(run)
-                if len(run.children) == 1:
-                    self._join_bare(*run.children.values())
+                self._join_above(run)
+                self.join_below(run)
             else:
                 self._unlink(run)
+
+    def join_below(self, run: Run) -> None:
+        """Merge a run that has left the device with its only child, if that is alike.
+
+        Blocks leave a few at a time, and would otherwise come back as as many runs.
+        """
+        if len(run.children) == 1:
+            self._join_above(*run.children.values())
 
     def _trim(self, run: Run, count: int) -> None:
         assert run.tier is not None
@@ -180,15 +187,19 @@ class Tree:
             run = parent
         del self.roots[run.scope]
 
-    def _join_bare(self, run: Run) -> None:
-        """Merge a run without blocks into such a parent, so that a sliding window leaves one."""
+    def _join_above(self, run: Run) -> None:
+        """Let an idle run absorb a parent that is alike and has no other child."""
         parent = run.parent
         assert parent is not None
         above = parent.parent
-        both_bare = run.tier is None and parent.tier is None
-        if above is None or not both_bare or len(parent.children) > 1 or run.media:
+        if above is None or len(parent.children) > 1 or run.media or run.tier is not parent.tier:
             return
+        if run.tier is not None and not _are_idle_alike(parent, run):
+            return
+        self._withdraw(parent)
+        self._point(parent.blocks, run)
         parent.tokens += run.tokens
+        run.blocks[:0] = parent.blocks
         run.tokens, run.start, run.media = parent.tokens, parent.start, parent.media
         run.key, run.parent = parent.key, above
         above.children[run.key] = run
@@ -267,6 +278,11 @@ class Tree:
             run_id_of, run_id = self._run_id_of, run.id
             for block in blocks:
                 run_id_of[block] = run_id
+
+
+def _are_idle_alike(a: Run, b: Run) -> bool:
+    same = (a.priority, a.duration, a.last_used) == (b.priority, b.duration, b.last_used)
+    return same and a.tag is b.tag and not (a.holders or b.holders)
 
 
 def _common_suffix(left: Blocks, right: Blocks) -> int:

@@ -8,7 +8,7 @@ def test_reorder_keeps_forks_and_prunes_in_one_call():
     cache = make_cache()
     beams = cache.reorder([start(cache, span(1, 6))], [0, 0, 0])
     cache.append(beams, [7, 8, 9])
-    after = cache.reorder(beams, [2, 0, 2])
+    after = cache.reorder(iter(beams), [2, 0, 2])
     assert [beam.tokens[-1] for beam in after] == [9, 7, 9]
     assert (after[0], after[1]) == (beams[2], beams[0])
     assert num_held(cache) == 3

@@ -1,6 +1,6 @@
 import pytest
 
-from kvstate import PluginError, PriorityRange, Retention
+from kvstate import AttentionGroup, PluginError, PriorityRange, Retention
 from kvstate.model import Tier
 from kvstate.policies.lru import LeastRecentlyUsed
 from tests.helpers import Clock, kinds, make_cache, record, run, span, start
@@ -159,3 +159,31 @@ def test_stats_count_evictions_by_age():
     assert (stats.evicted_blocks, stats.eviction_age_sum, stats.eviction_ages[60]) == (2, 60, 2)
     (group,) = stats.groups
     assert (group.blank, group.private, group.active, group.idle) == (0, 2, 0, 1)
+
+
+def test_in_a_window_group_a_priority_covers_the_blocks_that_its_hit_needs():
+    cache = make_cache(8, groups=[AttentionGroup(window=9)])
+    run(cache, span(1, 20), retention=keep(100, start=16))
+    assert priorities(cache) == [35, 35, 35, 100, 100]
+    for first in range(100, 200, 20):
+        run(cache, span(first, first + 15))
+    assert cache.match(span(1, 21)) == 20
+
+
+def test_a_partly_filled_block_is_demoted_with_the_rest_of_its_prompt():
+    cache = make_cache()
+    run(cache, span(1, 10), retention=keep(100))
+    run(cache, span(1, 10), retention=keep(0))
+    assert priorities(cache) == [0, 0, 0]
+
+
+def test_a_prompt_offloaded_block_by_block_comes_back_in_one_move():
+    cache = make_cache(51, host_blocks=200)
+    run(cache, span(1, 200))
+    decoding = start(cache, [0], store=False)
+    for _ in range(203):
+        cache.append([decoding], [0])
+    cache.release(decoding)
+    events = record(cache)
+    assert cache.admit(span(1, 201)).num_reused_tokens == 200
+    assert kinds(events) == ["Admitted", "Reused", "Moved", "Allocated"]

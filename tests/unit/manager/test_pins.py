@@ -109,3 +109,35 @@ def test_a_pin_keeps_all_that_a_hit_needs_in_a_window_group(length):
     cache.pin_prompts([span(1, length)], lambda s: None)
     flood(cache, 200)
     assert cache.match(span(1, 40)) == length
+
+
+def test_a_long_prompt_is_pinned_chunk_by_chunk_through_a_small_window_group():
+    cache = make_cache(64, groups=[AttentionGroup(), AttentionGroup(window=8, num_blocks=6)])
+    computed = []
+    cache.pin_prompts(
+        [span(1, 100)],
+        lambda s: computed.extend(s.tokens[s.num_committed_tokens :]),
+        chunk_tokens=8,
+    )
+    assert (computed, cache.match(span(1, 101))) == (span(1, 100), 100)
+
+
+async def awaited(sequence):
+    pass
+
+
+def iterated(sequence):
+    yield
+
+
+@pytest.mark.parametrize("prefill", [awaited, iterated])
+def test_a_prefill_that_has_not_run_caches_nothing(prefill):
+    cache = make_cache()
+    with pytest.raises(InvalidArgument, match="when it returns"):
+        cache.pin_prompts([span(1, 8)], prefill)
+    assert (cache.num_cached_blocks, num_held(cache)) == (0, 0)
+
+
+def test_a_prompt_too_short_to_cache_is_not_pinned_in_silence():
+    with pytest.raises(InvalidArgument, match="must fill a block"):
+        make_cache(partial_reuse=False).pin_prompts([[1, 2, 3]], pytest.fail)

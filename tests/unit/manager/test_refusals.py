@@ -172,6 +172,8 @@ def test_a_sequence_cannot_grow_past_the_length_limit():
         (lambda: CacheConfig(num_blocks=1, block_size=4), "block_size: Extra"),
         (lambda: CacheConfig(num_blocks=1, policy="fifo"), "'lru' or 'adaptive'"),
         (lambda: CacheConfig(num_blocks=1, groups=[]), "groups"),
+        (lambda: make_cache(pool="run.kvlog"), "pool must be a BlockPool"),
+        (lambda: make_cache(factory="adaptive"), "name a built-in one"),
         (lambda: AttentionGroup(window=0), "window"),
         (lambda: PriorityRange(priority=101), "priority"),
         (lambda: PriorityRange(start=4, end=4, priority=1), "above start"),
@@ -217,6 +219,39 @@ def test_the_model_stops_a_bad_event_before_the_live_state_sees_it(monkeypatch):
     with pytest.raises(CacheClosed, match="life-cycle"):
         cache.release(held)
     cache.close()
+
+
+def test_a_sink_may_ask_what_fits():
+    cache, answers = make_cache(), []
+    sequence = start(cache, span(1, 4))
+    cache.subscribe(
+        lambda events: answers.append(
+            (cache.can_admit([9]), cache.can_append([sequence]), cache.available_tokens())
+        )
+    )
+    cache.pin(span(1, 4), duration=5)
+    assert answers == [(True, True, 28)]
+
+
+def test_an_interrupt_that_emitted_nothing_still_stops_the_cache(monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    cache = make_cache()
+    sequence = start(cache, span(1, 5))
+    with monkeypatch.context() as patch:
+        patch.setattr("kvstate.manager.decoding.deque", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            cache.append([sequence], [6])
+    with pytest.raises(CacheClosed, match="KeyboardInterrupt"):
+        cache.append([sequence], [6])
+
+
+def test_beams_that_can_never_fit_are_not_told_to_wait():
+    cache = make_cache(32, tokens_per_block=32)
+    beams = cache.reorder([start(cache, span(1, 1023))], [0] * 32)
+    with pytest.raises(RequestTooLarge, match="needs 63 blocks"):
+        cache.append(beams, range(32))
 
 
 def test_importing_and_refusing_load_no_torch_and_print_nothing():
