@@ -26,6 +26,7 @@ ROOT = 0
 SEEN = -1
 PASSED, OFFERED = 1, 2  # a prompt had the token; and in a block from which it could be reused
 
+_SHORT_STRAND = 2048  # tokens
 _decode_track = msgspec.msgpack.Decoder(Track).decode
 
 
@@ -66,9 +67,7 @@ class History:
             offset = (position - start) * TOKEN_BYTES
             if position < stop and (is_new_strand or position not in items):
                 reach = min(stop, end, *(at for at in items if at > position))
-                with self.database.blobopen("tokens", "packed", strand, readonly=True) as blob:
-                    blob.seek((position - first) * TOKEN_BYTES)
-                    known = blob.read((reach - position) * TOKEN_BYTES)
+                known = self._read(strand, position - first, reach - position, stop - first)
                 if not tokens.startswith(known, offset):
                     reach = position + common_tokens(known, tokens, offset)
                 if reach > position:
@@ -105,6 +104,16 @@ class History:
         for strand, start, end in path:
             joined.add_part(self._track(strand, scope, track), start, end)
         return joined
+
+    def _read(self, strand: int, skipped: int, count: int, length: int) -> bytes:
+        """`substr` loads a strand whole; but a connection remembers each blob that it opened."""
+        offset, size = skipped * TOKEN_BYTES, count * TOKEN_BYTES
+        if length <= _SHORT_STRAND:
+            query = "SELECT substr(packed, ?, ?) FROM tokens WHERE strand = ?"
+            return bytes(self.database.execute(query, (offset + 1, size, strand)).fetchone()[0])
+        with self.database.blobopen("tokens", "packed", strand, readonly=True) as blob:
+            blob.seek(offset)
+            return blob.read(size)
 
     def _track(self, strand: int, scope: int, track: int) -> Track | None:
         query = "SELECT marks FROM tracks WHERE strand = ? AND scope = ? AND track = ?"

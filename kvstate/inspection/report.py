@@ -32,7 +32,7 @@ from kvstate.inspection.why import miss_of
 from kvstate.model.events import EVENT_TYPES, Event, Reason
 from kvstate.model.schema import to_json
 
-MOST_BLOCK_RANGES = 4_000_000  # the latest so many can be searched; it bounds the page's size
+MOST_BLOCK_RANGES = 8_000_000  # the latest so many can be searched; it bounds the page's size
 _SIGNATURE = b"<!doctype html>\n<!-- kvstate report -->"
 _DATA = '<script type="text/plain" data-name="{}">{}</script>'
 _NUM_POINTS = 600

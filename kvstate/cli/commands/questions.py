@@ -1,5 +1,6 @@
 """The commands that put questions to a log, and `kvstate report`."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -258,7 +259,11 @@ def _inspecting(
         on_warning=on_warning,
         on_progress=on_progress if sys.stderr.isatty() else None,
     ) as inspector:
-        yield inspector
+        try:
+            yield inspector
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after `| head`, which is no fault
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _show(inspector: "Inspector", result: "dict[str, object] | View") -> None:

@@ -32,6 +32,13 @@ def test_new_tokens_differ_only_where_another_prompt_went_on(begin):
     assert why(story.log, "changed") == [(6, 8, "differs", "a")]
 
 
+def test_long_prompts_are_compared_to_the_token(begin):
+    story = begin(num_blocks=64, tokens_per_block=256)
+    story.serve("long", range(9000))
+    story.serve("changed", [*range(7001), 0, 0, 0])
+    assert why(story.log, "changed") == [(7001, 7003, "differs", "long")]
+
+
 def test_another_image_differs_at_its_first_token(begin):
     story = begin()
     story.serve("cat", range(12), media=[Media(6, 9, b"cat")])

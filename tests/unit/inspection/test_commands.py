@@ -70,6 +70,13 @@ def test_following_shows_events_as_they_come_and_needs_no_torch(begin):
     assert follower.returncode == 0
 
 
+def test_a_reader_that_has_seen_enough_is_no_fault(eviction):
+    command = [sys.executable, "-m", "kvstate", "events", eviction]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as writer:
+        writer.stdout.close()
+        assert (writer.stderr.read(), writer.wait()) == (b"", 0)
+
+
 def test_names_stay_text_in_the_terminal(run_cli, begin):
     story, name = begin(), "\x1b[2J[bold]{x}\n"
     story.serve(name, range(9), scope=ReuseScope(name))

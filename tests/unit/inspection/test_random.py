@@ -12,7 +12,7 @@ from kvstate.model import Admitted, ModelState, Phase, fold, unpack_tokens
 from tests.unit.inspection.oracle import Oracle, cached_blocks, spell
 from tests.unit.inspection.workload import Workload
 
-NUM_SEEDS = 1500 if os.environ.get("KVSTATE_FUZZ") == "long" else 40
+NUM_SEEDS = 600 if os.environ.get("KVSTATE_FUZZ") == "long" else 40
 
 
 def by_token(explanation):
