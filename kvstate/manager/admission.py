@@ -119,10 +119,10 @@ def _take_blocks(core: Core, group: Group, share: Share, running: Running, plan:
         _take_over(core, group, running)
     if share.num_on_host:
         onboard(core, group, share, running, whole, "request")
+    make_room(core, group, num_new - bool(take_over), running)
     if extra and not take_over:
-        make_room(core, group, num_new, running)
         copy_last_block(core, group, running, extra, "partial")
-    allocate(core, group, running, num_new - bool(extra), "request")
+    allocate(core, group, [(running, num_new - bool(extra))], "request")
     if core.has_deadlines or running.retention is not NO_STEPS:
         reused = running.holder.tables[group.index].blocks[share.first : whole]
         renew_retention(core, group, running, share.first, reused)

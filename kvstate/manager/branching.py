@@ -84,12 +84,10 @@ def add_dummies(core: Core, lengths: Sequence[int], budget: Budget) -> list[Runn
         first.prompt_length = length
         for group in core.groups:
             make_room(core, group, prefill_blocks(length, budget, size), first)
-            allocate(core, group, first, length // size, "dummy")
+            allocate(core, group, [(first, length // size)], "dummy")
         beams = [first, *(fork(core, first, "dummy") for _ in range(budget.beam_width - 1))]
-        for beam in beams:
-            for group in core.groups:
-                allocate(
-                    core, group, beam, blocks_per_beam(length, budget.lookahead, size), "dummy"
-                )
+        per_beam = blocks_per_beam(length, budget.lookahead, size)
+        for group in core.groups:
+            allocate(core, group, [(beam, per_beam) for beam in beams], "dummy")
         dummies += beams
     return dummies

@@ -83,7 +83,7 @@ class Core:
             number,
             self.state.holders[number],
             prompt,
-            array("i"),
+            array("I"),  # appends twice as fast as "i"
             self.block_size,
             len(prompt) // TOKEN_BYTES,
             num_reused,

@@ -56,21 +56,22 @@ class NextSlots:
 
     def due(self, batch: DecodeBatch) -> list[Running]:
         """The members that cannot simply write into their next slot."""
-        places = (self._slots[0][batch.rows] % self._size == 0).nonzero()[0]
+        places = (self._slots[0].take(batch.rows) % self._size == 0).nonzero()[0]
         return list(map(batch.members.__getitem__, places.tolist()))
 
-    def advance(self, batch: DecodeBatch, due: list[Running], packed: bytes) -> NDArray[np.int64]:
+    def advance(
+        self, batch: DecodeBatch, due: list[Running], lengths: list[int], packed: bytes
+    ) -> NDArray[np.int64]:
         """Give each member its token and return the slots. The `due` have their blocks by now."""
         size, result = self._size, []
-        lengths = [member.length for member in due]
         for group, next_slots in enumerate(self._slots):
             for member, length in zip(due, lengths):
                 last_block = member.holder.tables[group].blocks[-1]
                 next_slots[member.row] = last_block * size + length % size
-            slots = next_slots[batch.rows]
+            slots = next_slots.take(batch.rows)
             next_slots[batch.rows] = slots + 1
             result.append(slots)
-        deque(map(array.append, batch.tails, array("i", packed)), maxlen=0)
+        deque(map(array.append, batch.tails, array("I", packed)), maxlen=0)
         if lengths and max(lengths) > self._last_safe_length:  # check these against the limit
             for member in due:
                 self.look_again(member)

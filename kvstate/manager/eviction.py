@@ -31,15 +31,14 @@ def make_room(core: Core, group: Group, num_blocks: int, cause: Running) -> None
             _evict(core, group, run, count, cause)
 
 
-def allocate(core: Core, group: Group, running: Running, num_blocks: int, reason: Reason) -> None:
-    """Add blocks to the end of a table, evicting for them if need be."""
-    if num_blocks:
-        blanks, journal = group.blanks[DEVICE], core.journal
-        if blanks.count < num_blocks:
-            make_room(core, group, num_blocks, running)
-        start = len(running.holder.tables[group.index].blocks)
-        stamp = journal.stamp(running, reason, group.index)
-        journal.emit(Allocated(*stamp, start, blanks.peek(num_blocks)))
+def allocate(core: Core, group: Group, wanted: list[tuple[Running, int]], reason: Reason) -> None:
+    """Add so many blank blocks to the end of each sequence's table. The caller has made room."""
+    index, peek = group.index, group.blanks[DEVICE].peek
+    emit, stamp = core.journal.emit, core.journal.stamp
+    for running, num_blocks in wanted:
+        if num_blocks:
+            start = len(running.holder.tables[index].blocks)
+            emit(Allocated(*stamp(running, reason, index), start, peek(num_blocks)))
 
 
 def release_subtrees(

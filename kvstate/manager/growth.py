@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -22,17 +23,20 @@ class Growth(Struct):
     """The blocks that some sequences need for more tokens. Outer lists are by group."""
 
     new_blocks: list[tuple[Running, int]]  # the same in every group
+    num_new: int  # their sum
     copiers: list[list[Running]]
     overruns: list[tuple[Reservation, int, int]]  # with the group, and the blocks beyond its claim
     refusal: OutOfBlocks | None
 
 
-def plan_growth(core: Core, members: Sequence[Running], num_tokens: int) -> Growth:
-    """What it takes to give each sequence `num_tokens` more. Reads only."""
+def plan_growth(
+    core: Core, members: Sequence[Running], lengths: list[int], num_tokens: int
+) -> Growth:
+    """What it takes to give `num_tokens` more to sequences of these lengths. Reads only."""
     size = core.block_size
     new_blocks, mid_block = [], []
-    for member in members if num_tokens else ():
-        free_slots = -member.length % size
+    for member, length in zip(members, lengths) if num_tokens else ():
+        free_slots = -length % size
         if free_slots:
             mid_block.append(member)
         if free_slots < num_tokens:
@@ -44,15 +48,13 @@ def plan_growth(core: Core, members: Sequence[Running], num_tokens: int) -> Grow
 def grow(core: Core, growth: Growth) -> None:
     for reservation, index, num_blocks in growth.overruns:
         reservation.claims[index] += num_blocks
-    num_new = sum(count for _, count in growth.new_blocks)
     for group, copiers in zip(core.groups, growth.copiers):
-        if copiers or num_new:
+        if copiers or growth.num_new:
             cause = copiers[0] if copiers else growth.new_blocks[0][0]
-            make_room(core, group, len(copiers) + num_new, cause)
+            make_room(core, group, len(copiers) + growth.num_new, cause)
         for running in copiers:
             copy_last_block(core, group, running, running.length % core.block_size, "grow")
-        for running, count in growth.new_blocks:
-            allocate(core, group, running, count, "grow")
+        allocate(core, group, growth.new_blocks, "grow")
 
 
 def never_fits(
@@ -112,7 +114,7 @@ def _copiers(core: Core, group: Group, members: Sequence[Running]) -> list[Runni
 def _checked(
     core: Core, new_blocks: list[tuple[Running, int]], copiers: list[list[Running]]
 ) -> Growth:
-    num_new = sum(count for _, count in new_blocks)
+    num_new = sum(map(itemgetter(1), new_blocks))
     overruns: list[tuple[Reservation, int, int]] = []
     refusal = None
     for group, copying in zip(core.groups, copiers):
@@ -124,7 +126,7 @@ def _checked(
             refusal = check_room(core, group, unclaimed) if unclaimed else None
         if refusal is not None:
             break
-    return Growth(new_blocks, copiers, overruns, refusal)
+    return Growth(new_blocks, num_new, copiers, overruns, refusal)
 
 
 def _beyond_claims(

@@ -112,10 +112,11 @@ class ServingCalls(ManagerBase):
         """Whether every one of the sequences can get `num_tokens` more."""
         members = self._all_running(sequences)
         num_tokens = check_count("num_tokens", num_tokens)
-        if any(member.length + num_tokens > self.config.max_tokens for member in members):
+        lengths = [member.length for member in members]
+        if max(lengths, default=0) + num_tokens > self.config.max_tokens:
             return False
         self.expire()
-        return growth.plan_growth(self._core, members, num_tokens).refusal is None
+        return growth.plan_growth(self._core, members, lengths, num_tokens).refusal is None
 
     def append(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> NDArray[np.int64]:
         """One decode step: each sequence gets one token, or on `OutOfBlocks` none does.
@@ -134,9 +135,11 @@ class ServingCalls(ManagerBase):
                 f"not {len(packed) // TOKEN_BYTES}; use extend for several"
             )
         with self._journal:
-            if due := core.next_slots.due(batch):
-                self._grow(due, 1)
-            return core.next_slots.advance(batch, due, packed)
+            due = core.next_slots.due(batch)
+            lengths = [member.length for member in due]
+            if due:
+                self._grow(due, lengths, 1)
+            return core.next_slots.advance(batch, due, lengths, packed)
 
     def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
         """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
@@ -145,7 +148,7 @@ class ServingCalls(ManagerBase):
         start, count = running.length, len(packed) // TOKEN_BYTES
         self.expire()
         with self._journal:
-            self._grow([running], count)
+            self._grow([running], [start], count)
             running.tail.frombytes(packed)
             core.next_slots.look_again(running)
         slots = [running.slots(group.index, start, start + count) for group in core.groups]
@@ -267,12 +270,10 @@ class ServingCalls(ManagerBase):
             self.expire()
         return admission.plan_admission(core, scope, prompt, items, chunk, reserve)
 
-    def _grow(self, members: list[Running], num_tokens: int) -> None:
+    def _grow(self, members: list[Running], lengths: list[int], num_tokens: int) -> None:
         core = self._core
-        check_length(
-            max([member.length for member in members]) + num_tokens, core.config.max_tokens
-        )
-        plan = growth.plan_growth(core, members, num_tokens)
+        check_length(max(lengths) + num_tokens, core.config.max_tokens)
+        plan = growth.plan_growth(core, members, lengths, num_tokens)
         if plan.refusal is not None:
             too_large = growth.never_fits(core, members, num_tokens, plan.refusal.group)
             raise refuse(core, too_large or plan.refusal)
