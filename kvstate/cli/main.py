@@ -1,13 +1,14 @@
 """The entry point. Exit status: 0 fine, 1 a proven fault, 2 bad usage or unreadable input."""
 
 import importlib
+import os
 import pkgutil
 import sys
 
 import typer
 
 from kvstate.cli import commands
-from kvstate.cli.output import EXIT_FAULT, EXIT_USAGE, warn
+from kvstate.cli.output import EXIT_FAULT, EXIT_PIPE_CLOSED, EXIT_USAGE, warn
 from kvstate.errors import KVStateError
 from kvstate.model import InvariantViolation
 
@@ -26,7 +27,16 @@ def build_app() -> typer.Typer:
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        build_app()(args=arguments, prog_name="kvstate")
+        try:
+            build_app()(args=arguments, prog_name="kvstate")
+        except SystemExit as stop:
+            if isinstance(stop.__context__, BrokenPipeError):  # typer makes it status 1, a fault
+                raise stop.__context__ from None
+            sys.stdout.flush()
+            raise
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(EXIT_PIPE_CLOSED)
     except (KVStateError, OSError) as error:
         warn(f"error: {error}")
         sys.exit(EXIT_FAULT if isinstance(error, InvariantViolation) else EXIT_USAGE)

@@ -12,6 +12,7 @@ from rich.text import Text
 
 EXIT_FAULT = 1
 EXIT_USAGE = 2
+EXIT_PIPE_CLOSED = 141  # what a shell reports for a program ended by SIGPIPE
 _WIDTH_WHEN_PIPED = 10_000  # a pipe has no width, and wrapped rows would defeat grep
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -40,4 +41,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_column(Text(plain(column)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else _WIDTH_WHEN_PIPED).print(table)
+    console = Console(width=None if sys.stdout.isatty() else _WIDTH_WHEN_PIPED)
+    with console.capture() as text:  # on a closed pipe, rich itself would exit with status 1
+        console.print(table)
+    print(text.get(), end="")

@@ -1,6 +1,5 @@
 """The commands that put questions to a log, and `kvstate report`."""
 
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -259,11 +258,7 @@ def _inspecting(
         on_warning=on_warning,
         on_progress=on_progress if sys.stderr.isatty() else None,
     ) as inspector:
-        try:
-            yield inspector
-            sys.stdout.flush()
-        except BrokenPipeError:  # as after `| head`, which is no fault
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        yield inspector
 
 
 def _show(inspector: "Inspector", result: "dict[str, object] | View") -> None:
