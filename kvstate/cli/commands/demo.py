@@ -42,6 +42,9 @@ def demo(
     """Answer searches from a cached catalogue, and compare with plain transformers."""
     if log is not None:
         _check_log(log)
+    # Read when torch loads. Its threads spin while they wait, so with one on every core any other
+    # process stalls them all, and the timings mean nothing.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
     try:
         import kvstate.adapters.transformers  # noqa: F401 - its error names the extra to install
     except ModuleNotFoundError as error:

@@ -18,7 +18,7 @@ from kvstate.policies.adaptive import Adaptive, kinds
 from kvstate.policies.adaptive.hazard import Hazards
 from kvstate.policies.adaptive.history import Segment
 from kvstate.policies.adaptive.shadow import ShadowLRU
-from tests.unit.policies.compare import compare, load
+from tests.benchmarks.hit_rates import compare, load
 from tests.unit.policies.workloads import workload
 from tests.unit.simulate.support import mooncake_trace
 

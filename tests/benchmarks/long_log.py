@@ -1,6 +1,6 @@
 """Write the log of a million events that docs/debugging.md measures.
 
-python -m tests.unit.inspection.long_log FILE [EVENTS]
+python -m tests.benchmarks.long_log FILE [EVENTS]
 """
 
 import random

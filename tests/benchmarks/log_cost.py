@@ -1,4 +1,4 @@
-"""What the log costs, and how fast it is read: `python -m tests.unit.log.measure TRACE`.
+"""What the log costs, and how fast it is read: `python -m tests.benchmarks.log_cost TRACE`.
 
 Two caches, one with a log, take turns at the same stretches of the trace, so that both see the same
 load on the machine. The times are CPU times.
