@@ -2,6 +2,7 @@
 
 import time
 from itertools import count
+from math import inf
 from random import Random
 from typing import Annotated, NamedTuple
 
@@ -21,7 +22,9 @@ class Outcome(NamedTuple):
     failure: CheckFailed | None
 
 
-def play(seed: int, coverage: Coverage | None = None, *, light: bool = False) -> Outcome:
+def play(
+    seed: int, coverage: Coverage | None = None, *, light: bool = False, most_steps: float = inf
+) -> Outcome:
     """One run, from a new cache to its close."""
     random = Random(seed)
     workload, failure = Workload(random, light=light), None
@@ -29,7 +32,8 @@ def play(seed: int, coverage: Coverage | None = None, *, light: bool = False) ->
         workload.on_step = coverage.note
     try:
         for family in families(random, random.choice(MOVES_PER_RUN)):
-            workload.play(family)
+            if len(workload.steps) < most_steps:
+                workload.play(family)
         workload.do("close")
     except CheckFailed as error:
         failure = error

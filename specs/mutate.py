@@ -42,10 +42,14 @@ disable_mutation_types=
     assignment
 """
 _TESTS = (
-    *("tests/unit/model", "tests/stateful/test_forged_events.py"),
+    *("tests/unit/model", "tests/stateful/test_forged_events.py", "tests/stateful/test_corners.py"),
     *("tests/stateful/test_decisions.py", "tests/scenarios", "tests/unit/manager"),
 )
-_SLOWEST = "deep or collector or container or outlives or greedy"
+_SLOWEST = "deep or collector or container or outlives or greedy or torch or many_children"
+_ONLY_FOR = {  # slow tests, and the modules that are worth them
+    "misfit or peak or reported_engine": ("capacity",),
+    "each_victim": ("queue", "eviction", "tree"),
+}
 _MOST_CPU_SECONDS = 40
 
 
@@ -102,11 +106,13 @@ def _all_pass(module: str) -> bool:
         return all(play(seed, light=light).failure is None for seed in seeds)
 
     in_model = ".model." in module
-    tests = [str(ROOT / path) for path in (_TESTS[:2] if in_model else _TESTS[2:])]
+    tests = [str(ROOT / path) for path in (_TESTS[:3] if in_model else _TESTS[2:])]
+    name = module.rpartition(".")[2]
+    left_out = " or ".join([_SLOWEST, *(k for k, names in _ONLY_FOR.items() if name not in names)])
     return (
         fuzz(range(6 if in_model else 25))
         and fuzz(range(2), light=False)
-        and pytest.main(["-xq", "-p", "no:cacheprovider", "-k", f"not ({_SLOWEST})", *tests]) == 0
+        and pytest.main(["-xq", "-p", "no:cacheprovider", "-k", f"not ({left_out})", *tests]) == 0
     )
 
 

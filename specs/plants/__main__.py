@@ -1,10 +1,17 @@
 from typing import Annotated
+from unittest.mock import patch
 
 import typer
 
-from specs.driver import Case
+from specs.driver import Case, CheckFailed
+from specs.fuzz import play
 from specs.plants import PLANTS, Plant, first_catch, planted
+from specs.plants.planting import MOST_SEEDS
 from specs.shrink import shrink
+
+_SECONDS_TO_HANG = 0.2
+_MORE_SEEDS = 60
+_SHORT_ENOUGH = 20
 
 
 def main(
@@ -28,9 +35,9 @@ def _report(plant: Plant, with_script: bool) -> bool:
         return False
     num_steps, (case, failure) = catch
     assert failure is not None
-    with planted(plant):
-        short = shrink(case, failure)
-    if not all(map(_passes_unplanted, (case, short))):
+    with planted(plant), patch("specs.driver.steps.CPU_SECONDS_PER_STEP", _SECONDS_TO_HANG):
+        short = shrink(_short_start(plant, case, failure), failure)
+    if short.run(light=not plant.needs_observers)[1] is not None:
         print(f"| {plant.name} | {plant.about} | **it fails without the plant too** | | |\n{short}")
         return False
     cells = (plant.name, plant.about, f"`{failure.name}`", len(short.steps), f"{num_steps:,}")
@@ -40,8 +47,15 @@ def _report(plant: Plant, with_script: bool) -> bool:
     return True
 
 
-def _passes_unplanted(case: Case) -> bool:
-    return case.run()[1] is None
+def _short_start(plant: Plant, case: Case, failure: CheckFailed) -> Case:
+    """Shrinking a long run costs more than looking for a short one."""
+    for seed in range(MOST_SEEDS, MOST_SEEDS + _MORE_SEEDS):
+        if len(case.steps) <= _SHORT_ENOUGH:
+            break
+        other, outcome = play(seed, light=not plant.needs_observers, most_steps=len(case.steps))
+        if outcome is not None and outcome.name == failure.name:
+            case = min(case, other, key=lambda run: len(run.steps))
+    return case
 
 
 typer.run(main)

@@ -7,7 +7,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 from types import CodeType
 from typing import NamedTuple
-from unittest.mock import patch
 
 from specs.fuzz import Outcome, play
 
@@ -46,8 +45,6 @@ def planted(plant: Plant) -> Iterator[None]:
             function = getattr(function, "__func__", function)  # of a class method
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = _edited(plant, edit, function.__code__)
-        # Some plants loop for ever, and shrinking runs them many times.
-        undo.enter_context(patch("specs.driver.steps.CPU_SECONDS_PER_STEP", 1.0))
         yield
 
 

@@ -11,10 +11,7 @@ from tests.stateful.histories import history
 COMMON_RULES = set(Rule) - {
     *(Rule.HOLDERS_COUNTED, Rule.NO_DEAD_BRANCH, Rule.CHECKPOINT_AGREES, Rule.TIERS_ORDERED)
 }
-LEFT_TO_CHECK_STATE = {
-    ("Moved", Rule.TIERS_ORDERED),  # an offload that leaves a child on the device
-    ("LeafFreed", Rule.TABLE_AGREES),  # from the middle of a window group's table
-}
+LEFT_TO_CHECK_STATE = {("Moved", Rule.TIERS_ORDERED)}  # as the spec says
 
 
 def other_values(value, random):

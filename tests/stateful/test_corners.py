@@ -1,0 +1,120 @@
+"""Corners that short random runs miss. Each case kills a mutant that the other tests let live."""
+
+from itertools import product
+
+import pytest
+from msgspec.structs import replace
+
+from kvstate import AttentionGroup, Budget, CacheConfig, PriorityRange, Retention
+from kvstate.model import Copied, InvariantViolation, fold
+from specs.driver import Driver
+from tests.helpers import Clock, make_cache, run, span
+
+
+def driver_of(num_blocks, size=2, window=None, **settings):
+    groups = [AttentionGroup(window=window)]
+    config = CacheConfig(num_blocks=num_blocks, tokens_per_block=size, groups=groups, **settings)
+    return Driver(config, light=True)
+
+
+def serve(driver, tokens, **options):
+    driver.step("admit", tokens=tokens, **options)
+    driver.step("commit", sequence=len(driver.sequences) - 1)
+    driver.step("release", sequence=len(driver.sequences) - 1)
+
+
+@pytest.mark.parametrize(("window", "chunk"), list(product([4, 5, 6], [2, 3, 4])))
+def test_a_chunked_prompt_completes_in_the_smallest_pool_that_reserves_it(window, chunk):
+    tokens, options = span(1, 24), {"chunk_tokens": chunk, "reserve": Budget()}
+    drivers = (driver_of(num_blocks, 3, window) for num_blocks in range(1, 9))
+    driver = next(driver for driver in drivers if driver.cache.can_admit(tokens, **options))
+    driver.step("admit", tokens=tokens, **options)
+    for done in range(chunk, len(tokens), chunk):
+        driver.step("commit", sequence=0)
+        driver.step("extend", sequence=0, tokens=tokens[done : done + chunk])
+        assert not driver.refused
+
+
+def test_a_reservation_leaves_out_the_blocks_behind_the_window_of_its_hit():
+    driver = driver_of(4, window=2)
+    serve(driver, span(1, 8))
+    assert driver.cache.can_admit(span(1, 14), reserve=Budget())  # the hit's last block, and 3
+
+
+def test_a_pin_may_take_the_last_block_beside_a_reservation():
+    driver = driver_of(3)
+    serve(driver, [1, 2])
+    driver.step("admit", tokens=[7, 8], reserve=Budget(2))
+    driver.step("pin", tokens=[1, 2])
+    assert [(s.kind, s.storing) for s in driver.cache.snapshot().sequences] == [
+        ("request", True),
+        ("pin", False),
+    ]
+
+
+def test_taking_over_a_block_behind_a_window_spares_the_blocks_below_it():
+    driver = driver_of(3, window=2, host_blocks=2)
+    serve(driver, span(1, 6))
+    driver.step("pin", tokens=span(1, 6))
+    driver.step("admit", tokens=[1, 9, 9])
+    assert "LeafFreed" in [event.kind for event in driver.events]
+    assert driver.cache.match(span(1, 5)) == 4
+    assert driver.cache.match(span(1, 7)) == 6
+
+
+def test_a_branch_survives_when_the_blocks_above_and_beside_it_go():
+    driver = driver_of(4, 1, window=2, pin_budget=1)
+    for tokens in ([1, 2], [1, 4]):
+        serve(driver, tokens)
+        driver.step("pin", tokens=tokens)
+    serve(driver, [7, 7])  # evicts [1]
+    serve(driver, [1, 2, 3])
+    driver.step("pin", tokens=[1, 2, 3])
+    driver.step("unpin", index=0)
+    serve(driver, [8, 8])  # evicts [1, 2]
+    assert [driver.cache.match(tokens) for tokens in ([1, 2, 3, 0], [1, 4, 0], [1, 2, 0])] == [
+        3,
+        2,
+        0,
+    ]
+
+
+def test_a_commit_replaces_host_copies_and_fills_positions_without_a_block():
+    for host_blocks in (0, 4):
+        driver = driver_of(7, 1, window=2, host_blocks=host_blocks)
+        driver.step("admit", tokens=[1, 2, 3])
+        serve(driver, [1, 2, 3])
+        driver.step("admit", tokens=[7, 7, 7])
+        driver.step("commit", sequence=0)
+        stored = [event for event in driver.events if event.kind == "Stored"]
+        assert [len(stored[0].blocks), len(stored[0].replaced)] == [2, 2 if host_blocks else 0]
+
+
+@pytest.mark.parametrize("level", [0, 100])
+def test_reuse_may_set_the_lowest_and_the_highest_priority(level):
+    driver = driver_of(4)
+    serve(driver, [1, 2])
+    serve(driver, span(1, 4), retention=Retention(ranges=[PriorityRange(priority=level)]))
+    assert [run.priority for run in driver.cache.snapshot().runs] == [level]
+
+
+@pytest.mark.parametrize("num_tokens", [0, 2])
+def test_the_model_refuses_a_copy_of_nothing_or_of_a_whole_block(num_tokens):
+    driver = driver_of(4)
+    driver.step("admit", tokens=[1])
+    driver.step("fork", sequence=0)
+    before = driver.model.copy()
+    driver.step("append", batch=[0], tokens=[2])
+    (copy,) = driver.events
+    assert isinstance(copy, Copied)
+    with pytest.raises(InvariantViolation, match="well-formed"):
+        fold(before, replace(copy, num_tokens=num_tokens))
+
+
+def test_the_age_of_an_evicted_block_counts_from_its_release():
+    cache = make_cache(1, clock=(clock := Clock()))
+    clock.now = 100.0
+    run(cache, span(1, 4))
+    clock.now = 107.0
+    run(cache, span(5, 8))
+    assert cache.stats().eviction_age_sum == 7.0
