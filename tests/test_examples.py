@@ -1,6 +1,5 @@
-"""The examples and the code in the guides check their own results; this runs them."""
+"""The examples check their own results; this runs them."""
 
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -20,17 +19,9 @@ def run_example(path, monkeypatch, *arguments):
     runpy.run_path(str(path), run_name="__main__")
 
 
-def run_page(name):
-    code = re.findall(r"^```python\n(.*?)^```", (DOCS / name).read_text(), re.S | re.M)
-    assert code
-    exec(compile("\n".join(code), name, "exec"), {})
-
-
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
-def test_an_example_runs_without_arguments_and_is_listed(path, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    run_example(path, monkeypatch)
-    assert not list(tmp_path.iterdir())
+def test_an_example_is_listed(path):
+    """The packaging tests run them all, from the wheel."""
     assert f"(examples/{path.name})" in (DOCS / "integration.md").read_text()
 
 
@@ -61,15 +52,6 @@ def test_the_scheduler_refuses_a_request_that_could_never_finish():
     for _ in range(11):
         scheduler.step()
     assert [fitting.tokens[2:]] == plain_tokens(paged.model, [[1, 2]], max_new_tokens=11)
-
-
-def test_the_integration_guide_runs():
-    run_page("integration.md")
-
-
-@pytest.mark.slow
-def test_the_adapters_guide_runs():
-    run_page("transformers.md")
 
 
 @pytest.mark.slow

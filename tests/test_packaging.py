@@ -18,6 +18,13 @@ with kvstate.KVCacheManager(kvstate.CacheConfig(num_blocks=4), log="run.kvlog") 
     cache.commit(cache.admit([1, 2, 3]))
     print(cache.match([1, 2, 3, 4]), kvstate.model.__file__)
 """
+RUN_EACH = """
+import runpy, sys
+for path in sys.argv[1:]:
+    sys.argv = [path]
+    runpy.run_path(path, run_name="__main__")
+    print("finished example")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -43,17 +50,25 @@ def test_the_wheel_has_every_source_file_and_only_one_top_level_name(wheel):
     assert "kvstate/py.typed" in names
 
 
-def test_the_wheel_runs_beside_an_engines_own_modules(wheel, tmp_path):
+@pytest.fixture
+def python(wheel, tmp_path):
+    """Runs the interpreter on the wheel, in a folder that has an engine's own modules."""
     site, engine = tmp_path / "site", tmp_path / "engine"
     zipfile.ZipFile(wheel).extractall(site)
     engine.mkdir()
     for name in ("model", "gpu"):
         (engine / f"{name}.py").write_text('OWNER = "engine"')
+    environment = {**os.environ, "PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
+    return lambda *arguments: subprocess.check_output(
+        [sys.executable, *arguments], cwd=engine, env=environment, text=True
+    )
 
-    def python(*arguments):
-        environment = {**os.environ, "PYTHONPATH": str(site)}
-        command = [sys.executable, *arguments]
-        return subprocess.check_output(command, cwd=engine, env=environment, text=True)
 
-    assert python("-c", ENGINE).split() == ["3", str(site / "kvstate" / "model" / "__init__.py")]
+def test_the_wheel_runs_beside_an_engines_own_modules(python, tmp_path):
+    assert python("-c", ENGINE).split() == ["3", str(tmp_path / "site/kvstate/model/__init__.py")]
     assert '"events"' in python("-m", "kvstate", "verify", "run.kvlog", "--json")
+
+
+def test_the_examples_run_from_the_wheel_without_arguments(python):
+    examples = sorted(map(str, ROOT.glob("docs/examples/*.py")))
+    assert python("-c", RUN_EACH, *examples).count("finished example") == len(examples) >= 4

@@ -32,7 +32,8 @@ def measure(benchmark, request):
     return run
 
 
-def spread(times):
+def best_round(timed):
+    times = min((timed() for _ in range(3)), key=np.mean)
     return {"mean_us": times.mean(), "p99_us": np.percentile(times, 99)}
 
 
@@ -49,14 +50,12 @@ def in_turns(base, base_prompts, other, other_prompts):
     ids=["unverified", "events", "lists", "defaults"],
 )
 def test_workload(measure, workload, options):
-    engine = Engine(w.POOL_TOKENS, **options)
-    measure(lambda: spread(w.WORKLOADS[workload](engine)))
+    measure(lambda: best_round(lambda: w.WORKLOADS[workload](Engine(w.POOL_TOKENS, **options))))
 
 
 @pytest.mark.parametrize("kind", [CommittingEngine, ReshufflingEngine])
 def test_harder_decoding(measure, kind):
-    engine = kind(w.POOL_TOKENS)
-    measure(lambda: spread(w.decode(engine)))
+    measure(lambda: best_round(lambda: w.decode(kind(w.POOL_TOKENS))))
 
 
 def test_partial_reuse_on(measure):
@@ -103,15 +102,22 @@ def test_ten_times_the_prompt(measure):
 
 @pytest.mark.parametrize("partial_reuse", [False, True])
 def test_a_hundred_thousand_children(measure, partial_reuse):
-    """Both pools are full, so each request adds one child of the prefix and evicts one."""
+    """Both pools are full, so each request adds one child of the prefix and evicts one.
+
+    The prefix ends inside a block, so that with partial reuse both sides copy a block each time.
+    Otherwise only the larger would, where some child has the same first token by chance.
+    """
+
+    def prompts(count=w.NUM_REQUESTS, seed=3):
+        return w.under_one_prefix(count, prefix_length=4098, own_length=62, seed=seed)
 
     def with_children(count):
         engine = Engine(4096 + 64 * count, partial_reuse=partial_reuse)
-        w.prefill(engine, w.under_one_prefix(count, seed=8))
+        w.prefill(engine, prompts(count, seed=8))
         return engine
 
     base, other = with_children(100), with_children(100_000)
-    measure(lambda: in_turns(base, w.under_one_prefix(), other, w.under_one_prefix()))
+    measure(lambda: in_turns(base, prompts(), other, prompts()))
 
 
 @pytest.mark.parametrize("events", [False, True])
