@@ -22,9 +22,11 @@ class Case:
         return driver
 
     def run(self, *, light: bool = False) -> tuple[int, CheckFailed | None]:
-        """How many steps ran, and how the last one failed."""
+        """How many steps ran, and how the last one failed. Stops at a step with no holder."""
         driver = self.start(light=light)
         for count, step in enumerate(self.steps, 1):
+            if not driver.has_holders_for(step):
+                return count - 1, None
             try:
                 driver.step(step.command, **step.arguments)
             except CheckFailed as failure:

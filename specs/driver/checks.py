@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvstate import Snapshot
+from kvstate.manager.reservations import room
 from kvstate.model import (
     NO_BLOCK,
     Detached,
@@ -48,6 +49,7 @@ def check_standing(rig: Rig) -> None:
     """What depends on the state alone."""
     check_state(rig.model)
     _check_counts(rig)
+    _check_claims(rig)
     for prompt in rig.probes or rig.recent:
         check_match(rig, prompt)
     require(not rig.inbox, Check.REFUSAL_CHANGES_NOTHING, "a lookup emitted {}", rig.inbox)
@@ -90,6 +92,13 @@ def _check_counts(rig: Rig) -> None:
             cached += idle + active
     told = (rig.cache.num_available_blocks, rig.cache.num_cached_blocks)
     require(told == (available, cached), Check.BLOCKS_ADD_UP, "available and cached are {}", told)
+
+
+def _check_claims(rig: Rig) -> None:
+    core = rig.cache._core
+    for group in core.groups if core.reservations else ():
+        left = room(core, group)
+        require(0 <= left <= group.num_available, Check.RESERVATION_HOLDS, "the room is {}", left)
 
 
 def _check_pins(rig: Rig) -> None:

@@ -60,7 +60,9 @@ MEANING: dict[Check, str] = {
     ),
     Check.REFUSAL_IS_NEEDED: "Without reservations, `OutOfBlocks` means that blocks are short.",
     Check.ASKING_AGREES: "`can_admit`, `can_append` and `available_tokens` foretell the calls.",
-    Check.RESERVATION_HOLDS: "A reserved request is never refused within its `Budget`.",
+    Check.RESERVATION_HOLDS: (
+        "Claims fit the pool, and a reserved request is never refused within its `Budget`."
+    ),
     Check.CALLS_RETURN: "A call ends, and raises nothing but its documented refusals.",
     Check.ENDS_EMPTY: "Releasing everything and clearing, or closing, leaves only blank blocks.",
     Check.LOG_REBUILDS_LIVE: "The events, encoded and decoded, rebuild the manager's snapshot.",

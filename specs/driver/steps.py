@@ -65,6 +65,13 @@ class Driver(Rig):
             self.transition(Step(command, arguments))
             check_standing(self)
 
+    def has_holders_for(self, step: Step) -> bool:
+        """False if the step names a sequence, pin or hold that is not there."""
+        given = step.arguments
+        holders = {"unpin": self.pins, "release_hold": self.holds}.get(step.command, self.sequences)
+        indices = [*given.get("batch", ()), given.get("sequence", -1), given.get("index", -1)]
+        return max(indices) < len(holders)
+
     def transition(self, step: Step) -> None:
         self.act(step)
         check_step(self)

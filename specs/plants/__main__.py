@@ -10,8 +10,8 @@ from specs.plants.planting import MOST_SEEDS
 from specs.shrink import shrink
 
 _SECONDS_TO_HANG = 0.2
-_MORE_SEEDS = 60
-_SHORT_ENOUGH = 20
+_MORE_SEEDS = 150
+_SHORT_ENOUGH = 25
 
 
 def main(
@@ -52,7 +52,11 @@ def _short_start(plant: Plant, case: Case, failure: CheckFailed) -> Case:
     for seed in range(MOST_SEEDS, MOST_SEEDS + _MORE_SEEDS):
         if len(case.steps) <= _SHORT_ENOUGH:
             break
-        other, outcome = play(seed, light=not plant.needs_observers, most_steps=len(case.steps))
+        other, outcome = play(
+            seed,
+            light=not plant.needs_observers,
+            most_steps=min(len(case.steps), 3 * _SHORT_ENOUGH),
+        )
         if outcome is not None and outcome.name == failure.name:
             case = min(case, other, key=lambda run: len(run.steps))
     return case
