@@ -69,7 +69,11 @@ class Driver(Rig):
         """False if the step names a sequence, pin or hold that is not there."""
         given = step.arguments
         holders = {"unpin": self.pins, "release_hold": self.holds}.get(step.command, self.sequences)
-        indices = [*given.get("batch", ()), given.get("sequence", -1), given.get("index", -1)]
+        indices: list[int] = [
+            *given.get("batch", ()),
+            given.get("sequence", -1),
+            given.get("index", -1),
+        ]
         return max(indices) < len(holders)
 
     def transition(self, step: Step) -> None:
