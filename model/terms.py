@@ -12,6 +12,7 @@ from operator import index
 from typing import TYPE_CHECKING, Final, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 if TYPE_CHECKING:
     Blocks: TypeAlias = array[int]
@@ -97,9 +98,11 @@ class Media(Struct, frozen=True, order=True, gc=False):
     digest: bytes
 
     def __post_init__(self) -> None:
-        if not (type(self.start) is type(self.end) is int and 0 <= self.start < self.end):
+        for name in ("start", "end"):  # engines find these with numpy or torch
+            force_setattr(self, name, check_count(f"a media range's {name}", getattr(self, name)))
+        if self.start >= self.end:
             raise InvalidArgument(
-                f"a media range needs integers 0 <= start < end, not [{self.start!r}, {self.end!r})"
+                f"a media range needs start < end, not [{self.start}, {self.end})"
             )
         if not isinstance(self.digest, bytes) or not 0 < len(self.digest) <= MAX_NAME_LENGTH:
             raise InvalidArgument(f"a media digest must be 1 to {MAX_NAME_LENGTH} bytes")

@@ -3,9 +3,10 @@
 from array import array
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from math import isfinite
+from numbers import Real
 from operator import index
 from typing import Any, Protocol, TypeAlias, TypeVar
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 MAX_TOKEN = (1 << 31) - 1
 UNSCOPED = ReuseScope()
+_ENDLESS = 1e30  # seconds; a bound that every kind of float can be compared with
 _INT32 = np.dtype(np.int32)
 _SHORT_BYTES = 4096  # up to here, looking at the sign bytes is faster than a numpy call
 
@@ -128,16 +130,35 @@ def check_sequences(sequences: Iterable[T]) -> list[T]:
         raise InvalidSequence(f"expected a list of sequences, not {sequences!r:.60}") from None
 
 
+def check_list(what: str, values: Iterable[T]) -> list[T]:
+    """Text is refused, since its characters would pass for items."""
+    try:
+        items = None if isinstance(values, (str, bytes)) else iter(values)
+    except TypeError:
+        items = None
+    if items is None:
+        raise InvalidArgument(f"expected a list of {what}, not {values!r:.60}")
+    return list(items)
+
+
 def check_lengths(lengths: Iterable[int]) -> list[int]:
-    if not isinstance(lengths, Iterable):
-        raise InvalidArgument(f"expected a list of prompt lengths, not {lengths!r:.60}")
-    return [check_count("a prompt's length", length, 1) for length in lengths]
+    return [check_count("a prompt's length", n, 1) for n in check_list("prompt lengths", lengths)]
+
+
+def check_flag(name: str, value: bool) -> bool:
+    """Mere truth will not do: `store="false"` would cache what must not be cached."""
+    if value is True or value is False:
+        return value
+    if not isinstance(value, (int, np.integer, np.bool_)) or value not in (0, 1):
+        raise InvalidArgument(f"{name} must be True or False, not {value!r:.60}")
+    return bool(value)
 
 
 def check_duration(duration: float | None) -> float | None:
     if duration is None:
         return None
-    if not isinstance(duration, (int, float)) or not isfinite(duration) or duration < 0:
+    is_number = isinstance(duration, Real) and not isinstance(duration, bool)
+    if not is_number or not 0 <= duration < _ENDLESS:
         raise InvalidArgument(f"duration must be seconds, 0 or more, not {duration!r:.60}")
     return float(duration)
 
@@ -152,9 +173,9 @@ def check_scope(scope: ReuseScope | None) -> ReuseScope:
 
 def check_media(media: Iterable[Media], packed: bytes) -> tuple[Media, ...]:
     """The items in order. They must lie within the tokens and not overlap."""
-    if not media:
+    if media is None or (type(media) is tuple and not media):
         return ()
-    items = tuple(media) if isinstance(media, Iterable) else (None,)
+    items = check_list("Media(start, end, digest)", media)
     ordered = sorted(item for item in items if isinstance(item, Media))
     if len(ordered) != len(items):
         raise InvalidArgument("media must be a list of Media(start, end, digest)")
@@ -167,7 +188,7 @@ def check_media(media: Iterable[Media], packed: bytes) -> tuple[Media, ...]:
     return tuple(ordered)
 
 
-def check_request_id(request_id: str | int) -> str:
-    name = str(request_id) if isinstance(request_id, int) else request_id
+def check_request_id(request_id: str | int | UUID) -> str:
+    name = str(request_id) if isinstance(request_id, (int, np.integer, UUID)) else request_id
     check_name("request_id", name)
     return name

@@ -9,6 +9,7 @@ from kvstate.manager import branching, dropping, pinning
 from kvstate.manager.arguments import (
     Tokens,
     check_duration,
+    check_list,
     check_media,
     check_scope,
     pack_prompt,
@@ -103,6 +104,10 @@ class KVCacheManager(ServingCalls):
         If a prompt fails, none of them stays pinned.
         """
         scope, duration = check_scope(scope), check_duration(duration)
+        if not callable(prefill):
+            raise InvalidArgument(f"prefill must be a callable, not {type(prefill).__name__}")
+        prompts = check_list("prompts", prompts)
+        names = None if names is None else check_list("names", names)
         prefixes: list[pinning.Prefix]
         prefixes = [(scope, (), pack_prompt(prompt, self.config.max_tokens)) for prompt in prompts]
         if names is not None and len(names) != len(prefixes):

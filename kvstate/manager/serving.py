@@ -1,6 +1,7 @@
 """The calls that an engine makes for every request."""
 
 from collections.abc import Iterable, Sequence
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +10,10 @@ from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.manager import admission, branching, capacity, growth, storing
 from kvstate.manager.arguments import (
     Tokens,
+    check_flag,
     check_length,
     check_lengths,
+    check_list,
     check_media,
     check_request_id,
     check_scope,
@@ -60,7 +63,7 @@ class ServingCalls(ManagerBase):
         reserve: capacity.Budget | None = None,
         retention: Retention | None = None,
         store: bool = True,
-        request_id: str | int | None = None,
+        request_id: str | int | UUID | None = None,
     ) -> SequenceHandle:
         """Match the prompt, hold the hit and allocate the rest, or raise `OutOfBlocks`.
 
@@ -69,13 +72,14 @@ class ServingCalls(ManagerBase):
         budget. With `store=False` it reuses but adds nothing to the cache.
         """
         name = None if request_id is None else check_request_id(request_id)
+        store = check_flag("store", store)
         if retention is not None and not isinstance(retention, Retention):
             raise InvalidArgument(f"retention must be a Retention, not {type(retention).__name__}")
         plan = self._plan(tokens, scope, media, chunk_tokens, reserve)
         with self._journal:
             if plan.refusal is not None:
                 raise refuse(self._core, plan.refusal)
-            return SequenceHandle(admission.admit(self._core, plan, name, bool(store), retention))
+            return SequenceHandle(admission.admit(self._core, plan, name, store, retention))
 
     def commit(
         self,
@@ -90,7 +94,7 @@ class ServingCalls(ManagerBase):
         `within_windows` is for KV that was copied in without the blocks behind its windows.
         """
         running = self._running(sequence)
-        length = running.length
+        length, within_windows = running.length, check_flag("within_windows", within_windows)
         if num_tokens is not None:
             length = check_count("num_tokens", num_tokens, 0, length)
         with self._journal:
@@ -180,7 +184,8 @@ class ServingCalls(ManagerBase):
         """The next step's beams: number i continues `beams[parents[i]]`. Others are released."""
         handles = check_sequences(beams)
         members = self._all_running(handles)
-        chosen = [check_count("a parent", parent, 0, len(members) - 1) for parent in parents]
+        last = len(members) - 1
+        chosen = [check_count("a parent", row, 0, last) for row in check_list("parents", parents)]
         unused, result = dict(enumerate(handles)), []
         with self._journal:
             for index in chosen:

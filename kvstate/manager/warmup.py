@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from kvstate.diagnostics import report
+from kvstate.errors import InvalidArgument
+from kvstate.manager.arguments import check_list
 from kvstate.manager.capacity import Budget
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
@@ -43,7 +45,13 @@ class WarmupPlan:
     ) -> None:
         budget = Budget(0, beam_width, draft_tokens, extra_tokens)
         self._managers = {"target": target} | ({"draft": draft} if draft else {})
-        self._sizes = [check_count("a batch size", size, 1) for size in batch_sizes]
+        for role, manager in self._managers.items():
+            if not isinstance(manager, KVCacheManager):
+                raise InvalidArgument(f"{role} must be a KVCacheManager, not {manager!r:.60}")
+        if draft is target:
+            raise InvalidArgument("the draft model needs a manager of its own")
+        sizes = check_list("batch sizes", batch_sizes)
+        self._sizes = [check_count("a batch size", size, 1) for size in sizes]
         self._max_length = check_count("max_length", max_length, 1)
         self._shape = {
             "beam_width": budget.beam_width,

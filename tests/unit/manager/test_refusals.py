@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from kvstate import (
     RequestTooLarge,
     Retention,
     ReuseScope,
+    WarmupPlan,
 )
 from kvstate.state.blanks import BlankStack
 from tests.helpers import make_cache, record, run, span, start
@@ -80,6 +82,21 @@ BAD_CALLS = [
     (lambda c, s: c.release_hold(s), "expected a Hold"),
     (lambda c, s: c.subscribe(None), "callable"),
     (lambda c, s: s.block_table(1), "group"),
+    (lambda c, s: c.admit([1], store="false"), "store must be True or False"),
+    (lambda c, s: c.admit([1], store=np.array([1, 0])), "store must be True or False"),
+    (lambda c, s: c.commit(s, within_windows=np.array([1, 0])), "True or False"),
+    (lambda c, s: c.admit([1], media=np.array([0, 1])), "list of Media"),
+    (lambda c, s: c.admit([1], media=Media(0, 1, b"x")), "list of Media"),
+    (lambda c, s: c.admit([1], media=[Media(0.0, 1, b"x")]), "start must be an integer"),
+    (lambda c, s: c.reorder([s], 0), "a list of parents"),
+    (lambda c, s: c.add_dummy_sequences(np.array(3)), "a list of prompt lengths"),
+    (lambda c, s: c.pin(span(1, 4), duration=10**400), "duration"),
+    (lambda c, s: c.pin_prompts(None, print), "a list of prompts"),
+    (lambda c, s: c.pin_prompts([[9]], None), "prefill must be a callable"),
+    (lambda c, s: c.pin_prompts([[8], [9]], print, names="ab"), "a list of names"),
+    (lambda c, s: WarmupPlan(c, 8, 16), "a list of batch sizes"),
+    (lambda c, s: WarmupPlan(c.config, [8], 16), "target must be a KVCacheManager"),
+    (lambda c, s: WarmupPlan(c, [8], 16, draft=c), "a manager of its own"),
 ]
 
 
@@ -110,6 +127,15 @@ def test_bad_tokens(busy, tokens, cause):
 def test_bad_arguments(busy, call, cause):
     with pytest.raises(InvalidArgument, match=cause):
         call(*busy)
+
+
+def test_numpy_scalars_and_uuids_count_as_plain_values():
+    cache, media = make_cache(), [Media(np.int64(0), np.int32(2), b"x")]
+    assert repr(media) == repr([Media(0, 2, b"x")])
+    sequence = start(cache, span(1, 5), media=media, request_id=np.int64(7), store=np.True_)
+    assert sequence.request_id == "7"
+    assert cache.pin(span(1, 4), media=media, duration=np.float32(2)).expires_at == 2
+    assert cache.admit([9], request_id=UUID(int=1)).request_id == str(UUID(int=1))
 
 
 def test_a_full_pool_says_who_holds_it(busy):
