@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -11,7 +11,7 @@ from typing import BinaryIO
 from msgspec import json
 
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.router.subscription import Subscription, wait_for_any
+from kvstate.router.subscription import Subscription, Subscriptions
 
 
 @dataclass
@@ -39,10 +39,13 @@ def record(
 ) -> Recording:
     """Write messages to a new file until a limit is reached. Leaves no file if none came."""
     result, deadline = Recording(str(path)), monotonic() + max_seconds
-    with closing(Subscription(endpoint, replay_endpoint, topic)) as link, _create(path) as file:
+    with ExitStack() as stack:
+        links = stack.enter_context(closing(Subscriptions()))
+        link = links.add(endpoint, replay_endpoint, topic)
+        file = stack.enter_context(_create(path))
         tell(f"recording {endpoint} to {path}; Ctrl-C stops")
         while result.batches < max_batches and monotonic() < deadline and not interrupted():
-            wait_for_any([link], deadline - monotonic())
+            links.wait(deadline - monotonic())
             for prefix, number, payload in link.receive():
                 line = {"topic": prefix.decode(errors="replace"), "seq": number}
                 file.write(json.encode({**line, "payload_b64": payload}) + b"\n")
@@ -50,10 +53,14 @@ def record(
                 if result.batches >= max_batches:
                     break
             file.flush()
+            if link.replay_failed:
+                link.replay_failed = False
+                tell(f"no replay socket answered at {replay_endpoint}; recording live batches")
         result.malformed = link.num_malformed
     if not result.batches:
         path.unlink()
-        raise UnreadableInput(f"nothing was recorded: {_why_empty(link, endpoint, topic)}")
+        cause = _why_empty(link, endpoint, replay_endpoint, topic)
+        raise UnreadableInput(f"nothing was recorded: {cause}")
     return result
 
 
@@ -79,9 +86,11 @@ def _count(result: Recording, number: int, size: int, tell: Callable[[str], None
     result.payload_bytes += size
 
 
-def _why_empty(link: Subscription, endpoint: str, topic: str) -> str:
+def _why_empty(link: Subscription, endpoint: str, replay_endpoint: str | None, topic: str) -> str:
     if not link.has_connected:
         return f"no ZMQ publisher answered at {endpoint}"
     if link.num_malformed:
         return f"{endpoint} sends messages, but not as the frames topic, sequence and payload"
+    if link.is_catching_up:
+        return f"no replay socket answered at {replay_endpoint}"
     return f"{endpoint} sent no batch" + (f" whose topic begins with {topic!r}" if topic else "")

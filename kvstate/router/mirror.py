@@ -22,7 +22,7 @@ from kvstate.router.index import DEVICE_MEDIUM, HOST_MEDIUM, BlockIndex
 from kvstate.router.sockets import MAX_NUMBER, require_zmq
 
 if TYPE_CHECKING:
-    from kvstate.router.subscription import Subscription
+    from kvstate.router.subscription import Subscription, Subscriptions
 
 MAX_QUERY_TOKENS: Final = 4 << 20
 _NOTHING_HEARD: Final = "nothing has been heard from it yet"
@@ -47,8 +47,8 @@ class _Worker:
         link = self.subscription
         if link is not None and link.is_cut_off:
             return "the connection was lost"
-        if link is not None and link.is_replaying:
-            return "it is catching up on missed batches"
+        if link is not None and link.is_catching_up:
+            return "it is catching up; poll again"
         if link is not None and self.next_number is None:
             return _NOTHING_HEARD
         if self.problem is None and self.index.has_unplaced_window:
@@ -110,6 +110,7 @@ class Mirror:
 
     def __init__(self) -> None:
         self._workers: dict[str, _Worker] = {}
+        self._links: Subscriptions | None = None  # only once a worker has an endpoint
 
     def add(
         self,
@@ -136,16 +137,18 @@ class Mirror:
         subscription = None
         if endpoint is not None:
             require_zmq()
-            from kvstate.router.subscription import Subscription
+            from kvstate.router.subscription import Subscriptions
 
-            subscription = Subscription(endpoint, replay_endpoint, topic)
+            self._links = self._links or Subscriptions()
+            subscription = self._links.add(endpoint, replay_endpoint, topic)
         elif replay_endpoint is not None:
             raise InvalidArgument("replay_endpoint needs an endpoint")
         self._workers[worker] = _Worker(worker, capacities, subscription)
 
     def remove(self, worker: str) -> None:
-        if (subscription := self._worker(worker).subscription) is not None:
-            subscription.close()
+        subscription = self._worker(worker).subscription
+        if self._links is not None and subscription is not None:
+            self._links.remove(subscription)
         del self._workers[worker]
 
     def apply(self, worker: str, batch: bytes | None, *, sequence: int | None = None) -> None:
@@ -164,18 +167,16 @@ class Mirror:
             raise InvalidArgument(f"timeout must be 0 or more seconds, not {timeout!r:.60}")
         deadline, count = monotonic() + timeout, 0
         links = {w.subscription: w for w in self._workers.values() if w.subscription is not None}
-        while links:
+        while self._links is not None and links:
             for link, worker in links.items():
                 for message in link.receive():
                     worker.apply(message.payload, message.number)
                     count += 1
-                if link.replay_failed and worker.problem is not None and not link.is_replaying:
+                if link.replay_failed and worker.problem is not None and not link.is_catching_up:
                     link.rewind()
             if count or monotonic() >= deadline:
                 break
-            from kvstate.router.subscription import wait_for_any
-
-            wait_for_any(links, deadline - monotonic())
+            self._links.wait(deadline - monotonic())
         return count
 
     def overlap(
@@ -208,8 +209,10 @@ class Mirror:
         return None if following is None else following - 1
 
     def close(self) -> None:
-        for worker in list(self._workers):
-            self.remove(worker)
+        self._workers.clear()
+        if self._links is not None:
+            self._links.close()
+            self._links = None
 
     def __enter__(self) -> Self:
         return self

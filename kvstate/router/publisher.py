@@ -70,6 +70,8 @@ class RouterPublisher:
             replay_endpoint = sockets.check_endpoint(
                 "replay_endpoint", replay_endpoint, bind=True, rank=rank
             )
+        heartbeat_seconds = _interval("heartbeat_seconds", heartbeat_seconds)
+        resync_seconds = _interval("resync_seconds", resync_seconds)
         sockets.require_zmq()
         from kvstate.router.outlet import Outlet
 
@@ -85,8 +87,8 @@ class RouterPublisher:
                 handover,
                 Stream(cache.snapshot(), encoder, numbering, replay_bytes),
                 outlet,
-                heartbeat_seconds=_interval("heartbeat_seconds", heartbeat_seconds),
-                resync_seconds=_interval("resync_seconds", resync_seconds),
+                heartbeat_seconds=heartbeat_seconds,
+                resync_seconds=resync_seconds,
                 resync_on_join=resync_on_join,
             )
             self._sink = _Sink(handover, sender, numbering)

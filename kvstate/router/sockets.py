@@ -1,7 +1,9 @@
 """ZMQ endpoints and the framing of vLLM's protocol. Nothing here imports pyzmq until it is used."""
 
+import errno
 import os
 import re
+import socket as native
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple, TypeAlias
 
@@ -68,9 +70,8 @@ def attach(socket: "Socket", endpoint: str, *, bind: bool) -> str:
     """Bind or connect. Returns the endpoint, with the port that a `*` was given."""
     import zmq
 
-    path = Path(endpoint.removeprefix("ipc://"))
-    if bind and endpoint.startswith("ipc://") and os.path.exists(path) and not path.is_socket():
-        raise ConfigError(f"cannot bind {endpoint}: ZMQ would delete the file that is there")
+    if bind and endpoint.startswith("ipc://"):
+        _require_vacant(endpoint)
     socket.set(zmq.IPV6, "[" in endpoint)
     try:
         if not bind:
@@ -81,3 +82,16 @@ def attach(socket: "Socket", endpoint: str, *, bind: bool) -> str:
         verb = "bind" if bind else "connect to"
         raise ConfigError(f"cannot {verb} {endpoint}: {zmq.strerror(error.errno or 0)}") from None
     return socket.get_string(zmq.LAST_ENDPOINT)
+
+
+def _require_vacant(endpoint: str) -> None:
+    """ZMQ deletes whatever is at an ipc path, which is right only for a dead process's socket."""
+    path = endpoint.removeprefix("ipc://")
+    if not os.path.exists(path):
+        return
+    if not Path(path).is_socket():
+        raise ConfigError(f"cannot bind {endpoint}: ZMQ would delete the file that is there")
+    with native.socket(native.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(path) in (0, errno.EAGAIN):
+            raise ConfigError(f"cannot bind {endpoint}: {os.strerror(errno.EADDRINUSE)}")

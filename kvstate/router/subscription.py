@@ -1,13 +1,15 @@
-"""Following one publisher: its messages in order, with gaps filled from its replay socket."""
+"""Following publishers: each one's messages in order, with gaps filled from its replay socket."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import count
 from time import monotonic
 from typing import TYPE_CHECKING, Final
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from kvstate.errors import UnreadableInput
+from kvstate.errors import ConfigError, UnreadableInput
 from kvstate.router.decoding import AllBlocksCleared, decode_batch
 from kvstate.router.sockets import (
     END_OF_REPLAY,
@@ -24,12 +26,56 @@ if TYPE_CHECKING:
 REPLAY_TIMEOUT_SECONDS: Final = 5.0  # of silence
 _READS_PER_TURN: Final = 1000
 _MAX_WAIT_SECONDS: Final = 0.25
+# A subscriber never writes, so without probes it would never learn that a host has vanished.
+_KEEPALIVE: Final = {
+    zmq.TCP_KEEPALIVE: 1,
+    zmq.TCP_KEEPALIVE_IDLE: 5,
+    zmq.TCP_KEEPALIVE_INTVL: 1,
+    zmq.TCP_KEEPALIVE_CNT: 5,
+}
+_serial_numbers = count()
+
+
+class Subscriptions:
+    """They share one ZMQ context, since each context costs two threads and five files."""
+
+    def __init__(self) -> None:
+        self._open: list[Subscription] = []
+        self._context: Context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._context.setsockopt(zmq.LINGER, 0)
+
+    def add(self, endpoint: str, replay_endpoint: str | None, topic: str) -> "Subscription":
+        try:
+            self._open.append(Subscription(self._context, endpoint, replay_endpoint, topic))
+        except zmq.ZMQError as error:
+            raise ConfigError(f"cannot follow {endpoint}: {error}") from None
+        return self._open[-1]
+
+    def remove(self, subscription: "Subscription") -> None:
+        self._open.remove(subscription)
+        subscription.close()
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until one of them may have something, and never so long as to miss a timeout."""
+        poller = zmq.Poller()
+        for subscription in self._open:
+            for socket in subscription.sockets:
+                poller.register(socket, zmq.POLLIN)
+        poller.poll(int(max(0, min(seconds, _MAX_WAIT_SECONDS)) * 1000) + 1)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop().close()
+        self._context.term()
 
 
 class Subscription:
     """A gap that cannot be filled, or a restart, shows in the numbers of the messages."""
 
-    def __init__(self, endpoint: str, replay_endpoint: str | None, topic: str) -> None:
+    def __init__(
+        self, context: "Context", endpoint: str, replay_endpoint: str | None, topic: str
+    ) -> None:
         endpoint, prefix = check_endpoint("endpoint", endpoint, bind=False), check_topic(topic)
         if replay_endpoint is not None:
             replay_endpoint = check_endpoint("replay_endpoint", replay_endpoint, bind=False)
@@ -38,34 +84,39 @@ class Subscription:
         self.replay_failed = False
         self.num_malformed = 0  # messages without the protocol's three frames
         self._connected = False
+        self._has_unread = False
         self._replay_endpoint = replay_endpoint
         self._next: int | None = None  # the number after the last that was passed on
         self._last_live = -1
         self._held: Message | None = None  # the live message that showed a gap
         self._dealer: Socket | None = None  # one for each replay, so that no late answer strays in
         self._replay_deadline = 0.0
-        self._context: Context = zmq.Context()
-        try:
-            self._live = self._context.socket(zmq.SUB)
+        self._context = context
+        with ExitStack() as stack:
+            self._live = stack.enter_context(context.socket(zmq.SUB))
             self._live.subscribe(prefix)
-            self._monitor = self._live.get_monitor_socket(
-                zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-            )
+            for option, value in _KEEPALIVE.items():
+                self._live.set(option, value)
+            self._monitor = stack.enter_context(context.socket(zmq.PAIR))
+            self._monitor.set(zmq.RCVHWM, 0)  # a full monitor would block ZMQ's thread
+            address = f"inproc://monitor-{next(_serial_numbers)}"
+            self._live.monitor(address, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+            stack.callback(self._live.disable_monitor)  # and so would one that is closed
+            self._monitor.connect(address)
             attach(self._live, endpoint, bind=False)
-        except BaseException:
-            self.close()
-            raise
+            self._cleanup = stack.pop_all()
 
     @property
-    def is_replaying(self) -> bool:
-        return self._dealer is not None
+    def is_catching_up(self) -> bool:
+        return self._has_unread or self._dealer is not None
 
     @property
     def sockets(self) -> list["Socket"]:
         return [self._monitor, self._live if self._dealer is None else self._dealer]
 
     def receive(self) -> Iterator[Message]:
-        """The messages that have arrived. Never waits."""
+        """The messages that have arrived, up to a limit. Never waits."""
+        self._has_unread = False
         while self._monitor.poll(0):
             event = recv_monitor_message(self._monitor)["event"]
             self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -82,13 +133,16 @@ class Subscription:
             if message is not None and (self._next is None or message.number >= self._next):
                 self._next = message.number + 1
                 yield message
+        self._has_unread = True
 
     def rewind(self) -> None:
         """Ask for the stream from its start when the next live message comes."""
         self._next, self.replay_failed = None, False
 
     def close(self) -> None:
-        self._context.destroy(linger=0)
+        if self._dealer is not None:
+            self._dealer.close()
+        self._cleanup.close()
 
     def _read_live(self) -> Message | None:
         frames = self._live.recv_multipart(zmq.NOBLOCK)
@@ -124,18 +178,9 @@ class Subscription:
 
     def _end_replay(self) -> Message | None:
         assert self._dealer is not None
-        self._dealer.close(linger=0)
+        self._dealer.close()
         held, self._held, self._dealer = self._held, None, None
         return held
-
-
-def wait_for_any(subscriptions: Collection[Subscription], seconds: float) -> None:
-    """Sleep until one of them may have something, and never so long as to miss a timeout."""
-    poller = zmq.Poller()
-    for subscription in subscriptions:
-        for socket in subscription.sockets:
-            poller.register(socket, zmq.POLLIN)
-    poller.poll(int(max(0, min(seconds, _MAX_WAIT_SECONDS)) * 1000) + 1)
 
 
 def _clears(payload: bytes) -> bool:

@@ -2,8 +2,8 @@ from contextlib import closing
 
 import pytest
 
+from tests.helpers import make_cache
 from tests.unit.router.peers import Peers
-from tests.unit.router.support import make_cache
 
 
 @pytest.fixture(autouse=True)

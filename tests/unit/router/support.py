@@ -6,24 +6,10 @@ from contextlib import suppress
 
 from msgspec import msgpack
 
-from kvstate import AttentionGroup, CacheConfig, KVCacheManager, Media, OutOfBlocks, ReuseScope
+from kvstate import AttentionGroup, Media, OutOfBlocks, ReuseScope
+from tests.helpers import make_cache
 
 SCOPES = [ReuseScope()] * 3 + [ReuseScope(salt="x"), ReuseScope(lora="x"), ReuseScope("a", "b")]
-
-
-def span(first, last):
-    return list(range(first, last + 1))
-
-
-def make_cache(num_blocks=8, tokens_per_block=4, **settings):
-    config = CacheConfig(num_blocks=num_blocks, tokens_per_block=tokens_per_block, **settings)
-    return KVCacheManager(config)
-
-
-def run(cache, tokens, scope=None, **options):
-    sequence = cache.admit(tokens, scope, **options)
-    cache.commit(sequence)
-    cache.release(sequence)
 
 
 def events_of(batch):
@@ -113,7 +99,7 @@ def random_cache(rng):
     full, window = AttentionGroup(), AttentionGroup(window=rng.randint(2, 7))
     return make_cache(
         rng.randint(4, 24),
-        rng.randint(1, 4),
+        tokens_per_block=rng.randint(1, 4),
         partial_reuse=rng.random() < 0.7,
         groups=rng.choice([[full], [full], [full, window], [window], [full, full]]),
         host_blocks=rng.choice([0, 2, 16]),

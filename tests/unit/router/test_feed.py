@@ -8,15 +8,13 @@ from msgspec import msgpack
 
 from kvstate import AttentionGroup, CacheClosed, InvalidArgument, Media, ReuseScope
 from kvstate.router import RouterFeed
+from tests.helpers import make_cache, run, span
 from tests.unit.router.support import (
     StrictRouter,
     events_of,
     full_blocks,
-    make_cache,
     random_cache,
     random_steps,
-    run,
-    span,
 )
 
 
@@ -93,7 +91,7 @@ def test_array_events_list_the_fields_in_vllms_order():
 
 
 def test_long_runs_keep_their_tokens_and_leave_children_first():
-    cache = make_cache(5000, 16)
+    cache = make_cache(5000, tokens_per_block=16)
     feed, tokens = RouterFeed(cache), [0, 127, 128, 65_536, 2**31 - 1] * 14_001
     run(cache, tokens)
     cache.clear()
@@ -125,7 +123,7 @@ def test_every_block_of_an_image_names_it_however_it_was_committed():
 
 
 def test_an_undrained_feed_stays_small_and_then_starts_over():
-    cache = make_cache(64, 64, verify=False)
+    cache = make_cache(64, tokens_per_block=64, verify=False)
     feed, router = RouterFeed(cache, max_backlog_bytes=100_000), StrictRouter()
     tracemalloc.start()
     for number in range(150):  # 3 MB of events

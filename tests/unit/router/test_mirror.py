@@ -1,10 +1,14 @@
 import random
+import resource
+import socket
 
+import psutil
 import pytest
 import zmq
 
-from kvstate import AttentionGroup, InvalidArgument, InvalidTokens, Media, ReuseScope
+from kvstate import AttentionGroup, ConfigError, InvalidArgument, InvalidTokens, Media, ReuseScope
 from kvstate.router import Mirror, RouterFeed, RouterPublisher
+from tests.helpers import make_cache, run, span
 from tests.unit.router.peers import (
     ANY_PORT,
     CLEARED,
@@ -16,7 +20,7 @@ from tests.unit.router.peers import (
     stored,
     wait_until,
 )
-from tests.unit.router.support import full_blocks, make_cache, random_cache, random_steps, run, span
+from tests.unit.router.support import full_blocks, random_cache, random_steps
 
 CHAIN = [batch(stored([n], n - 1 or None, span(4 * n - 3, 4 * n))) for n in range(1, 5)]
 
@@ -186,6 +190,40 @@ def test_a_replay_that_times_out_is_asked_for_again(mirror, engine, monkeypatch)
 
     poll_until(mirror, answered)
     assert mirror.overlap(span(1, 16))["w"] == (16, True)
+
+
+def test_a_poll_that_leaves_batches_unread_is_not_in_step(mirror, engine, monkeypatch):
+    monkeypatch.setattr("kvstate.router.subscription._READS_PER_TURN", 1)
+    for number, payload in enumerate(CHAIN):
+        send(engine[0], number, payload)
+    poll_until(mirror, lambda: mirror.last_sequence("w") == 0)
+    assert mirror.overlap(span(1, 16))["w"] == (4, False)
+    poll_until(mirror, lambda: mirror.overlap(span(1, 16))["w"] == (16, True))
+
+
+def test_a_silent_connection_is_probed(engine):
+    port = int(address(engine[0]).rpartition(":")[2])
+    [link] = [c for c in psutil.Process().net_connections("tcp") if c.raddr[1:] == (port,)]
+    with socket.fromfd(link.fd, link.family, link.type) as connection:
+        assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+
+
+def test_a_fleet_costs_no_threads_and_a_lack_of_files_is_named(mirror, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    process, limits = psutil.Process(), resource.getrlimit(resource.RLIMIT_NOFILE)
+    threads, files = process.num_threads(), process.num_fds()
+    for number in range(100):
+        mirror.add(str(number), "ipc://absent")
+    assert process.num_threads() - threads < 10
+    resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    try:
+        with pytest.raises(ConfigError, match="Too many open files"):
+            mirror.add("last", "ipc://absent")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert len(mirror.out_of_step) == 100
+    mirror.close()
+    assert process.num_fds() <= files
 
 
 @pytest.mark.parametrize(

@@ -14,16 +14,14 @@ from kvstate.router.numbering import Numbering
 from kvstate.router.outlet import MAX_REPLAYS, QUEUED_BATCHES
 from kvstate.router.sockets import check_endpoint, is_local
 from kvstate.router.stream import MAX_BATCHES_AT_ONCE, MAX_FILLERS, Stream
+from tests.helpers import make_cache, run, span
 from tests.unit.router.peers import ANY_PORT, address, answer, ask, wait_until
 from tests.unit.router.support import (
     StrictRouter,
     events_of,
     full_blocks,
-    make_cache,
     random_cache,
     random_steps,
-    run,
-    span,
 )
 
 
@@ -182,7 +180,7 @@ def test_large_contents_fit_a_subscribers_queue(peers, monkeypatch):
 
 
 def test_stalled_peers_neither_block_the_cache_nor_grow_it(peers):
-    with make_cache(64, 256, verify=False) as cache:
+    with make_cache(64, tokens_per_block=256, verify=False) as cache:
         publisher = publish(cache, replay_bytes=1 << 20)
         stalled = peers.subscriber(publisher, rcvhwm=1, rcvbuf=4096)
         dealer = peers.socket(zmq.DEALER, publisher.replay_endpoint, rcvhwm=1, rcvbuf=4096)
@@ -262,6 +260,16 @@ def test_an_ipc_endpoint_never_takes_a_files_place(cache, tmp_path, monkeypatch)
     with pytest.raises(ConfigError, match="would delete"):
         publish(cache, "ipc://notes")
     assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_an_ipc_path_is_taken_from_a_dead_publisher_only(cache, peers, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind("events")
+    first = publish(cache, "ipc://events")
+    with pytest.raises(ConfigError, match="ipc://events: Address already in use"):
+        publish(cache, "ipc://events", topic="another")
+    assert peers.subscriber(first).recv_multipart()[0] == b""
 
 
 def test_it_can_connect_to_a_router_that_binds(cache, peers):

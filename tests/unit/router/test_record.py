@@ -5,13 +5,15 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 
 import pytest
 import zmq
 
 from kvstate.router import RouterPublisher
+from tests.helpers import run, span
 from tests.unit.router.peers import ANY_PORT, address, batch, send, wait_until
-from tests.unit.router.support import StrictRouter, full_blocks, run, span
+from tests.unit.router.support import StrictRouter, full_blocks
 
 
 def lines_of(path):
@@ -60,6 +62,23 @@ def test_payloads_are_kept_untouched_and_gaps_and_restarts_are_told(peers, run_c
     assert "gaps: 1, restarts: 1" in out
     assert "batches 6 to 7 were missed" in err
     assert "1 messages were not in the protocol's framing" in err
+
+
+@pytest.mark.parametrize(("patience", "status"), [(0, 0), (1000, 2)], ids=["gives up", "waits"])
+def test_a_replay_socket_that_does_not_answer_is_named(
+    cache, peers, run_cli, tmp_path, monkeypatch, patience, status
+):
+    monkeypatch.setattr("kvstate.router.subscription.REPLAY_TIMEOUT_SECONDS", patience)
+    publisher = RouterPublisher(cache, ANY_PORT, first_sequence=7, resync_on_join=False)
+    publisher.flush()
+    mute = peers.socket(zmq.ROUTER)
+    # In place of Ctrl-C, once the request has arrived.
+    signals = nullcontext(lambda: bool(patience and mute.poll(0)))
+    monkeypatch.setattr("kvstate.cli.commands.record._stop_signals", lambda: signals)
+    options = ["--replay", address(mute), "--batches", 1, "-o", tmp_path / "c"]
+    found, _, err = run_cli("record", publisher.endpoint, *options)
+    assert found == status
+    assert f"no replay socket answered at {address(mute)}" in err
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
