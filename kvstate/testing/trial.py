@@ -5,10 +5,10 @@ and pinned down by the manager's own events; a request for the whole pool then s
 that is stuck or was dropped in silence.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Final, ParamSpec, TypeVar
+from typing import Final, ParamSpec, SupportsIndex, TypeVar
 
 from kvstate.errors import InvalidArgument
 from kvstate.model.terms import check_count
@@ -72,7 +72,9 @@ class Trial:
         request = self._request(name)
         with self._step("append", name, token):
             self._commit(request)
-            if not _call(self._adapter.append, request.handle, token):
+            if (has_room := _call(self._adapter.append, request.handle, token)) is None:
+                raise InvalidArgument("append must give True or False, not None")
+            if not has_room:
                 self._refused(request.prompt.plus(token), len(self._running) - 1)
                 self._release(request)
                 return False
@@ -134,11 +136,12 @@ class Trial:
             return False
         if not (isinstance(outcome, tuple) and len(outcome) == 2):
             raise InvalidArgument(f"admit must give (handle, reused) or None, not {outcome!r:.60}")
-        request = self._running[name] = Request(name, outcome[0], prompt, outcome[1])
+        num_reused = _count("admit", outcome[1])
+        request = self._running[name] = Request(name, outcome[0], prompt, num_reused)
         self._check_hit("admit", prompt, request.num_written, promised)
         self.coverage.hits += request.num_written > 0
         if offers(self._kind, "block_ids"):
-            request.table = list(_call(self._adapter.block_ids, request.handle))
+            request.table = self._table_of(request)
             self._memory.check_hit(request)
         self._begin_writing(request)
         return True
@@ -173,7 +176,8 @@ class Trial:
         self._follow_events()
         for probe in self._probes:
             prompt = probe.plus(self._unused_token)  # so that its last block can hit
-            num_tokens = _call(self._adapter.match, list(prompt.tokens), prompt.salt)
+            answer = _call(self._adapter.match, list(prompt.tokens), prompt.salt)
+            num_tokens = _count("match", answer)
             self._check_hit("match", prompt, num_tokens, self._router.num_hits(prompt))
 
     def _follow_events(self) -> None:
@@ -189,7 +193,7 @@ class Trial:
 
     def _drain(self) -> list[StreamEvent] | bytes:
         events = self._adapter.drain() or ()
-        return events if isinstance(events, bytes) else list(events)
+        return bytes(events) if isinstance(events, bytes | bytearray | memoryview) else list(events)
 
     def _check_hit(self, call: str, prompt: Prefix, num_tokens: int, promised: int) -> None:
         """A manager may leave the last token to be computed, and with it the last block."""
@@ -204,8 +208,16 @@ class Trial:
     def _check_tables(self) -> None:
         if offers(self._kind, "block_ids"):
             for request in self._running.values():
-                request.table = list(_call(self._adapter.block_ids, request.handle))
+                request.table = self._table_of(request)
             self._memory.check(self._running.values())
+
+    def _table_of(self, request: Request) -> list[Hashable]:
+        table = _call(self._adapter.block_ids, request.handle)
+        if hasattr(table, "tolist"):  # the items of a tensor are never equal as keys
+            table = table.tolist()
+        if not (isinstance(table, Collection) and all(isinstance(b, Hashable) for b in table)):
+            raise InvalidArgument(f"block_ids must give one flat list of ids, not {table!r:.60}")
+        return list(table)
 
     def _check_counts(self) -> None:
         running, size = self._running.values(), self._size
@@ -217,7 +229,8 @@ class Trial:
             detail = f"running requests hold {fewest} blocks, in a pool of {self._num_blocks}"
             raise ManagerFault("overwrite", detail)
         if offers(self._kind, "num_available_blocks"):
-            taken = self._num_blocks - _call(self._adapter.num_available_blocks)
+            available = _call(self._adapter.num_available_blocks)
+            taken = self._num_blocks - _count("num_available_blocks", available)
             if taken > most:
                 detail = f"{taken} blocks are unavailable, but requests hold at most {most}"
                 raise ManagerFault("leak", detail)
@@ -233,6 +246,12 @@ def check_setup(adapter: object, num_blocks: int, tokens_per_block: int) -> None
         raise InvalidArgument(f"{adapter.__name__} must define {', '.join(missing)}")
     size = check_count("tokens_per_block", tokens_per_block, 1, MAX_POOL_TOKENS)
     check_count("num_blocks", num_blocks, 1, MAX_POOL_TOKENS // size)
+
+
+def _count(method: str, answer: object) -> int:
+    if not isinstance(answer, SupportsIndex):
+        raise InvalidArgument(f"{method} must count in integers, but gave {answer!r:.60}")
+    return int(answer)
 
 
 def _call(method: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

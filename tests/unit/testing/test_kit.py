@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from msgspec import msgpack
 
 from kvstate.errors import InvalidArgument, UnreadableInput
@@ -57,6 +58,15 @@ def test_a_fault_is_found_and_a_short_script_repeats_it(base, name, checks):
     assert isinstance(fault.__cause__, KeyError) == (name == "crashes")
 
 
+def test_tables_may_be_tensors_and_batches_any_buffer():
+    adapter = variant(
+        KVState,
+        block_ids=lambda self, handle: torch.tensor(KVState.block_ids(self, handle)),
+        drain=lambda self: bytearray(KVState.drain(self) or b""),
+    )
+    assert check_manager(adapter, examples=5).hits
+
+
 def test_a_manager_that_never_caches_does_not_pass():
     assert fault_of(variant(Small, commit=lambda self, job: None), examples=5).check == "no-reuse"
 
@@ -109,6 +119,11 @@ def test_a_malformed_stream_is_named(events, error, message):
         (Small(2, 2), {}, "a subclass of Adapter"),
         (variant(Adapter, __init__=Small.__init__), {}, "must define admit, commit, drain"),
         (variant(Small, admit=lambda *_: "handle"), {}, "admit must give"),
+        (variant(Small, admit=lambda *_: ("handle", None)), {}, "admit must count in integers"),
+        (variant(Small, match=lambda *_: None), {}, "match must count in integers"),
+        (variant(Small, num_available_blocks=lambda _: 1.5), {}, "blocks must count in integers"),
+        (variant(Small, block_ids=lambda *_: [[0]]), {}, "block_ids must give one flat list"),
+        (variant(Small, append=lambda *_: None), {}, "append must give True or False"),
         (Small, {"block_sizes": []}, "at least one size"),
         (Small, {"pool_sizes": [1 << 20]}, "num_blocks"),
         (Small, {"examples": 0}, "examples"),
