@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvstate import UnreadableInput
-from kvstate.files import MAX_DEPTH, CutOff, Source, read_records, records, source
+from kvstate.files import CutOff, Source, read_records, records, source
+from kvstate.files.records import MAX_DEPTH
 
 ANY = msgspec.json.Decoder()
 VALUES = [
