@@ -1,6 +1,7 @@
 """Messages from rank 0 to the other ranks of a process group."""
 
-from typing import Any
+from datetime import timedelta
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,8 @@ from msgspec import Struct
 
 from kvstate.errors import ConfigError
 from kvstate.model import Layout
+
+_IDLE = timedelta(days=3650)  # an engine may be idle for longer than its group's timeout
 
 
 class Greeting(Struct, frozen=True):
@@ -41,17 +44,18 @@ class Channel:
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ConfigError("this process is not in the process group")
-        self._group = group
+        self._group = group or cast(dist.ProcessGroup, dist.group.WORLD)
         on_host = "gloo" in dist.get_backend(group) or device.type == "cpu"
         self._device = torch.device("cpu") if on_host else device
 
-    def send(self, data: bytes) -> None:
-        self._broadcast(torch.tensor([len(data)]))
-        self._broadcast(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    def send(self, data: bytes, timeout: timedelta | None = None) -> None:
+        self._broadcast(torch.tensor([len(data)]), timeout)
+        self._broadcast(torch.frombuffer(bytearray(data), dtype=torch.uint8), timeout)
 
     def receive(self) -> bytes:
-        length = int(self._broadcast(torch.zeros(1, dtype=torch.int64)))
-        return self._broadcast(torch.empty(length, dtype=torch.uint8)).numpy().tobytes()
+        length = int(self._broadcast(torch.zeros(1, dtype=torch.int64), _IDLE))
+        data = self._broadcast(torch.empty(length, dtype=torch.uint8), _IDLE)
+        return data.cpu().numpy().tobytes()
 
     def agree(self, problem: Exception | None) -> None:
         """Raise on every rank if any has a problem, so that none waits for a rank that has left."""
@@ -62,7 +66,8 @@ class Channel:
         if (rank := int(failed)) >= 0:
             raise ConfigError(f"rank {rank} could not join the cache; its own error says why")
 
-    def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _broadcast(self, tensor: torch.Tensor, timeout: timedelta | None) -> torch.Tensor:
+        """Gloo takes the timeout in place of the group's."""
         tensor = tensor.to(self._device)
-        dist.broadcast(tensor, group=self._group, group_src=0)
-        return tensor.cpu()
+        self._group.broadcast(tensor, 0, timeout).wait()
+        return tensor

@@ -4,7 +4,10 @@ Rank 0 gathers its manager's events, and sends them with the next step. A follow
 after its last step's writes and before the new one's, which is the order that rank 0's pool saw.
 """
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -18,6 +21,8 @@ from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Event
 from kvstate.parallel.channel import Channel, Greeting, Message
 from kvstate.parallel.replica import Replica
+
+_WAIT_AFTER_ERROR = timedelta(seconds=5)
 
 
 class Step(NamedTuple):
@@ -39,7 +44,7 @@ class _Relay:
         self._events += events
         self._last_event = events[-1].number
 
-    def send(self, **step: Any) -> None:
+    def send(self, timeout: timedelta | None = None, **step: Any) -> None:
         events = encode_events(self._events, self._layout)
         try:
             data = msgspec.msgpack.encode(Message(self._num_sent, events, self._last_event, **step))
@@ -49,11 +54,16 @@ class _Relay:
                 f"the payload must be plain data, such as lists: {error}"
             ) from None
         self._events, self._num_sent = [], self._num_sent + 1
-        self._channel.send(data)
+        self._channel.send(data, timeout)
 
     def close(self) -> None:
         self.is_closed = True
-        self.send(is_last=True)
+        if sys.exception() is None:
+            self.send(is_last=True)
+            return
+        # If rank 0 failed within a step, the others wait in the model's collectives and not here.
+        with suppress(RuntimeError):
+            self.send(_WAIT_AFTER_ERROR, is_last=True)
 
 
 class Leader:

@@ -76,6 +76,18 @@ def test_the_leaders_mistakes_are_refused(results, case, message):
     assert results[0][case].startswith(message)
 
 
+@pytest.mark.parametrize(
+    ("case", "endings"),
+    [
+        ("idle", ["clean", "clean"]),
+        ("error between steps", ["ZeroDivisionError", "clean"]),
+        ("error within a step", ["ZeroDivisionError", "RuntimeError"]),
+    ],
+)
+def test_followers_outwait_an_idle_leader_and_end_with_a_failed_one(results, case, endings):
+    assert [rank[case] for rank in results] == endings
+
+
 def test_a_process_group_is_needed():
     with pytest.raises(ConfigError, match="init_process_group"):
         Follower(Model(0, 1).pool)

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -105,7 +106,41 @@ def lead(model, folder):
                 cache.admit([1])
             results[case] = failure_of(Leader, cache, BatchTables(cache, max_sequences=1))
     results["role"] = failure_of(Follower, model.pool)
-    return results
+    return results | {case: ending_of(lead_to_an_end, model, case) for case in ENDINGS}
+
+
+ENDINGS = ("idle", "error between steps", "error within a step")
+
+
+def ending_of(run, model, case):
+    """In a group of its own, which a failure leaves unusable."""
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    try:
+        run(model, case, group)
+    except Exception as error:
+        return type(error).__name__
+    return "clean"
+
+
+def lead_to_an_end(model, case, group):
+    with KVCacheManager(CONFIG, model.pool) as cache:
+        tables = BatchTables(cache, max_sequences=1)
+        leader = Leader(cache, tables, group=group)
+        if case == "idle":
+            time.sleep(0.5)
+            return
+        if case == "error within a step":
+            ranks._WAIT_AFTER_ERROR = timedelta(seconds=0.2)
+            leader.send(tables.update([cache.admit([1])]))
+        raise ZeroDivisionError
+
+
+def follow_to_an_end(model, case, group):
+    follower = Follower(model.pool, group=group)
+    if case == "idle":
+        group.set_timeout(timedelta(seconds=0.1))
+    for _ in follower:
+        dist.all_reduce(torch.ones(1), group=group)
 
 
 LOSSES = {  # what becomes of the events of a message, and how many messages are then unread
@@ -132,7 +167,7 @@ def follow(model, folder):
     smaller = Model(1, WORLD_SIZE, CONFIG.model_copy(update={"num_blocks": 9}))
     results["misfit"] = failure_of(Follower, smaller.pool)
     results["late"] = failure_of(Follower, model.pool)
-    return results
+    return results | {case: ending_of(follow_to_an_end, model, case) for case in ENDINGS}
 
 
 if __name__ == "__main__":
