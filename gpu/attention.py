@@ -41,10 +41,12 @@ def paged_attention(
     """
     views = pool._layer(layer)
     _check(pool, query, batch)
-    shared_by = (pool, views.group, query.dtype, is_capturing(query), is_inference_mode_enabled())
-    plan = batch._plans.get(shared_by)
+    # A graph works out its own plan: one from another graph is stale unless that is replayed too.
+    plans = {} if is_capturing(query) else batch._plans
+    shared_by = (pool, views.group, query.dtype, is_inference_mode_enabled())
+    plan = plans.get(shared_by)
     if plan is None:
-        plan = batch._plans[shared_by] = plan_step(pool.layout, views, batch, query)
+        plan = plans[shared_by] = plan_step(pool.layout, views, batch, query)
     pool.wait_for_copies()
     if keys is not None:
         views.write(plan.written, keys, values)

@@ -12,6 +12,7 @@ from kvstate.model.terms import ConfigError, InvalidArgument
 
 _MEMINFO = Path("/proc/meminfo")
 _CGROUP = Path("/sys/fs/cgroup")
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def free_memory(device: torch.device | str = "cpu") -> int:
@@ -32,14 +33,24 @@ def allocate(sizes: list[int], device: torch.device, *, pinned: bool = False) ->
     """
     num_bytes = sum(sizes)
     refusal = f"the pool needs {num_bytes:,} bytes on {device}"
+    taken = _pinned_bytes(num_bytes) if pinned else num_bytes
+    if taken > num_bytes:
+        refusal += f" ({taken:,} once torch has rounded up the pinned memory)"
     # The host would promise the memory, and then kill the process for using it.
-    if device.type == "cpu" and (free := _free_on_host()) is not None and num_bytes > free:
+    if device.type == "cpu" and (free := _free_on_host()) is not None and taken > free:
         raise ConfigError(f"{refusal}, where {free:,} are free; use fewer blocks")
     try:
         whole = torch.zeros(num_bytes, dtype=torch.uint8, device=device, pin_memory=pinned)
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f"{refusal} and did not get them; use fewer blocks") from error
     return [whole[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def _pinned_bytes(num_bytes: int) -> int:
+    """Torch pins a power of two, unless its allocator's settings put a limit on that."""
+    if any("pinned_max_" in os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS):
+        return num_bytes
+    return 1 << (num_bytes - 1).bit_length()
 
 
 def _free_on_host() -> int | None:

@@ -11,7 +11,7 @@ import torch
 
 from kvstate.gpu.batch import Batch
 from kvstate.gpu.layer import Layer
-from kvstate.model.terms import Layout
+from kvstate.model.terms import InvalidArgument, Layout
 
 _CALL_IN_TOKENS = 128  # a separate call costs about as much as attending to so many padded tokens
 
@@ -37,6 +37,8 @@ def plan_step(layout: Layout, layer: Layer, batch: Batch, query: torch.Tensor) -
     written = layer.rows_of_slots(batch.slot_mapping[layer.group])
     if longest := _padded_length(layout, layer.group, batch, query):
         return Plan(written, [_decode_piece(layout, layer, batch, query, longest)], 0)
+    if is_capturing(query):  # a replay would keep this step's lengths
+        raise InvalidArgument("a CUDA graph can capture paged_attention only with one token a row")
     window, size = layout.groups[layer.group].window, layout.tokens_per_block
     spans = [
         (row, 0 if window is None else max(0, start - window + 1), start, end)

@@ -2,6 +2,7 @@ from math import inf
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from kvstate import AttentionGroup, CacheConfig, InvalidArgument, KVCacheManager
 from kvstate.gpu import BatchTables, BlockPool, paged_attention
@@ -135,3 +136,35 @@ def test_a_stale_batch_or_a_misshapen_query_is_refused():
     rig.tables.update([sequence])
     with pytest.raises(InvalidArgument, match="last update"):
         paged_attention(rig.pool, 0, torch.zeros(3, HEADS, DIM), batch)
+
+
+@pytest.fixture
+def capturing(monkeypatch):
+    for module in ("attention", "plan"):
+        monkeypatch.setattr(f"kvstate.gpu.{module}.is_capturing", lambda query: True)
+
+
+@pytest.mark.usefixtures("capturing")
+@pytest.mark.parametrize("window", [None, 6])
+def test_each_graph_of_a_batch_replays_later_steps_by_itself(window):
+    """A trace stands for the graph: it repeats the operations, on the same buffers."""
+    rig = Rig(window)
+    rig.pool.layer(0).normal_()[-2] = 0
+    running, query = [rig.admit(3), rig.admit(2)], torch.randn(2, HEADS, DIM)
+    batch = rig.tables.update(running, starts=[2, 1])
+    attend = make_fx(lambda query: paged_attention(rig.pool, 0, query, batch))
+    graphs = [attend(query) for _ in range(2)]
+    running = [rig.admit(21), rig.admit(4)]
+    rig.tables.update(running, starts=[20, 3])
+    for row, sequence in enumerate(running):
+        keys, values = rig.pool.gather(0, sequence.block_table(), sequence.num_tokens)
+        expected = dense_attention(query[row].expand(len(keys), -1, -1), keys, values, window)[-1]
+        for graph in reversed(graphs):
+            torch.testing.assert_close(graph(query)[row], expected)
+
+
+@pytest.mark.usefixtures("capturing")
+def test_a_graph_of_a_prefill_is_refused():
+    rig = Rig()
+    with pytest.raises(InvalidArgument, match="only with one token a row"):
+        rig.step([rig.admit(3)])

@@ -4,6 +4,7 @@ from transformers import AutoConfig
 
 from kvstate import ConfigError, InvalidArgument
 from kvstate.gpu import KVShape, attention_windows, free_memory
+from kvstate.gpu.memory import allocate
 
 
 @pytest.mark.parametrize(
@@ -65,3 +66,16 @@ def test_free_memory_respects_a_containers_limit(tmp_path, monkeypatch, limit, f
     assert free_memory() == free
     with pytest.raises(InvalidArgument, match="size the pool in bytes"):
         free_memory("meta")
+
+
+def test_a_pinned_tier_is_refused_if_it_does_not_fit_once_rounded_up(monkeypatch):
+    zeros, cpu = torch.zeros, torch.device("cpu")
+    monkeypatch.setattr(torch, "zeros", lambda size, pin_memory, **options: zeros(size, **options))
+    monkeypatch.setattr("kvstate.gpu.memory._free_on_host", lambda: 2000)
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    allocate([1024], cpu, pinned=True)
+    with pytest.raises(ConfigError, match=r"1,025 bytes on cpu \(2,048 once .* 2,000 are free"):
+        allocate([1025], cpu, pinned=True)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "pinned_max_round_threshold_mb:1")
+    allocate([1025], cpu, pinned=True)
