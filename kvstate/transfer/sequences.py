@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from kvstate.errors import InvalidArgument, KVStateError, UnreadableInput
+from kvstate.errors import InvalidArgument, KVStateError, OutOfBlocks, UnreadableInput
 from kvstate.manager.arguments import Tokens
 from kvstate.manager.capacity import Budget, blocks_for
 from kvstate.manager.manager import KVCacheManager
@@ -50,6 +50,10 @@ class Export(_Transfer):
         """`model` names the weights, in any way that the receiver repeats."""
         self._cache, self._pool = cache, pool_of(cache)
         self._identity = Identity.of(self._pool, model)
+        if isinstance(sequence, SequenceHandle) and any(
+            item.end > sequence.num_tokens for item in sequence.media
+        ):  # no receiver could admit it
+            raise InvalidArgument("the sequence's media reach past its tokens; extend it first")
         self.hold = hold = cache.hold(sequence)
         count = hold.num_committed_tokens
         width = blocks_for(count, cache.layout.tokens_per_block)
@@ -127,7 +131,11 @@ class Import(_Transfer):
             if lacks_blocks(cache, entry, sequence.num_committed_tokens):
                 raise UnreadableInput("it leaves out KV that this import did not find cached")
         cache.release_hold(self.hold)  # or the last block, which it shares, would be copied
-        cache.extend(sequence, entry.tokens[len(own) :])
+        try:
+            cache.extend(sequence, entry.tokens[len(own) :])
+        except OutOfBlocks:  # the import stays open
+            self.hold = cache.hold(sequence)
+            raise
         fill(cache, sequence, entry, blocks)
         self._is_open = False
         return True

@@ -5,6 +5,7 @@ import safetensors.torch
 import torch
 
 from kvstate import (
+    Budget,
     CacheConfig,
     InvalidArgument,
     KVCacheManager,
@@ -195,6 +196,30 @@ def test_wrong_data_leaves_an_import_open():
             incoming.complete(data)
     assert incoming.complete(exported())
     assert_reads_back(cache, incoming.sequence, 30)
+
+
+@pytest.mark.parametrize("reserve", [None, Budget(max_new_tokens=1)])
+def test_a_sampled_token_that_needs_a_block_of_a_full_pool(reserve):
+    cache, data = make_cache(4), exported(PROMPT[:8], sampled=[5])
+    incoming = Import(cache, PROMPT[:8], model="m", reserve=reserve)
+    other = cache.admit([9] * cache.available_tokens())
+    if reserve is None:
+        with pytest.raises(OutOfBlocks):
+            incoming.complete(data)
+        assert not incoming.hold.is_released
+        cache.release(other)
+    assert incoming.complete(data)
+    assert_reads_back(cache, incoming.sequence, 8)
+
+
+def test_a_chunk_that_ends_before_its_media_is_not_exported():
+    cache = make_cache()
+    sequence = prefilled(cache, media=[Media(2, 20, b"image")], chunk_tokens=8)
+    with pytest.raises(InvalidArgument, match="extend it first"):
+        Export(cache, sequence, model="m")
+    cache.extend(sequence, PROMPT[8:20])
+    data = Export(cache, sequence, model="m").read()
+    assert import_sequence(make_cache(), data, model="m").num_committed_tokens == 8
 
 
 def test_a_refused_import_changes_nothing():
