@@ -1,6 +1,7 @@
 """The entry point. Exit status: 0 fine, 1 a proven fault, 2 bad usage or unreadable input."""
 
 import importlib
+import io
 import os
 import pkgutil
 import sys
@@ -26,6 +27,8 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log may have names that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
             build_app()(args=arguments, prog_name="kvstate")

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -89,6 +90,23 @@ def test_names_stay_text_in_the_terminal(run_cli, begin):
         out = run_cli(command, story.log, *rest)[1]
         assert r"\x1b[2J[bold]{x}\n" in out
         assert "\x1b" not in out
+
+
+def test_a_narrow_terminal_cuts_no_name_in_two(run_cli, begin, monkeypatch):
+    story, name = begin(), "chatcmpl-" + "5f" * 16
+    story.cache.admit([1, 2], request_id=name)
+    monkeypatch.setenv("COLUMNS", "60")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert name in run_cli("holders", story.log)[1]
+
+
+def test_a_name_that_the_locale_lacks_is_spelled_out(begin):
+    story = begin()
+    story.cache.admit([1, 2], request_id="\u8bf7")
+    story.cache.flush()
+    command = [sys.executable, "-m", "kvstate", "holders", story.log]
+    locale = {**os.environ, "PYTHONIOENCODING": "latin-1"}
+    assert rb"\u8bf7" in subprocess.run(command, env=locale, capture_output=True, check=True).stdout
 
 
 @pytest.mark.parametrize(
