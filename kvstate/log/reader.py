@@ -35,6 +35,7 @@ class LogReader:
             raise InvalidArgument(f"a log is named by its path, not by {type(path).__name__}")
         self.path = Path(path)
         self._segments: list[Segment] = []
+        self._bad_start: LogDamaged | None = None  # a segment before all that can be opened
         deadline = time.monotonic() + wait
         while not self._segments:
             try:
@@ -168,6 +169,8 @@ class LogReader:
 
     def _records(self, start: int, follow: bool) -> Iterator[tuple[Segment, BinaryIO, Head]]:
         """The records from the one that has event `start`, or from a checkpoint just before it."""
+        if self._bad_start is not None and start < max(1, self.first_event):
+            raise self._bad_start
         segment, index = self._locate(start)
         while True:
             try:
@@ -213,11 +216,19 @@ class LogReader:
         if not self.path.is_dir():
             return [self._scan_file(self.path, None)]
         segments: list[Segment] = []
+        refused: dict[Path, UnreadableInput] = {}  # those before the first that opens
         tried: list[Path] = []
         while not segments and (paths := self._segment_paths()) != tried:  # a cap can remove all
             tried = paths
             for path in paths:
-                self._add_segment(segments, path)
+                try:
+                    self._add_segment(segments, path)
+                except UnreadableInput as error:
+                    refused[path] = error
+        oldest = next(iter(refused), None)
+        if oldest is not None and not segments:
+            raise refused[oldest]
+        self._bad_start = None if oldest is None else _as_damage(oldest, refused[oldest], -1)
         return segments
 
     def _segment_paths(self) -> list[Path]:
@@ -237,10 +248,7 @@ class LogReader:
         except UnreadableInput as error:
             if before is None:
                 raise
-            offset, cause = (
-                (error.offset, error.cause) if isinstance(error, LogDamaged) else (0, str(error))
-            )
-            before.damage = before.damage or LogDamaged(path, offset, cause, before.last_event)
+            before.damage = before.damage or _as_damage(path, error, before.last_event)
 
     def _scan_file(self, path: Path, before: Segment | None) -> Segment:
         segment = next((known for known in self._segments if known.path == path), None)
@@ -250,6 +258,12 @@ class LogReader:
         if peer is not None and segment.header != peer.header:
             raise UnreadableInput(f"{path} is a segment of another log")
         return segment
+
+
+def _as_damage(path: Path, error: UnreadableInput, last_event: int) -> LogDamaged:
+    if isinstance(error, LogDamaged):
+        return LogDamaged(path, error.offset, error.cause, last_event)
+    return LogDamaged(path, 0, str(error).replace(str(path), "it"), last_event)
 
 
 def _order(path: Path) -> tuple[int, str]:

@@ -90,6 +90,19 @@ def test_replay_stops_short_of_damage_and_resumes_at_a_checkpoint_after_it(tmp_p
     assert replay(path).snapshot() == snapshots[-1]
 
 
+@pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:60] + b"?" + data[61:]])
+def test_an_oldest_segment_without_a_header_spares_the_others(tmp_path, spoil):
+    _, snapshots = record(LogConfig(tmp_path / "log", max_bytes=1 << 20, checkpoint_events=80))
+    oldest, *others = sorted((tmp_path / "log").iterdir())
+    oldest.write_bytes(spoil(oldest.read_bytes()))
+    assert replay(tmp_path / "log").snapshot() == snapshots[-1]
+    assert verify_log(tmp_path / "log").damage.path == oldest
+    for path in others:
+        path.write_bytes(b"")
+    with pytest.raises(UnreadableInput, match=oldest.name):
+        LogReader(tmp_path / "log")
+
+
 def test_a_torn_tail_is_reported_by_replay(tmp_path, small, caplog):
     data, heads, events = small
     (tmp_path / "log").write_bytes(data[: heads[-1].offset] + bytes(5000))  # as after a power cut
