@@ -11,9 +11,10 @@ from kvstate.errors import UnreadableInput
 from kvstate.inspection.contents import Contents
 from kvstate.inspection.explaining import Prompt, explain, first_media_by_block
 from kvstate.inspection.history import OFFERED, PASSED, SEEN, GrowingHistory, Origin
-from kvstate.inspection.reading import IMPOSSIBLE, impossible, readable
+from kvstate.inspection.reading import impossible, readable
 from kvstate.inspection.tables import SCHEMA
 from kvstate.log import Checkpoint, Gap, LogReader, Replay, encode_snapshot
+from kvstate.log.replaying import IMPOSSIBLE
 from kvstate.model import events as ev
 from kvstate.model.terms import TOKEN_BYTES
 

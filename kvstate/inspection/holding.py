@@ -13,8 +13,8 @@ class Holder(Struct, frozen=True):
     request: str | None
     kind: str  # request, fork, pin, hold or dummy
     scope: ReuseScope
-    since_event: int
-    age_seconds: float | None  # None if it began in a part of the log that is missing
+    since_event: int  # the end of the missing part, if it began in one
+    age_seconds: float | None  # None if so
     num_blocks: int  # over all groups
     num_unshared_blocks: int  # those that releasing it would make available
     last_event: int  # its last one in the whole log

@@ -67,13 +67,28 @@ class Index:
             raise InvalidArgument(f"event {event} of {self.reader.path} cannot be read")
         return replay.state
 
+    def without_gaps_at_ends(self, first: int, last: int) -> tuple[int, int]:
+        """A range of events, both ends included, cut back to what the log has."""
+        start, end = first, last
+        for gap_first, gap_last in self.facts.gaps:
+            if gap_first <= start <= gap_last:
+                start = min(gap_last + 1, self.facts.now)
+            if gap_first <= last < gap_last:
+                end = gap_first - 1
+        if start > end:
+            raise InvalidArgument(
+                f"{self.reader.path} lacks events {first} to {last}; it goes on with event {start}"
+            )
+        return start, end
+
     def time_of(self, event: int) -> float:
         """The time of an event whose state is known."""
         if event == self.facts.now:
             return self.facts.last_time
         if all(event != last for _, last in self.facts.gaps):
-            return next(self.reader.events(event, event + 1)).time
-        return float(self.one("SELECT time FROM occupancy WHERE event = ?", event)[0])
+            for found in self.reader.events(event, event + 1):  # unless the cap has since taken it
+                return found.time
+        return float(self.one("SELECT max(time) FROM occupancy WHERE event <= ?", event)[0])
 
     def _replay_near(self, event: int) -> Replay:
         replay = Replay(self.reader)

@@ -45,7 +45,9 @@ def block_life(reader: LogReader, block: int, group: int, warn: Warn) -> Iterato
 
 
 def request_life(index: Index, request: str, warn: Warn) -> RequestLife:
-    rows = index.rows("SELECT first, last, ended FROM sequences WHERE request = ?", request)
+    # One that a checkpoint brought in has that checkpoint's number for its first, and no event.
+    query = "SELECT first + (began IS NULL), last, ended FROM sequences WHERE request = ?"
+    rows = index.rows(query, request)
     if not rows:
         raise InvalidArgument(f"{index.reader.path} has no request or pin {request!r}")
     events: list[Event] = []

@@ -85,7 +85,7 @@ function showFigures(data) {
   document.title = visible(`${data.log}: kvstate report`);
   byId("title").textContent = visible(data.log);
   byId("subtitle").textContent =
-    `Events 0 to ${count(data.now)}, over ${duration(data.seconds)}; ` +
+    `Events ${count(summary.first_event)} to ${count(data.now)}, over ${duration(data.seconds)}; ` +
     `${layout.groups.map((group) => count(group.num_blocks)).join(" + ")} blocks of ` +
     `${layout.tokens_per_block} tokens. Click a chart to see the tree at that moment.`;
   byId("warnings").replaceChildren(...data.warnings.map((warning) => element("li", {}, warning)));
@@ -100,8 +100,9 @@ function showFigures(data) {
   byId("figures").replaceChildren(...Object.entries(figures).map(([name, value]) =>
     element("div", {}, element("dt", {}, name), element("dd", {}, value))));
   const [stored, removed] = [summary.stored, summary.removed].map((flow) => total(Object.values(flow)));
+  const before = summary.cached_before ? `${count(summary.cached_before)} cached at the start, ` : "";
   byId("flows").textContent =
-    `${count(stored)} blocks stored, ${count(removed)} removed, ${count(summary.cached_after)} cached at the end.`;
+    `${before}${count(stored)} blocks stored, ${count(removed)} removed, ${count(summary.cached_after)} cached at the end.`;
 }
 
 function showCauses(data, onChoose) {

@@ -5,6 +5,8 @@ const PAGE_ROWS = 100, NEARBY_ROWS = 7, MOST_NAMES = 12;
 class Report {
   constructor(data) {
     this.data = data;
+    // A size cap may have removed all but the last few of a billion events.
+    this.first = data.gaps[0]?.[0] === 0 ? data.gaps[0][1] : 0;
     this.state = new TreeState(data);
     this.view = new TreeView((row) => this.labelOf(row));
     const goTo = (event) => this.goTo(event);
@@ -17,6 +19,7 @@ class Report {
     group.hidden = data.layout.groups.length < 2;
     (group.onchange = () => drawOccupancy(data, +group.value, goTo))();
     for (const input of [byId("slider"), byId("event")]) {
+      input.min = this.first;
       input.max = data.now;
       input.oninput = () => input.value !== "" && goTo(Math.round(+input.value));
     }

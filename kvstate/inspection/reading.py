@@ -6,13 +6,11 @@ from typing import Any, TypeAlias
 
 from kvstate.errors import UnreadableInput
 from kvstate.log import Checkpoint, Gap, LogDamaged, LogReader, Replay
+from kvstate.log.replaying import IMPOSSIBLE
 from kvstate.model import Event, InvariantViolation
 from kvstate.state import LiveState
 
 Warn: TypeAlias = Callable[[str], None]
-
-# What code that trusts its events raises when it is given impossible ones.
-IMPOSSIBLE = (LookupError, ValueError, TypeError, AttributeError, AssertionError, OverflowError)
 
 
 def readable(

@@ -16,7 +16,7 @@ class Period(Struct, frozen=True):
 
     first_event: int
     last_event: int
-    time: float  # of its first request, in seconds from the start of the log
+    time: float  # of its first request, in seconds from the first event that the log has
     requests: int
     prompt_tokens: int
     reused_tokens: int
@@ -78,6 +78,7 @@ class Summary(Struct, frozen=True):
 
 def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
     """Events `first` to `last`, both included."""
+    first, last = index.without_gaps_at_ends(first, last)
     whole = _period(index, first, last, 0.0)
     stored = "SELECT origin, sum(blocks) FROM stores WHERE event BETWEEN ? AND ? GROUP BY 1"
     removed = "SELECT cause, sum(blocks) FROM losses WHERE event BETWEEN ? AND ? GROUP BY 1"

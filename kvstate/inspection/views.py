@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kvstate.inspection.holding import Holdings
+from kvstate.inspection.holding import Holder, Holdings
 from kvstate.inspection.lives import BlockStep, RequestLife
 from kvstate.inspection.misses import MEANINGS, Cause, Explanation, duration_text, scope_text
 from kvstate.inspection.summary import Period, Summary, Tally
@@ -66,14 +66,15 @@ def of_difference(difference: Difference, limit: int) -> View:
 
 def of_block(steps: Sequence[BlockStep], clock_start: float) -> View:
     rows = [(*event_row(s.event, clock_start), s.phase.value, s.num_holders) for s in steps]
-    yield Table((*EVENT_COLUMNS, "then", "holders"), rows) if rows else "the block was never used"
+    yield Table((*EVENT_COLUMNS, "then", "holders"), rows) if rows else "no event touches it"
 
 
 def of_request(life: RequestLife, clock_start: float) -> View:
     for explanation in life.explanations:
         yield from of_explanation(explanation)
         yield ""
-    yield Table(EVENT_COLUMNS, (event_row(event, clock_start) for event in life.events))
+    rows = [event_row(event, clock_start) for event in life.events]
+    yield Table(EVENT_COLUMNS, rows) if rows else "its events are in a missing part of the log"
     if not life.is_released:
         yield "it was never released"
 
@@ -99,9 +100,9 @@ def of_holdings(holdings: Holdings, limit: int) -> View:
     )
     rows = [
         (
-            *(h.request, h.sequence, h.kind, scope_text(h.scope), h.since_event),
+            *(h.request, h.sequence, h.kind, scope_text(h.scope), _moment(h, h.since_event)),
             *(_duration(h.age_seconds), f"{h.num_blocks:,}", f"{h.num_unshared_blocks:,}"),
-            *(h.last_event, "never" if h.released_at is None else h.released_at),
+            *(_moment(h, h.last_event), "never" if h.released_at is None else h.released_at),
         )
         for h in holders[: limit or None]
     ]
@@ -153,6 +154,12 @@ def _of_blocks(summary: Summary) -> View:
         names = ("least", "p10", "median", "p90", "most")
         figures = (f"{name} {duration_text(getattr(ages, name))}" for name in names)
         yield f"idle when evicted: {', '.join(figures)}"
+
+
+def _moment(holder: Holder, event: int) -> str:
+    """Of one that began in a missing part of the log, only that part's end is known."""
+    is_bound = holder.age_seconds is None and event == holder.since_event
+    return f"by {event}" if is_bound else str(event)
 
 
 def _period_row(period: Period) -> tuple[object, ...]:

@@ -16,7 +16,7 @@ from kvstate.state import LiveState
 
 _STATE_BYTES_PER_BLOCK = 8
 # What the live state, which trusts its events, raises when it is given impossible ones.
-_IMPOSSIBLE = (LookupError, ValueError, TypeError, AttributeError, AssertionError, OverflowError)
+IMPOSSIBLE = (LookupError, ValueError, TypeError, AttributeError, AssertionError, OverflowError)
 
 
 class Replay:
@@ -45,7 +45,7 @@ class Replay:
             elif type(event) is Reused and event.start > self._prompt_bytes:
                 raise ValueError("it would make a table longer than its prompt")
             self.state.apply(event)
-        except _IMPOSSIBLE as error:
+        except IMPOSSIBLE as error:
             raise self._impossible(event.number) from error
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -56,7 +56,7 @@ class Replay:
     def _guard(self, number: int) -> Iterator[None]:
         try:
             yield
-        except _IMPOSSIBLE as error:
+        except IMPOSSIBLE as error:
             raise self._impossible(number) from error
 
     def _impossible(self, number: int) -> UnreadableInput:

@@ -98,6 +98,51 @@ def test_a_capped_log_starts_from_its_checkpoint(begin, tmp_path):
         assert next(inspector.events(scope=ReuseScope())).number == inspector.reader.first_event
 
 
+def test_a_capped_log_makes_up_nothing_about_what_it_has_lost(begin, run_cli):
+    story = begin(log={"max_bytes": 16 << 10}, num_blocks=12)
+    story.cache.admit([5, 5], request_id="ancient")
+    story.churn(200).cache.close()
+    with Inspector(story.log) as inspector:
+        first, summary = inspector.reader.first_event, inspector.summary()
+        assert summary.first_event == summary.periods[0].first_event == first
+        assert (summary.cached_before > 0, list(summary.stored)) == (True, ["stored"])
+        with pytest.raises(InvalidArgument, match=f"goes on with event {first}"):
+            inspector.summary(stop=20)
+        assert inspector.request("ancient").events == ()
+        assert len(inspector.warnings) == 1
+    assert run_cli("holders", story.log)[1].count(f"by {first - 1}") == 2
+
+
+def test_a_summary_ends_before_a_gap_in_the_middle(begin):
+    story = begin(log={"max_bytes": 1 << 20, "checkpoint_events": 60}).churn(60)
+    story.cache.close()
+    lost = LogReader(sorted(story.log.iterdir())[2])
+    lost.path.unlink()
+    with Inspector(story.log) as inspector:
+        assert inspector.summary(stop=lost.first_event + 5).last_event == lost.first_event - 1
+        with pytest.raises(InvalidArgument, match="lacks events"):
+            inspector.summary(start=lost.first_event + 1, stop=lost.first_event + 5)
+
+
+def test_a_bad_oldest_segment_is_a_gap(begin, tmp_path):
+    story = begin(log={"max_bytes": 1 << 20, "checkpoint_events": 60}).churn(40)
+    story.cache.close()
+    flip(min(story.log.iterdir()), 60)
+    summary, warnings = ask_everything(story.log, tmp_path / "page")
+    assert 20 < summary.requests < 40
+    assert "00000000.kvlog is damaged" in warnings
+
+
+def test_holders_are_known_after_the_cap_has_taken_their_event(begin, monkeypatch):
+    monkeypatch.setattr(building, "_LEAST_WEIGHT", 10_000)  # the index's checkpoints outlive it
+    story = begin(log={"max_bytes": 16 << 10}).churn(3)
+    with Inspector(story.log) as inspector:
+        event = inspector.why("r0").event + 2
+        story.churn(300).cache.flush()
+        (holder,) = inspector.holders(event).holders
+    assert (holder.request, holder.age_seconds) == ("r0", 0.0)
+
+
 def test_a_redacted_log_has_the_same_causes_and_refuses_a_prompt(begin, tmp_path):
     plain, _ = ask_everything(begin().churn(20).log, tmp_path / "page")
     log = begin(log={"redact": True}).churn(20).log

@@ -98,7 +98,9 @@ def test_long_lists_are_paged_and_limits_are_told(show, begin, monkeypatch):
     assert page.run("results.querySelectorAll('tr').length") == 1 + 100
     page.run("[...results.querySelectorAll('button')].find((b) => b.innerText === 'next').click()")
     assert "101\N{EN DASH}" in page.text("#results")
-    page.slide_to(0)
+    page.slide_to(0)  # its range is what remains
+    assert "distinct tokens" in page.text("#tree-figures")
+    page.run("byId('event').value = 0; byId('event').dispatchEvent(new Event('input'))")
     assert "The log lacks events 0 to" in page.text("#tree-figures")
 
 
