@@ -72,6 +72,10 @@ def _run(log: Path, follow: bool) -> "Verification":
     except KeyboardInterrupt:
         if not follow:
             raise
+        reader.refresh()
+        if (behind := reader.last_event - latest.last_event) > 0:
+            warn(f"warning: stopped after event {latest.last_event}, {behind:,} short of the end")
+        latest.closed = reader.closed
         return latest
     finally:
         if usual is not None:

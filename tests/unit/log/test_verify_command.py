@@ -4,8 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from kvstate import KVCacheManager
-from kvstate.log import LogConfig, LogWriter
-from kvstate.model import Created, Evicted, Released, Stored, Tier
+from kvstate.log import LogConfig, LogWriter, verifying
+from kvstate.model import Created, Evicted, Released, Stored, Tier, fold
 from tests.unit.log.support import PLAIN, join, record, serve_many, split
 
 
@@ -90,3 +90,16 @@ def test_what_is_no_log_is_bad_input(tmp_path, run_cli):
         status, out, err = run_cli("verify", tmp_path / name, "--json")
         assert (status, out, err.count("\n")) == (2, "", 1)
         assert "\x1b" not in err
+
+
+def test_a_follower_that_is_stopped_says_how_much_it_left(tmp_path, run_cli, monkeypatch):
+    def fold_until_stopped(model, event):
+        if event.number == 40:
+            raise KeyboardInterrupt
+        fold(model, event)
+
+    events, _ = record(tmp_path / "log")
+    monkeypatch.setattr(verifying, "fold", fold_until_stopped)
+    status, _, err = run_cli("verify", tmp_path / "log", "--follow")
+    assert status == 0
+    assert err == f"warning: stopped after event 39, {len(events) - 39} short of the end\n"
