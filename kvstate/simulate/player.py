@@ -17,8 +17,8 @@ class Timings:
     """What a timed run adds to a result. Times are in simulated seconds."""
 
     duration: float
-    first_token_p50: float
-    first_token_p99: float
+    first_token_p50: float | None  # None if no request could be served
+    first_token_p99: float | None
     peak_running: int
     preemptions: int
     recomputed_tokens: int  # computed again after a preemption
@@ -57,6 +57,7 @@ class Player:
         tensors: "CheckedPool | None" = None,
     ) -> None:
         self.now = 0.0  # in the trace's seconds, so that a log does not depend on the machine
+        self._origin: float | None = None
         self.tensors = tensors
         pool = None if tensors is None else tensors.pool
         self.cache = KVCacheManager(config, pool, log, clock=lambda: self.now)
@@ -65,7 +66,7 @@ class Player:
         self._requests = self._too_large = self._prompt_tokens = self._reused_tokens = 0
 
     def submit(self, request: Request) -> None:
-        self.now = max(self.now, request.arrival)
+        self.now = max(self.now, self._since_first(request))
         if self._accept(request, request.input_length):
             prompt = request.prompt()
             sequence = self.cache.admit(prompt, request_id=request.number)
@@ -90,6 +91,12 @@ class Player:
             config.host_blocks * config.tokens_per_block,
             stats.onboarded_blocks * config.tokens_per_block,
         )
+
+    def _since_first(self, request: Request) -> float:
+        """A trace's clock may begin anywhere, as in 1970."""
+        if self._origin is None:
+            self._origin = request.arrival
+        return request.arrival - self._origin
 
     def _accept(self, request: Request, num_tokens: int) -> bool:
         """Count a request that grows to `num_tokens`, and say whether it can be served."""

@@ -49,8 +49,12 @@ def _cells(run: Result, ceiling: float) -> dict[str, str]:
     if run.host_tokens:
         cells["from host"] = format_size(run.tokens_from_host)
     if timings := run.timings:
-        cells["TTFT p50"] = f"{timings.first_token_p50:.2f} s"
-        cells["TTFT p99"] = f"{timings.first_token_p99:.2f} s"
+        cells["TTFT p50"] = _seconds(timings.first_token_p50)
+        cells["TTFT p99"] = _seconds(timings.first_token_p99)
         cells["peak running"] = str(timings.peak_running)
         cells["preempted"] = f"{timings.preemptions:,}"
     return cells
+
+
+def _seconds(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f} s"

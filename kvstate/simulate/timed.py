@@ -86,16 +86,13 @@ class TimedPlayer(Player):
         self._waiting: deque[_Job] = deque()
         self._prefilling: tuple[_Job, SequenceHandle] | None = None
         self._batch = _Batch()
-        self._origin: float | None = None
         self._latest_arrival = 0.0
         self._first_token_times = array("d")
         self._steps = self._peak_running = self._preemptions = self._out_of_order = 0
         self._recomputed_tokens = self._tokens_from_host = 0
 
     def submit(self, request: Request) -> None:
-        if self._origin is None:
-            self._origin = request.arrival
-        arrival = (request.arrival - self._origin) / self._engine.load
+        arrival = self._since_first(request) / self._engine.load
         self._out_of_order += arrival < self._latest_arrival
         self._latest_arrival = arrival = max(arrival, self._latest_arrival)
         while self.now < arrival and self._is_busy():
@@ -108,7 +105,8 @@ class TimedPlayer(Player):
     def finish(self) -> Result:
         while self._is_busy():
             self._step()
-        median, slowest = np.percentile(self._first_token_times or [0.0], [50, 99]).tolist()
+        times = self._first_token_times
+        median, slowest = np.percentile(times, [50, 99]).tolist() if times else (None, None)
         timings = Timings(
             self.now,
             median,

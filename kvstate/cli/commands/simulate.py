@@ -67,7 +67,7 @@ Timed = Annotated[
 
 
 def _engine_option(name: str, meaning: str) -> Any:
-    default = f"{Engine.model_fields[name].default:,}"
+    default = str(Engine.model_fields[name].default)
     return typer.Option(
         metavar="N", help=meaning, show_default=default, rich_help_panel=_TIMED_PANEL
     )

@@ -151,6 +151,13 @@ def test_the_log_verifies(run_cli, trace, tmp_path):
     assert json.loads(out)["events"] > 4 * 4
 
 
+def test_the_log_s_clock_begins_with_the_first_request(run_cli, tmp_path):
+    lines = [line(5, [1], timestamp=1.7e12 + 2000 * number) for number in range(2)]
+    simulate(run_cli, write_trace(tmp_path / "t", lines), "--log", tmp_path / "log")
+    periods = json.loads(run_cli("summary", tmp_path / "log", "--json")[1])["periods"]
+    assert [period["time"] for period in periods] == [0, 2]
+
+
 def test_the_chat_workload_reads_back_right_from_a_real_pool(run_cli):
     result = simulate(run_cli, "--no-verify")
     assert 0.3 < result["hit_rate"] < result["ceiling"]

@@ -1,3 +1,4 @@
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -112,6 +113,17 @@ def test_a_preempted_request_is_recomputed_and_scores_no_hit(play, run_cli, tmp_
 def test_an_output_that_can_never_fit_is_counted(play):
     result = play([line(16, [1], output_length=10**15), line(16, [2])], "--pool-tokens", 64)
     assert (result["requests"], result["too_large"], result["peak_running"]) == (2, 1, 1)
+
+
+def test_a_pool_that_serves_nobody_has_no_time_to_first_token(play):
+    assert play([line(32, [1, 2])], "--pool-tokens", 16)["first_token_p50"] is None
+
+
+def test_the_defaults_that_the_help_shows_can_be_typed(run_cli, loop):
+    defaults = re.findall(r"\(([0-9][0-9,.]*)\)", run_cli("simulate", "--help")[1])
+    flags = ("--step-ms", "--prefill-rate", "--host-rate", "--batch-tokens", "--max-running")
+    typed = [word for pair in zip((*flags, "--load"), defaults, strict=True) for word in pair]
+    assert simulate(run_cli, loop, "--timed", *typed) == simulate(run_cli, loop, "--timed")
 
 
 def test_times_are_needed_and_disorder_is_reported(run_cli, tmp_path):
