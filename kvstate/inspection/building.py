@@ -12,6 +12,7 @@ from kvstate.inspection.contents import Contents
 from kvstate.inspection.explaining import Prompt, explain, first_media_by_block
 from kvstate.inspection.history import OFFERED, PASSED, SEEN, GrowingHistory, Origin
 from kvstate.inspection.reading import impossible, readable
+from kvstate.inspection.running import RunningPrompts
 from kvstate.inspection.tables import SCHEMA
 from kvstate.log import Checkpoint, Gap, LogReader, Replay, encode_snapshot
 from kvstate.log.replaying import IMPOSSIBLE
@@ -66,7 +67,7 @@ class _Builder:
         self._history = GrowingHistory(database)
         self._contents = Contents(self._history, self._layout)
         self._lives: dict[int, _Life] = {}
-        self._running: dict[int, Prompt] = {}  # by sequence: those that may yet store their prompt
+        self._running = RunningPrompts()
         self._occupancy: dict[int, tuple[int, int, int]] = {}
         self._weight, self._next_weight = 0, _LEAST_WEIGHT
 
@@ -90,7 +91,7 @@ class _Builder:
             self._checkpoint()
 
     def finish(self) -> None:
-        self.facts.running = list(self._running.values())
+        self.facts.running = list(self._running.by_sequence.values())
         for sequence in list(self._lives):
             self._save_life(sequence)
         self._history.save()
@@ -123,7 +124,7 @@ class _Builder:
             case ev.Admitted() | ev.Forked():
                 self._began(sequence, event)
             case ev.Detached():
-                self._running.pop(sequence, None)
+                self._running.discard(sequence)
             case ev.Finished():
                 self._lives[sequence].ended = event.number
                 self._save_life(sequence)
@@ -132,12 +133,12 @@ class _Builder:
         number, time = event.number, event.time
         self._lives[sequence] = _Life(event.request, event.reason, number, number, time)
         if isinstance(event, ev.Forked):
-            if event.reason == "fork" and event.parent in self._running:
-                self._running[sequence] = self._running[event.parent]
+            if event.reason == "fork" and event.parent in self._running.by_sequence:
+                self._running.add(sequence, self._running.by_sequence[event.parent])
         elif event.reason == "request":
             prompt = self._admitted(event)
             if event.storing:
-                self._running[sequence] = prompt
+                self._running.add(sequence, prompt)
 
     def _admitted(self, event: ev.Admitted) -> Prompt:
         history, number, num_reused = self._history, event.number, event.num_reused_tokens
@@ -148,7 +149,8 @@ class _Builder:
         prompt = Prompt(number, event.request, scope, length, event.media, path)
         row = (number, event.time, event.request, scope, length, num_reused)
         self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)", row)
-        for miss in explain(history, self._layout, prompt, num_reused, self._running.values()):
+        rivals = self._running.rivals_of(prompt, num_reused)
+        for miss in explain(history, self._layout, prompt, num_reused, rivals):
             other = None if miss.scope is None else history.scope_id(miss.scope)
             facts = (miss.event, miss.request, miss.group, miss.idle_seconds, other)
             self._database.execute(
@@ -185,7 +187,7 @@ class _Builder:
             life = _Life(view.request, view.kind, number, number, None)
             self._lives.setdefault(sequence, life)
             if not view.storing:
-                self._running.pop(sequence, None)
+                self._running.discard(sequence)
         self._occupancy.clear()
         self._advance(number, checkpoint.time)
         self._weight = 0
@@ -210,6 +212,6 @@ class _Builder:
         self._weight, self._next_weight = 0, max(_LEAST_WEIGHT, _WEIGHT_RATIO * len(payload))
 
     def _save_life(self, sequence: int) -> None:
-        self._running.pop(sequence, None)
+        self._running.discard(sequence)
         row = (sequence, *msgspec.structs.astuple(self._lives.pop(sequence)))
         self._database.execute("REPLACE INTO sequences VALUES (?, ?, ?, ?, ?, ?, ?)", row)

@@ -12,7 +12,7 @@ from kvstate.inspection.reading import Warn, replayed
 from kvstate.inspection.selecting import Selection, has_block, kinds_named, names_block, select
 from kvstate.inspection.why import admissions_of, explanation_at
 from kvstate.log import LogReader
-from kvstate.model import Event, Forked, Phase
+from kvstate.model import Deduplicated, Event, Forked, Phase
 from kvstate.state.group import Group
 
 
@@ -32,16 +32,24 @@ class RequestLife(Struct, frozen=True):
 
 
 def block_life(reader: LogReader, block: int, group: int, warn: Warn) -> Iterator[BlockStep]:
+    holders: set[int | None] = set()
+    counted = None  # the state that `holders` is of; a checkpoint after a gap brings another
     for event, state, _ in replayed(reader, warn):
         part = state.groups[group]
         if isinstance(event, Forked):  # it holds all that its parent holds, and lists none of it
-            is_touched = has_block(part.tables[event.sequence].blocks.tobytes(), block)
+            is_touched = _holds(part, event.sequence, block)
         else:
             is_touched = event.group == group and names_block(event, block)
-        if is_touched:
-            count = sum(has_block(table.blocks.tobytes(), block) for table in part.tables.values())
-            idle, held = _phases_of(part, block)
-            yield BlockStep(event, held if count else idle, count)
+        if not is_touched:
+            continue
+        if state is not counted or isinstance(event, Deduplicated):  # it changes others' tables
+            holders, counted = {one for one in part.tables if _holds(part, one, block)}, state
+        elif _holds(part, event.sequence, block):
+            holders.add(event.sequence)
+        else:
+            holders.discard(event.sequence)
+        idle, held = _phases_of(part, block)
+        yield BlockStep(event, held if holders else idle, len(holders))
 
 
 def request_life(index: Index, request: str, warn: Warn) -> RequestLife:
@@ -59,6 +67,11 @@ def request_life(index: Index, request: str, warn: Warn) -> RequestLife:
     explanations = tuple(explanation_at(index, event) for event in admissions_of(index, request))
     is_released = all(ended is not None for _, _, ended in rows)
     return RequestLife(request, explanations, tuple(events), is_released)
+
+
+def _holds(group: Group, sequence: int | None, block: int) -> bool:
+    table = group.tables.get(sequence)
+    return table is not None and has_block(table.blocks.tobytes(), block)
 
 
 def _phases_of(group: Group, block: int) -> tuple[Phase, Phase]:

@@ -1,10 +1,12 @@
 """One small story for each cause, with the answer written out."""
 
+from collections import Counter
+
 import pytest
 
 from kvstate import AttentionGroup, Media, ReuseScope
 from kvstate.errors import InvalidArgument
-from kvstate.inspection import Inspector
+from kvstate.inspection import Inspector, explaining, lives
 
 
 def why(log, request):
@@ -137,3 +139,22 @@ def test_the_periods_and_ranges_of_a_summary_add_up(begin):
         assert {c: sum(part.misses[c] for part in parts) for c in whole.misses} == whole.misses
     assert late.cached_before == early.cached_after == 8
     assert whole.occupancy[0].peak_held == 2
+
+
+def test_leaked_requests_are_not_visited_for_each_later_one(begin, monkeypatch):
+    story, calls = begin(num_blocks=400), Counter()
+    for number in range(100):
+        prompt = [0] * 4 + [number + 1] * 4
+        story.serve("tenant", prompt, scope=ReuseScope(salt="x"))
+        story.cache.commit(story.cache.admit(prompt))
+
+    def count_calls(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args: calls.update([name]) or real(*args))
+
+    count_calls(explaining, "_common_length")
+    count_calls(lives, "has_block")
+    with Inspector(story.log) as inspector:
+        assert inspector.summary().requests == 200
+        assert inspector.block(2)[-1].num_holders == 100
+    assert calls.total() < 500

@@ -140,16 +140,17 @@ def test_a_difference_is_that_of_the_sets_of_prefixes(played):
 
 def test_a_block_s_life_has_every_change_that_the_model_makes(played):
     work, inspector = played
-    model, phases = ModelState.empty(work.cache.layout), []
+    model, phases, counts = ModelState.empty(work.cache.layout), [], []
     for event in inspector.events():
         fold(model, event)
         phases.append(list(model.groups[0].phase))
-    for block in (0, 3, len(phases[0]) - 1):
-        steps = {step.event.number: step.phase for step in inspector.block(block)}
-        phase = Phase.BLANK
+        counts.append(Counter(block for s in model.sequences.values() for block in s.tables[0]))
+    for block in range(len(phases[0])):
+        steps = {s.event.number: (s.phase, s.num_holders) for s in inspector.block(block)}
+        found = (Phase.BLANK, 0)
         for number, expected in enumerate(phases):
-            phase = steps.get(number, phase)
-            assert phase is expected[block]
+            found = steps.get(number, found)
+            assert found == (expected[block], counts[number][block])
 
 
 def test_a_request_s_life_has_all_its_events(played):
