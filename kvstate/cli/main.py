@@ -40,6 +40,9 @@ def main(arguments: list[str] | None = None) -> None:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(EXIT_PIPE_CLOSED)
+    except MemoryError:
+        warn("error: out of memory")
+        sys.exit(EXIT_USAGE)
     except (KVStateError, OSError) as error:
         warn(f"error: {error}")
         sys.exit(EXIT_FAULT if isinstance(error, InvariantViolation) else EXIT_USAGE)

@@ -135,6 +135,11 @@ def test_sizes_as_people_write_them(run_cli, trace, size):
     assert simulate(run_cli, trace, "--pool-tokens", size)["pool_tokens"] == 1_024_000
 
 
+def test_a_lack_of_memory_is_no_fault_of_the_cache(run_cli, trace, monkeypatch):
+    monkeypatch.setattr(Request, "prompt", lambda request: bytes(1 << 62))
+    assert run_cli("simulate", trace) == (2, "", "error: out of memory\n")
+
+
 def test_no_file_is_lost_to_the_log(run_cli, trace, tmp_path):
     before = trace.read_bytes()
     (tmp_path / "link").symlink_to(trace)
