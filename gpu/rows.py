@@ -37,18 +37,26 @@ class Rows:
         self._entries = self.table.reshape(-1).data
         self._row_of: dict[int | None, int] = {}
         self._changed: set[int] = set()  # as indices into the flat table
-        self._reseated: list[NDArray[np.intp]] = []
-        self._width = 0  # no row has a block from this column on
+        self._moved: list[NDArray[np.intp]] = []
+        self._lengths = [0] * self.table.shape[1]  # a row has no block from its column on
 
     def __call__(self, events: Sequence[Event]) -> None:
-        row_of, entries, changed = self._row_of, self._entries, self._changed
+        row_of, entries, changed, lengths = (
+            self._row_of,
+            self._entries,
+            self._changed,
+            self._lengths,
+        )
         _, num_rows, width = self.table.shape
         for event in events:
             if type(event) is Allocated:
                 row, start, blocks = row_of.get(event.sequence), event.start, event.blocks
                 if row is None:
                     continue
-                if len(blocks) == 1 and start < self._width:  # a decode step's usual event
+                if (
+                    len(blocks) == 1 and lengths[row] <= start < width
+                ):  # a decode step's usual event
+                    lengths[row] = start + 1
                     index = (event.group * num_rows + row) * width + start
                     entries[index] = blocks[0]
                     changed.add(index)
@@ -75,45 +83,54 @@ class Rows:
 
     def seat(self, members: list[BatchMember], newcomers: list[BatchMember]) -> None:
         """Give the rows to these sequences, in order. Only the newcomers' tables are read."""
-        num_groups, num_rows, width = self.table.shape
-        tables = {
-            member.id: [member.block_table(group)[:width] for group in range(num_groups)]
-            for member in newcomers
-        }
-        self._width = max([self._width, *(len(groups[0]) for groups in tables.values())])
+        sources = np.full(max(len(members), len(self.members)), -1)
         ids = [member.id for member in members]
-        before = self.table[:, : max(len(members), len(self.members)), : self._width]
-        after = np.empty_like(before)
-        after[:, : len(ids)] = before[:, [self._row_of.get(number, 0) for number in ids]]
-        after[:, len(ids) :] = self.zero_blocks[:, None, None]
-        self._row_of = {number: row for row, number in enumerate(ids)}
-        for number, groups in tables.items():
-            for group, blocks in enumerate(groups):
-                row, zero = after[group, self._row_of[number]], self.zero_blocks[group]
-                row[:] = zero
-                row[: len(blocks)] = np.where(blocks < 0, zero, blocks)
-        starts = (np.arange(num_groups)[:, None] * num_rows + np.arange(before.shape[1])) * width
-        self._reseated.append((starts[:, :, None] + np.arange(self._width))[before != after])
-        before[...] = after
+        sources[: len(ids)] = [self._row_of.get(number, -1) for number in ids]
+        self._move(sources)
+        self._row_of = dict(zip(ids, range(len(ids))))
+        for member in newcomers:
+            for group, zero in enumerate(self.zero_blocks):
+                blocks = member.block_table(group)
+                self._put(group, self._row_of[member.id], 0, np.where(blocks < 0, zero, blocks))
         self.members, self.is_current = members, True
 
     def take_changes(self) -> NDArray[np.int64]:
         """The words of the buffer that have changed since the last call."""
         changed = np.fromiter(self._changed, np.int64, len(self._changed))
         self._changed.clear()
-        if self._reseated:
-            changed = np.concatenate((changed, *self._reseated))
-            self._reseated.clear()
+        if self._moved:
+            changed = np.concatenate((changed, *self._moved))
+            self._moved.clear()
         return changed + self._offset
 
-    def _put(self, group: int, row: int, start: int, blocks: Sequence[int]) -> None:
+    def _move(self, sources: NDArray[np.int64]) -> None:
+        """Row i takes the entries of row `sources[i]`, or none for -1.
+
+        Only the columns in use are touched, so one long sequence does not slow all rows.
+        """
+        num_groups, num_rows, width = self.table.shape
+        rows, before = np.arange(len(sources)), np.array(self._lengths[: len(sources)], np.int64)
+        after = np.where(sources < 0, 0, before[sources])
+        spans = np.maximum(before, after) * (sources != rows)
+        targets = np.arange(spans.sum()) + (rows * width - spans.cumsum() + spans).repeat(spans)
+        origins = targets + ((sources - rows) * width).repeat(spans)  # negative for none
+        for group, table in enumerate(self.table.reshape(num_groups, -1)):
+            blocks = table.take(origins)
+            blocks[origins < 0] = self.zero_blocks[group]
+            self._moved.append(targets[blocks != table.take(targets)] + group * num_rows * width)
+            table[targets] = blocks
+        self._lengths[: len(sources)] = after.tolist()
+
+    def _put(
+        self, group: int, row: int, start: int, blocks: Sequence[int] | NDArray[np.int32]
+    ) -> None:
         _, num_rows, width = self.table.shape
         end = min(start + len(blocks), width)  # an update refuses a step past the last column
         if start < end:
             self.table[group, row, start:end] = blocks[: end - start]
             first = (group * num_rows + row) * width
             self._changed.update(range(first + start, first + end))
-            self._width = max(self._width, end)
+            self._lengths[row] = max(self._lengths[row], end)
 
     def _swap(self, event: Deduplicated) -> None:
         """Forks of the sequence hold some of the same blocks, and swap them too."""

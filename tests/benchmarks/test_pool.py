@@ -111,3 +111,28 @@ def test_tables_for_a_decode_step_of_256_sequences(benchmark, ragged, verify, de
         share_of_append_and_commit=extra / step,
         share_of_append_alone=extra / append,
     )
+
+
+@pytest.mark.parametrize("longest", [1024, 100_000])
+def test_tables_for_a_step_whose_batch_has_changed(benchmark, longest):
+    """At each step one of 256 sequences ends and a new one joins. The first stays."""
+    rng, cache = (
+        np.random.default_rng(0),
+        KVCacheManager(CacheConfig(num_blocks=40_000, verify=False)),
+    )
+    running = [cache.admit(rng.integers(0, 50_000, n)) for n in (longest, *[1024] * 255)]
+    tables = BatchTables(cache, max_sequences=256, max_tokens=256, max_length=1 << 17)
+    times = []
+
+    def step():
+        prompt, start = rng.integers(0, 50_000, 1024), time.thread_time()
+        cache.release(running.pop(rng.integers(1, 256)))
+        running.append(cache.admit(prompt))
+        slots = cache.append(running, [1] * 256)
+        cache.commit_all(running)
+        managed = time.thread_time()
+        tables.decode(running, slots)
+        times.append((time.thread_time() - managed) / (managed - start))
+
+    benchmark.pedantic(step, rounds=256, warmup_rounds=2)
+    report(benchmark, share_of_the_managers_step=median(times))

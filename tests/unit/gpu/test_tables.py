@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -132,6 +133,21 @@ def test_a_step_makes_one_upload_and_reads_nothing_back(windows):
     assert max(sizes[1:]) < 1000  # the rows in use are 12 kB a group
     with pytest.raises(NotImplementedError, match="meta"):
         tables.update(running).seq_lens.tolist()
+
+
+def test_a_long_sequence_adds_nothing_to_the_work_of_reseating_the_others():
+    cache = bare_cache(21_000, size=1)
+    tables = BatchTables(cache, max_sequences=65, max_length=20_000)
+    running = [cache.admit([0] * 20_000), *(cache.admit([token] * 3) for token in range(1, 65))]
+    cache.commit_all(running)
+    tables.update(running)
+    cache.release(running.pop(1))
+    tracemalloc.start()
+    try:
+        tables.update(running)
+        assert tracemalloc.get_traced_memory()[1] < 200_000  # the rows at full width take 5 MB
+    finally:
+        tracemalloc.stop()
 
 
 def test_warm_up_sequences_fit_the_tables():
