@@ -11,9 +11,9 @@ _SECONDS_TO_REPLY = 20.0
 _MOST_TURNS = 12
 
 
-def chat_workload(*, seed: int = 0, num_chats: int = 250) -> list[Request]:
+def chat_workload(*, num_chats: int = 250) -> list[Request]:
     """Chats that overlap in time. Each turn's prompt repeats the chat so far."""
-    rng, start = random.Random(seed), 0.0
+    rng, start = random.Random(0), 0.0
     turns: list[Request] = []
     for chat in range(num_chats):
         start += rng.expovariate(1 / _SECONDS_BETWEEN_CHATS)

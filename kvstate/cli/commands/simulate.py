@@ -14,6 +14,7 @@ from kvstate.errors import InvalidArgument
 from kvstate.policies.builtin import BUILT_IN
 from kvstate.simulate.sizes import parse_sizes
 from kvstate.simulate.timed import Engine
+from kvstate.simulate.trace import TOKENS_PER_ID, read_trace
 
 if TYPE_CHECKING:
     from kvstate.simulate.request import Request
@@ -94,7 +95,7 @@ def simulate(
     whole_blocks: WholeBlocks = False,
     unchecked: Unchecked = False,
     log: Log = None,
-    tokens_per_id: TokensPerId = 512,
+    tokens_per_id: TokensPerId = TOKENS_PER_ID,
     host_tokens: HostTokens = "0",
     plot: Plot = None,
     timed: Timed = False,
@@ -208,7 +209,6 @@ def _requests(trace: str | None, tokens_per_id: int, timed: bool) -> "Iterator[I
 
     from kvstate.files import Source
     from kvstate.simulate.chat import chat_workload
-    from kvstate.simulate.trace import read_trace
 
     def tracked(source: Source) -> "Iterator[Request]":
         task = progress.add_task("Simulating", total=source.size)
