@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from transformers import GenerationConfig
 
 from kvstate.errors import InvalidArgument
@@ -95,6 +96,6 @@ def _max_new_tokens(model: Any, config: Any, width: int, *, has_max_length: bool
 
 def _pad_token(config: Any) -> int:
     """What a tokenizer would pad with. The model never sees it, but logits processors do."""
-    ends = config.eos_token_id
-    candidates = [config.pad_token_id, *(ends if isinstance(ends, (list, tuple)) else [ends])]
-    return next((int(token) for token in candidates if token is not None and token >= 0), 0)
+    given = [ids for ids in (config.pad_token_id, config.eos_token_id) if ids is not None]
+    candidates = (int(token) for ids in given for token in torch.as_tensor(ids).flatten())
+    return next((token for token in candidates if token >= 0), 0)

@@ -16,7 +16,7 @@ from kvstate.adapters.transformers.turn import Turn
 from kvstate.config import AttentionGroup, CacheConfig
 from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, RequestTooLarge
 from kvstate.gpu import BlockPool, KVShape, attention_windows
-from kvstate.manager.arguments import Tokens, pack_prompt
+from kvstate.manager.arguments import Tokens, check_sequences, pack_prompt
 from kvstate.manager.capacity import Budget
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
@@ -78,7 +78,8 @@ class PagedModel:
         With `num_tokens`, only the last so many of each are computed. Returns a row of logits for
         each sequence's last token, or with `all_logits` for each token computed.
         """
-        return self._runner.forward(sequences, num_tokens=num_tokens, all_logits=all_logits)
+        listed = check_sequences(sequences)
+        return self._runner.forward(listed, num_tokens=num_tokens, all_logits=all_logits)
 
     def generate(
         self,

@@ -71,7 +71,7 @@ def examine(model: PreTrainedModel) -> KVShape:
             raise refusal(
                 model,
                 f"layer {call.layer} has the window {window} where its config says "
-                f"{windows[group]}; correct the config's sliding_window",
+                f"{windows[group]}; if the model ignores sliding_window, remove it from the config",
             )
         if call.keys.device != model.device:
             raise refusal(model, "its layers are on several devices")
@@ -80,7 +80,11 @@ def examine(model: PreTrainedModel) -> KVShape:
 
 def _check_kind(model: Any) -> None:
     if not isinstance(model, PreTrainedModel) or not isinstance(model, GenerationMixin):
-        raise refusal(model, "it is not a causal language model; load it with AutoModelForCausalLM")
+        raise refusal(
+            model,
+            "it is not a causal language model from AutoModelForCausalLM; "
+            "if it wraps one, as PEFT and torch.compile do, give the model inside",
+        )
     config = model.config.get_text_config(decoder=True)
     if model.config.is_encoder_decoder:
         raise refusal(model, "it is an encoder-decoder model")

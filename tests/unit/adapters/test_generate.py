@@ -183,6 +183,14 @@ def test_lengths_and_defaults_follow_transformers():
     assert [len(completion.tokens) for completion in endless] == [7] * 4
 
 
+def test_ending_tokens_may_be_a_tensor():
+    paged, options = wrap(), {"max_new_tokens": 10, "pad_token_id": None}
+    completions = paged.generate(PROMPTS, eos_token_id=torch.tensor(ENDS), **options)
+    assert tokens_of(completions) == plain_tokens(
+        paged.model, PROMPTS, eos_token_id=ENDS, **options
+    )
+
+
 def test_a_row_that_a_criterion_stops_has_no_padding_and_is_not_computed_further():
     paged = wrap()
     whole = tokens_of(paged.generate(PROMPTS[:2], max_new_tokens=6))

@@ -86,7 +86,7 @@ def test_half_precision_keeps_its_kv_in_half_precision(dtype):
 def test_uncommitted_tokens_can_be_computed_one_by_one():
     paged = PagedModel(shared("gemma3_text"), CONFIG)
     sequence = paged.cache.admit(random_tokens(9))
-    paged.forward([sequence])
+    paged.forward(iter([sequence]))
     for token in random_tokens(9, seed=1):
         paged.cache.extend(sequence, [token])
         found = paged.forward([sequence], num_tokens=1, all_logits=True)
@@ -176,6 +176,7 @@ REFUSED = {
         AutoConfig.for_model("t5", **T5)
     ),
     "LlamaModel .* AutoModelForCausalLM": lambda: AutoModel.from_config(shared("llama").config),
+    "Sequential .* give the model inside": lambda: torch.nn.Sequential(shared("llama")),
     "str .* AutoModelForCausalLM": lambda: "gpt2",
 }
 
