@@ -1,10 +1,6 @@
-"""A transformers model gives the same output whichever way its KV has come.
-
-The models are tiny and random. For a trained one, name it in KVSTATE_MODEL and run with `-m slow`.
-"""
+"""A transformers model gives the same output whichever way its KV has come."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from kvstate import CacheConfig
 from kvstate.adapters.transformers import PagedModel
+from kvstate.cli.commands.demo import DEFAULT_MODEL
 from kvstate.transfer import Export, import_sequence, load_prefixes, save_prefixes
 from tests.unit.adapters.models import FAMILIES, plain_tokens, random_tokens, shared
 
@@ -90,9 +87,8 @@ def test_identical_output_after_an_offload_an_export_and_a_restart(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif("KVSTATE_MODEL" not in os.environ, reason="KVSTATE_MODEL names no model")
 def test_the_same_with_a_trained_model(tmp_path):
-    check_in_another_process([os.environ["KVSTATE_MODEL"]], tmp_path)
+    check_in_another_process([DEFAULT_MODEL], tmp_path)
 
 
 if __name__ == "__main__":
