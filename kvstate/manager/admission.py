@@ -74,10 +74,6 @@ def admit(
         core.reservations[plan.reservation] = None
     for group, share in zip(core.groups, plan.shares):
         _take_blocks(core, group, share, running, plan)
-    counters = core.counters
-    counters.requests += 1
-    counters.prompt_tokens += running.prompt_length
-    counters.reused_tokens += hit.num_tokens
     return running
 
 

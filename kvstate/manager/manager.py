@@ -169,7 +169,7 @@ class KVCacheManager(ServingCalls):
         name: str | None,
         chunk: int | None,
     ) -> None:
-        sequence = self.admit(tokens, scope, request_id=name, chunk_tokens=chunk)
+        sequence = self.admit(tokens, scope, request_id=name, chunk_tokens=chunk, counted=False)
         try:
             while sequence.num_committed_tokens < len(tokens):
                 if chunk and (done := sequence.num_committed_tokens) == sequence.num_tokens:

@@ -63,23 +63,28 @@ class ServingCalls(ManagerBase):
         reserve: capacity.Budget | None = None,
         retention: Retention | None = None,
         store: bool = True,
+        counted: bool = True,
         request_id: str | int | UUID | None = None,
     ) -> SequenceHandle:
         """Match the prompt, hold the hit and allocate the rest, or raise `OutOfBlocks`.
 
         With `chunk_tokens`, the sequence takes only so many tokens past its hit; `extend` it with
         the others. With `reserve`, blocks are set aside so that it never runs out within that
-        budget. With `store=False` it reuses but adds nothing to the cache.
+        budget. With `store=False` it reuses but adds nothing to the cache. With `counted=False` it
+        stays out of the hit rate, as a preempted request that meets its own blocks should.
         """
         name = None if request_id is None else check_request_id(request_id)
-        store = check_flag("store", store)
+        store, counted = check_flag("store", store), check_flag("counted", counted)
         if retention is not None and not isinstance(retention, Retention):
             raise InvalidArgument(f"retention must be a Retention, not {type(retention).__name__}")
         plan = self._plan(tokens, scope, media, chunk_tokens, reserve)
         with self._journal:
             if plan.refusal is not None:
                 raise refuse(self._core, plan.refusal)
-            return SequenceHandle(admission.admit(self._core, plan, name, store, retention))
+            running = admission.admit(self._core, plan, name, store, retention)
+            if counted:
+                self._core.counters.count_request(running.prompt_length, plan.hit.num_tokens)
+            return SequenceHandle(running)
 
     def commit(
         self,

@@ -21,6 +21,11 @@ class Counters:
     eviction_age_sum: float = 0.0  # seconds idle, added up over evicted blocks
     eviction_ages: dict[float, int] = field(default_factory=lambda: dict.fromkeys(AGE_BOUNDS, 0))
 
+    def count_request(self, num_tokens: int, num_reused: int) -> None:
+        self.requests += 1
+        self.prompt_tokens += num_tokens
+        self.reused_tokens += num_reused
+
     def count_eviction(self, num_blocks: int, age: float) -> None:
         self.evicted_blocks += num_blocks
         self.eviction_age_sum += num_blocks * age

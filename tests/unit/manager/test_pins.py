@@ -9,6 +9,15 @@ def flood(cache, num_tokens):
         run(cache, span(first, first + 15))
 
 
+def test_known_prompts_and_resumed_requests_stay_out_of_the_hit_rate():
+    cache = make_cache(16)
+    cache.pin_prompts([span(1, 8)], lambda sequence: None)
+    run(cache, span(1, 16))
+    assert start(cache, span(1, 17), counted=False).num_reused_tokens == 16
+    stats = cache.stats()
+    assert (stats.requests, stats.prompt_tokens, stats.reused_tokens) == (1, 16, 8)
+
+
 def test_pinned_prompts_survive_a_flood_of_ten_pools():
     cache = make_cache(16)
     computed = []
