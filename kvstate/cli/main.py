@@ -27,6 +27,9 @@ def build_app() -> typer.Typer:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if sys.stdout is None:  # started with `>&-`
+        warn("error: standard output is closed")
+        sys.exit(EXIT_USAGE)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log may have names that the locale lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

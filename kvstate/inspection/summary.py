@@ -66,6 +66,7 @@ class Summary(Struct, frozen=True):
     hit_rate: float
     misses: dict[str, int]  # tokens by cause
     periods: tuple[Period, ...]
+    wall_time: float  # Unix seconds at the moment from which the periods' times count
     occupancy: tuple[Occupancy, ...]
     eviction_ages: Ages | None
     cached_before: int  # blocks, like the next three
@@ -93,6 +94,7 @@ def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
         *(first, last, whole.requests, whole.prompt_tokens, whole.reused_tokens, whole.hit_rate),
         misses=whole.misses,
         periods=_periods(index, first, last, num_periods),
+        wall_time=index.reader.header.wall_time_of(index.facts.first_time),
         occupancy=_occupancy(index, first, last),
         eviction_ages=_ages(index, first, last),
         cached_before=_num_cached(index, first - 1),

@@ -1,6 +1,7 @@
 """The answers as lines and tables for a terminal. Nothing here prints."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -128,6 +129,7 @@ def of_summary(summary: Summary) -> View:
         yield from ("", Table(("cause", "tokens", "of all", "meaning"), rows), "")
         columns = ("events", "from", "hit rate", "largest causes", "peak held", "evicted after")
         yield Table(columns, map(_period_row, summary.periods))
+        yield f"times count from {_date(summary.wall_time)}"
     yield from ("", *_of_blocks(summary))
     for title, tallies in (
         ("missed the most that had been seen", summary.costliest_misses),
@@ -170,6 +172,13 @@ def _period_row(period: Period) -> tuple[object, ...]:
         *(duration_text(period.time), f"{period.hit_rate:.1%}", ", ".join(causes)),
         *(f"{period.peak_held_share:.0%}", _duration(period.median_eviction_age)),
     )
+
+
+def _date(seconds: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    except (ValueError, OverflowError, OSError):  # an engine's own clock may not be in seconds
+        return "an unknown date"
 
 
 def _tally(tally: Tally) -> str:

@@ -78,6 +78,12 @@ def test_a_reader_that_has_seen_enough_is_no_fault(eviction):
         assert (writer.stderr.read(), writer.wait()) == (b"", 141)
 
 
+def test_a_closed_standard_output_is_named(eviction):
+    command = ["sh", "-c", '"$0" -m kvstate events "$1" >&-', sys.executable, eviction]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (2, "error: standard output is closed\n")
+
+
 def test_names_stay_text_in_the_terminal(run_cli, begin):
     story, name = begin(), "\x1b[2J[bold]{x}\n"
     story.serve(name, range(9), scope=ReuseScope(name))

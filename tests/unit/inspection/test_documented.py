@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,10 @@ def fenced(language):
 
 def test_the_walk_through_prints_what_the_page_shows(run_cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for program in fenced("python"):
-        exec(program, {})
+    with monkeypatch.context() as patch:
+        patch.setattr("time.time", datetime(2026, 12, 1, 9, 30, tzinfo=UTC).timestamp)
+        for program in fenced("python"):
+            exec(program, {})
     assert len(fenced("console")) == 3
     for session in fenced("console"):
         command, *shown = session.splitlines()

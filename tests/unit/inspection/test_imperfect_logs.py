@@ -7,6 +7,7 @@ import tempfile
 
 import pytest
 from msgspec.structs import replace
+from msgspec.structs import replace
 
 from kvstate import CacheConfig, KVCacheManager, LogConfig, ReuseScope
 from kvstate.errors import InvalidArgument, UnreadableInput
@@ -147,7 +148,7 @@ def test_a_redacted_log_has_the_same_causes_and_refuses_a_prompt(begin, tmp_path
     plain, _ = ask_everything(begin().churn(20).log, tmp_path / "page")
     log = begin(log={"redact": True}).churn(20).log
     hidden, warnings = ask_everything(log, tmp_path / "page")
-    assert hidden == plain
+    assert replace(hidden, wall_time=plain.wall_time) == plain
     assert "redacted" in warnings
     with Inspector(log) as inspector, pytest.raises(InvalidArgument, match="redacted"):
         inspector.why_prompt([1, 2])
