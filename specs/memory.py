@@ -1,5 +1,6 @@
 """Measuring the memory of long runs."""
 
+import ctypes
 import gc
 from collections.abc import Sequence
 from statistics import median
@@ -10,7 +11,10 @@ TOLERANCE = 0.03
 
 
 def resident_megabytes() -> float:
+    """Without freed memory that glibc keeps, which follows the last burst of the log's queue."""
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     return float(psutil.Process().memory_info().rss) / 1e6
 
 
