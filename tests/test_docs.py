@@ -24,9 +24,18 @@ def test_the_readme_runs(tmp_path, monkeypatch, run_cli):
 
 
 @pytest.mark.parametrize(
-    "name", ["concepts", "integration", pytest.param("transformers", marks=pytest.mark.slow)]
+    "name",
+    [
+        "concepts",
+        "integration",
+        "log",
+        "pool",
+        "transfers",
+        pytest.param("transformers", marks=pytest.mark.slow),
+    ],
 )
-def test_a_guide_runs(name):
+def test_a_guide_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     run_page(ROOT / "docs" / f"{name}.md")
 
 

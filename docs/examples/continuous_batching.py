@@ -68,7 +68,8 @@ class Scheduler:
         # Asking for the whole prompt keeps out a request that would be preempted halfway.
         while budget and self.waiting and self.cache.can_admit(self.waiting[0].tokens):
             request = self.waiting.popleft()
-            request.sequence = self.cache.admit(request.tokens, chunk_tokens=budget)
+            is_new = request.sequence is None  # a resumed one would inflate the hit rate
+            request.sequence = self.cache.admit(request.tokens, chunk_tokens=budget, counted=is_new)
             self.running.append(request)
             batch.append(request)
             budget -= request.sequence.num_tokens - request.sequence.num_reused_tokens

@@ -88,6 +88,7 @@ def admit_entry(
     reserve: Budget | None = None,
     retention: Retention | None = None,
     store: bool = True,
+    counted: bool = True,
     request_id: str | int | None = None,
 ) -> SequenceHandle:
     """A running sequence with the entry's tokens, whose written ones are committed."""
@@ -106,6 +107,7 @@ def admit_entry(
         reserve=reserve or (Budget() if in_chunks else None),
         retention=retention,
         store=store and not in_chunks,  # chunks are committed whether they have KV or not
+        counted=counted,
         request_id=request_id,
     )
     try:

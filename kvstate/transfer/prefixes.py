@@ -164,7 +164,9 @@ def _load_all(
             while held and not _fits(cache, entry):
                 cache.release(held.popleft())
             if (part := _part_that_fits(cache, entry)) is not None:
-                loaded = admit_entry(cache, part, blocks, retention=retention, request_id="load")
+                loaded = admit_entry(
+                    cache, part, blocks, retention=retention, counted=False, request_id="load"
+                )
                 held.append(loaded)
     finally:
         for sequence in held:

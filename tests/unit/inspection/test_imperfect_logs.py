@@ -7,7 +7,6 @@ import tempfile
 
 import pytest
 from msgspec.structs import replace
-from msgspec.structs import replace
 
 from kvstate import CacheConfig, KVCacheManager, LogConfig, ReuseScope
 from kvstate.errors import InvalidArgument, UnreadableInput

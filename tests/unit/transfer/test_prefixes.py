@@ -68,6 +68,7 @@ def test_chosen_prefixes_return_with_their_scope_and_media(path):
 
     restarted = make_cache(32, pool_options={"kv_layout": "HND"})
     loaded = load_prefixes(restarted, path, model="m")
+    assert restarted.stats().requests == 0
     before = restarted.snapshot()
     assert load_prefixes(restarted, path, model="m") == loaded
     assert restarted.snapshot() == before
