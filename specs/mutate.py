@@ -44,6 +44,7 @@ disable_mutation_types=
 _TESTS = (
     *("tests/unit/model", "tests/stateful/test_forged_events.py", "tests/stateful/test_corners.py"),
     *("tests/stateful/test_decisions.py", "tests/scenarios", "tests/unit/manager"),
+    "tests/unit/state",
 )
 _SLOWEST = "deep or collector or container or outlives or greedy or torch or many_children"
 _ONLY_FOR = {  # slow tests, and the modules that are worth them
@@ -106,7 +107,7 @@ def _all_pass(module: str) -> bool:
         return all(play(seed, light=light).failure is None for seed in seeds)
 
     in_model = ".model." in module
-    tests = [str(ROOT / path) for path in (_TESTS[:3] if in_model else _TESTS[2:])]
+    tests = [str(ROOT / path) for path in _TESTS[: 3 if in_model else None]]
     name = module.rpartition(".")[2]
     left_out = " or ".join([_SLOWEST, *(k for k, names in _ONLY_FOR.items() if name not in names)])
     return (

@@ -1,6 +1,6 @@
 """Shorthand for tests of the manager."""
 
-from kvstate import CacheConfig, KVCacheManager
+from kvstate import CacheConfig, KVCacheManager, PriorityRange, Retention
 
 
 def span(first, last):
@@ -49,3 +49,7 @@ def kinds(events):
 
 def num_held(cache):
     return sum(group.private + group.active for group in cache.stats().groups)
+
+
+def keep(priority, duration=None, **range_):
+    return Retention(ranges=[PriorityRange(priority=priority, duration=duration, **range_)])

@@ -5,10 +5,10 @@ from itertools import product
 import pytest
 from msgspec.structs import replace
 
-from kvstate import AttentionGroup, Budget, CacheConfig, PriorityRange, Retention
+from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention
 from kvstate.model import Copied, InvariantViolation, fold
 from specs.driver import Driver
-from tests.helpers import Clock, make_cache, run, span
+from tests.helpers import Clock, keep, kinds, make_cache, run, span
 
 
 def driver_of(num_blocks, size=2, window=None, **settings):
@@ -118,3 +118,117 @@ def test_the_age_of_an_evicted_block_counts_from_its_release():
     clock.now = 107.0
     run(cache, span(5, 8))
     assert cache.stats().eviction_age_sum == 7.0
+
+
+def by_block(*levels, size=1):
+    """A priority for each block, which makes each level a run of its own."""
+    ranges = [
+        PriorityRange(start=i * size, end=(i + 1) * size, priority=p) for i, p in enumerate(levels)
+    ]
+    return Retention(ranges=ranges)
+
+
+def push_out(driver, num_tokens):
+    serve(driver, [9] * num_tokens, store=False)
+
+
+def test_a_hit_brings_back_several_runs_below_a_device_block():
+    driver = driver_of(4, 1, host_blocks=4)
+    serve(driver, [1, 2, 3], retention=by_block(50, 60, 70))
+    push_out(driver, 3)
+    driver.step("admit", tokens=[1, 2, 3, 4])
+    assert kinds(driver.events).count("Moved") == 2
+
+
+def test_a_block_is_taken_over_when_onboarding_leaves_no_room_for_a_copy():
+    driver = driver_of(2, window=3, host_blocks=4)
+    serve(driver, span(1, 4), retention=by_block(40, 90, size=2))
+    push_out(driver, 1)
+    driver.step("admit", tokens=[1, 2, 3, 9])
+    assert {"Moved", "LeafFreed"} <= set(kinds(driver.events))
+
+
+def test_a_shorter_beam_copies_the_cached_tail_that_it_alone_holds():
+    driver = driver_of(4, 4)
+    serve(driver, span(1, 4))
+    driver.step("admit", tokens=span(1, 7))
+    driver.step("fork", sequence=0)
+    driver.step("truncate", sequence=1, length=6)
+    driver.step("commit", sequence=0)
+    driver.step("release", sequence=0)
+    driver.step("append", batch=[0], tokens=[9])
+    assert kinds(driver.events) == ["Copied"]
+
+
+def test_the_smaller_of_two_full_groups_sets_the_hit():
+    groups = [AttentionGroup(), AttentionGroup(num_blocks=5)]
+    driver = Driver(CacheConfig(num_blocks=12, tokens_per_block=1, groups=groups), light=True)
+    serve(driver, span(1, 4), retention=by_block(50, 60))
+    push_out(driver, 4)
+    driver.step("admit", tokens=span(1, 5))
+    assert driver.events[0].num_reused_tokens == 1
+
+
+def test_a_sequence_whose_duplicates_a_transfer_holds_stores_nothing_more():
+    driver = driver_of(6, 1)
+    driver.step("admit", tokens=[1, 2, 3])
+    driver.step("hold", sequence=0)
+    serve(driver, [1, 2])
+    driver.step("commit", sequence=0)
+    assert kinds(driver.events) == ["Detached"]
+
+
+@pytest.mark.parametrize("length", [2, 3])
+def test_a_beam_follows_its_parent_to_the_cached_twins(length):
+    driver = driver_of(6, 1)
+    serve(driver, [1])
+    driver.step("admit", tokens=[1, 2, 3])
+    driver.step("fork", sequence=0)
+    driver.step("truncate", sequence=1, length=length)
+    serve(driver, [1, 2, 3])
+    driver.step("commit", sequence=0)
+    parent, beam = driver.handles([0, 1])
+    assert (kinds(driver.events), beam.block_ids) == (["Deduplicated"], parent.block_ids[:length])
+
+
+def test_a_partly_filled_block_grows_while_a_beam_holds_it():
+    driver = driver_of(4, 4)
+    driver.step("admit", tokens=[1, 2, 3])
+    driver.step("commit", sequence=0, num_tokens=1)
+    driver.step("fork", sequence=0)
+    driver.step("commit", sequence=0, num_tokens=2)
+    assert kinds(driver.events) == ["LeafFreed", "Stored"]
+    driver.step("drain")
+
+
+def test_twins_with_one_image_leave_one_copy_and_plain_tokens_do_not_stand_for_it():
+    driver, image = driver_of(6), (Media(0, 2, b"cat"),)
+    serve(driver, [1, 2])
+    driver.step("admit", tokens=[1, 2], media=image)
+    assert driver.events[0].num_reused_tokens == 0
+    serve(driver, [1, 2], media=image)
+    driver.step("commit", sequence=0)
+    assert kinds(driver.events) == ["Deduplicated"]
+
+
+@pytest.mark.parametrize("longer_first", [False, True])
+def test_of_two_equal_partial_hits_the_block_that_is_used_up_is_taken(longer_first):
+    driver = driver_of(4, 4, window=2)
+    if longer_first:  # its position stays when its block goes, so the shorter is stored beside it
+        serve(driver, span(1, 8))
+        push_out(driver, 12)
+    serve(driver, [1, 2])
+    driver.step("pin", tokens=[1, 2])
+    (shorter,) = driver.pins[0].handle.block_ids
+    serve(driver, span(1, 4))
+    driver.step("admit", tokens=[1, 2, 7, 7])
+    assert [e.blocks.tolist() for e in driver.events if e.kind == "Reused"] == [[shorter]]
+
+
+def test_a_priority_expires_on_both_sides_of_an_offload():
+    driver = driver_of(2, host_blocks=2)
+    serve(driver, span(1, 4), retention=keep(80, duration=1))
+    push_out(driver, 1)
+    driver.step("tick")
+    driver.step("expire")
+    assert [run.priority for run in driver.cache.snapshot().runs] == [35, 35]

@@ -192,3 +192,16 @@ def test_a_warm_up_plan_holds_nothing_after_an_exception():
     with pytest.raises(RuntimeError):
         capture()
     assert num_held(target) == num_held(draft) == 0
+
+
+def test_dummies_and_their_drafts_stay_within_the_length_limit():
+    cache = make_cache(max_tokens=6)
+    assert [fits(cache, [length], {"draft_tokens": 2}) for length in (4, 5)] == [True, False]
+
+
+def test_adding_nothing_needs_nothing():
+    cache = make_cache(1)
+    sequence = cache.admit([1])
+    cache.fork(sequence)
+    assert cache.can_append([sequence], 0)
+    assert len(cache.extend(sequence, [])) == len(cache.append([], [])) == 0

@@ -98,3 +98,9 @@ def test_one_adapter_or_one_salt_goes_in_one_call():
     assert cache.release_scopes(lora="a") == 6
     assert cache.release_scopes(salt="x") == 6
     assert [cache.match(span(1, 13), scope) for scope in scopes] == [12, 0, 0, 0, 12, 0]
+
+
+def test_a_prefix_that_ends_before_a_media_item_drops_the_block_that_has_it():
+    cache = make_cache()
+    run(cache, span(1, 4), media=[Media(2, 4, b"cat")])
+    assert cache.release_subtree([1, 2]) == 1

@@ -1,17 +1,9 @@
 import pytest
 
-from kvstate import AttentionGroup, PluginError, PriorityRange, Retention
-from kvstate.model import Tier
+from kvstate import PluginError, PriorityRange, Retention
+from kvstate.model import Tier, unpack_tokens
 from kvstate.policies.lru import LeastRecentlyUsed
-from tests.helpers import Clock, kinds, make_cache, record, run, span, start
-
-
-def keep(priority, duration=None, **range_):
-    return Retention(ranges=[PriorityRange(priority=priority, duration=duration, **range_)])
-
-
-def priorities(cache):
-    return [view.priority for view in cache.snapshot().runs for _ in view.blocks]
+from tests.helpers import Clock, keep, kinds, make_cache, record, run, span, start
 
 
 def test_blank_blocks_go_first_then_the_least_recently_used():
@@ -31,13 +23,29 @@ class Interior(LeastRecentlyUsed):
 
 
 def test_a_policy_that_names_an_interior_run_releases_its_subtree():
-    cache = make_cache(3, factory=lambda group, size: Interior())
+    cache = make_cache(3, factory=lambda group, size: Interior(), clock=(clock := Clock()))
+    clock.now = 100
     run(cache, span(1, 8))
     run(cache, [*span(1, 4), *span(15, 18)])
-    events = record(cache)
+    clock.now, events = 107, record(cache)
     cache.admit([50])
     assert kinds(events) == ["Admitted", "SubtreeReleased", "Allocated"]
     assert sorted(events[1].blocks) == [0, 1, 2]
+    assert (cache.stats().evicted_blocks, cache.stats().eviction_age_sum) == (3, 21)
+
+
+def test_a_policy_is_told_the_committed_tokens_at_release():
+    told = []
+
+    class Listening(LeastRecentlyUsed):
+        def releasing(self, scope, tokens, media, last):
+            told.append(unpack_tokens(tokens))
+
+    cache = make_cache(factory=lambda group, size: Listening())
+    sequence = start(cache, span(1, 5))
+    cache.extend(sequence, [6])
+    cache.release(sequence)
+    assert told == [span(1, 5)]
 
 
 class Raising(LeastRecentlyUsed):
@@ -55,30 +63,6 @@ def test_a_faulty_policy_gives_way_to_lru_and_is_reported(policy):
         cache.close()
 
 
-@pytest.mark.parametrize(
-    ("range_", "expected"),
-    [
-        ({"start": 0, "end": 5}, [80, 80, 35]),
-        ({"start": 1, "end": 4}, [35, 35, 35]),
-        ({"start": 4}, [35, 80, 80]),
-        ({"start": 8, "end": 999}, [35, 35, 80]),
-    ],
-)
-def test_a_block_takes_the_range_that_holds_its_first_token(range_, expected):
-    cache = make_cache()
-    run(cache, span(1, 12), retention=keep(80, **range_))
-    assert priorities(cache) == expected
-
-
-def test_decoded_blocks_have_their_own_priority():
-    cache = make_cache()
-    retention = Retention(ranges=[PriorityRange(priority=60)], decode_priority=5)
-    sequence = start(cache, span(1, 6), retention=retention)
-    cache.extend(sequence, span(7, 12))
-    cache.commit(sequence)
-    assert priorities(cache) == [60, 60, 5]
-
-
 def test_the_lowest_priority_goes_first_but_never_before_a_descendant():
     cache = make_cache(4)
     low_head = [PriorityRange(end=4, priority=0), PriorityRange(start=4, priority=90)]
@@ -86,32 +70,6 @@ def test_the_lowest_priority_goes_first_but_never_before_a_descendant():
     for first in range(100, 200, 10):
         run(cache, span(first, first + 7))
     assert cache.match(span(1, 9)) == 8
-
-
-def test_reuse_overwrites_a_priority_only_when_it_names_one():
-    cache = make_cache()
-    run(cache, span(1, 8), retention=keep(80, duration=5))
-    run(cache, span(1, 9), store=False)
-    assert [(view.priority, view.duration) for view in cache.snapshot().runs] == [(80, None)]
-    run(cache, span(1, 9), store=False, retention=keep(10, end=4))
-    assert priorities(cache) == [10, 80]
-
-
-@pytest.mark.parametrize("priority", [5, 80])
-def test_a_duration_runs_from_each_release_and_ends_in_an_event(priority):
-    clock = Clock()
-    cache = make_cache(clock=clock)
-    sequence = start(cache, span(1, 8), retention=keep(priority, duration=10))
-    clock.now = 50
-    cache.release(sequence)
-    clock.now = 59
-    events = record(cache)
-    cache.expire()
-    assert priorities(cache) == [priority] * 2
-    clock.now = 60
-    cache.admit([99])
-    assert (events[0].kind, events[0].reason) == ("Reprioritized", "expire")
-    assert priorities(cache) == [35, 35]
 
 
 def test_a_leaf_of_high_priority_is_copied_rather_than_taken_over():
@@ -149,6 +107,22 @@ def test_the_host_keeps_a_higher_priority_against_a_lower_one():
     assert (cache.match(span(1, 9)), cache.match(span(11, 19))) == (8, 0)
 
 
+def test_the_host_evicts_only_what_it_lacks():
+    cache = make_cache(3, host_blocks=4)
+    for first in (1, 21):
+        run(cache, span(first, first + 11))
+    cache.admit(span(41, 48))
+    assert cache.stats().evicted_blocks == 1
+
+
+def test_a_partly_matching_host_block_is_copied_from_where_it_lies():
+    cache = make_cache(4, host_blocks=8)
+    run(cache, span(1, 12))
+    cache.release(cache.admit(span(21, 32)))
+    assert cache.admit([*span(1, 10), 50]).num_reused_tokens == 10
+    assert cache.stats().onboarded_blocks == 1
+
+
 def test_stats_count_evictions_by_age():
     clock = Clock()
     cache = make_cache(3, clock=clock)
@@ -159,22 +133,6 @@ def test_stats_count_evictions_by_age():
     assert (stats.evicted_blocks, stats.eviction_age_sum, stats.eviction_ages[60]) == (2, 60, 2)
     (group,) = stats.groups
     assert (group.blank, group.private, group.active, group.idle) == (0, 2, 0, 1)
-
-
-def test_in_a_window_group_a_priority_covers_the_blocks_that_its_hit_needs():
-    cache = make_cache(8, groups=[AttentionGroup(window=9)])
-    run(cache, span(1, 20), retention=keep(100, start=16))
-    assert priorities(cache) == [35, 35, 35, 100, 100]
-    for first in range(100, 200, 20):
-        run(cache, span(first, first + 15))
-    assert cache.match(span(1, 21)) == 20
-
-
-def test_a_partly_filled_block_is_demoted_with_the_rest_of_its_prompt():
-    cache = make_cache()
-    run(cache, span(1, 10), retention=keep(100))
-    run(cache, span(1, 10), retention=keep(0))
-    assert priorities(cache) == [0, 0, 0]
 
 
 def test_a_prompt_offloaded_block_by_block_comes_back_in_one_move():

@@ -150,3 +150,17 @@ def test_a_prefill_that_has_not_run_caches_nothing(prefill):
 def test_a_prompt_too_short_to_cache_is_not_pinned_in_silence():
     with pytest.raises(InvalidArgument, match="must fill a block"):
         make_cache(partial_reuse=False).pin_prompts([[1, 2, 3]], pytest.fail)
+
+
+def test_without_partial_reuse_a_prompts_last_tokens_cost_no_budget():
+    cache = make_cache(4, partial_reuse=False)
+    (pin,) = cache.pin_prompts([span(1, 11)], lambda sequence: None)
+    assert pin.num_tokens == 8
+
+
+def test_with_a_window_each_pin_costs_its_own_blocks():
+    cache = make_cache(8, groups=[AttentionGroup(window=5)], pin_budget=0.25)
+    prompts = [[*span(1, 4), *[last] * 4] for last in (7, 8, 9)]
+    cache.pin_prompts(prompts[:2], lambda sequence: None)
+    with pytest.raises(PinBudgetExceeded, match="would hold 3 blocks"):
+        cache.pin_prompts(prompts[2:], lambda sequence: None)

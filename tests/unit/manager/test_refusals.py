@@ -74,6 +74,7 @@ BAD_CALLS = [
     (lambda c, s: c.append([s, s], [1, 2]), "listed twice"),
     (lambda c, s: c.append(s, [1]), "a list of sequences"),
     (lambda c, s: c.append([s, None], [1, 2]), "expected a sequence"),
+    (lambda c, s: c.append([[s]], [1]), "expected a sequence"),
     (lambda c, s: c.reorder([s], [0, 1]), "a parent"),
     (lambda c, s: c.add_dummy_sequences([3, 0]), "length"),
     (lambda c, s: c.release_scopes(), "either lora or salt"),
@@ -144,6 +145,29 @@ def test_a_full_pool_says_who_holds_it(busy):
     copy = pickle.loads(pickle.dumps(refusal.value))
     assert (type(copy), copy.needed, copy.available) == (OutOfBlocks, 7, 6)
     assert copy.holders == {"request 'first'": 2}
+
+
+def test_a_refusal_names_the_largest_holders_without_the_blocks_behind_their_windows():
+    cache = make_cache(9, groups=[AttentionGroup(window=5)])
+    for number in range(6):
+        start(cache, [number] * 4, request_id=number)
+    start(cache, [7] * 9, request_id="long")
+    with pytest.raises(OutOfBlocks) as refusal:
+        cache.admit([8] * 5)
+    assert refusal.value.holders == {
+        "request 'long'": 2,
+        **{f"request '{number}'": 1 for number in range(4)},
+        "2 more of kind request": 2,
+    }
+
+
+def test_beams_that_would_just_fill_an_empty_pool_are_told_to_wait():
+    cache = make_cache(3)
+    beams = cache.reorder([start(cache, span(1, 4))], [0, 0])
+    cache.admit([9])
+    with pytest.raises(OutOfBlocks) as refusal:
+        cache.append(beams, [5, 6])
+    assert not isinstance(refusal.value, RequestTooLarge)
 
 
 def test_a_request_that_can_never_fit_has_its_own_error(busy):
