@@ -20,7 +20,7 @@ def test_a_chunked_request_beside_a_reservation_needs_only_its_chunk():
 def test_a_partly_matching_host_block_is_not_counted_as_kept():
     cache = make_cache(5, host_blocks=2)
     run(cache, span(1, 8))
-    run(cache, span(21, 36))  # moves the first prompt's second block to the host
+    run(cache, span(21, 36), store=False)  # moves the first prompt's second block to the host
     cache.admit([50], reserve=Budget(11))
     assert cache.admit([*span(1, 6), 9]).num_reused_tokens == 6
 

@@ -101,7 +101,7 @@ def test_an_offload_that_leaves_a_child_on_the_device_is_found_in_the_state():
         check_state(cache._journal.model)
 
 
-def test_a_partly_filled_parent_is_found_deep_in_a_window_group():
+def test_a_partly_filled_parent_is_found_far_down_in_a_window_group():
     cache = make_cache(groups=WINDOW)
     run(cache, span(1, 10))
     (group,) = cache._journal.model.groups
@@ -150,4 +150,4 @@ def test_one_store_may_fill_a_position_and_add_another():
         None,
         ids(),
     )
-    assert cache.match([*prompt, 0], media=image) == 8
+    assert cache.admit([*prompt, 0], media=image).num_reused_tokens == 8

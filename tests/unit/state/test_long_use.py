@@ -9,6 +9,7 @@ from kvstate.state.queue import RunQueue
 def test_a_queue_sheds_its_stale_entries_and_keeps_the_others():
     queue = RunQueue()
     queue.add("cold", 5000)
+    queue.add("as cold, but later", 5000)
     for rank in range(1000):
         queue.add("hot", rank)
         queue.discard("hot")
