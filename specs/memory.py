@@ -11,7 +11,7 @@ TOLERANCE = 0.03
 
 
 def resident_megabytes() -> float:
-    """Without freed memory that glibc keeps, which follows the last burst of the log's queue."""
+    """Without freed memory that glibc keeps, which varies by tens of megabytes."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -101,7 +101,7 @@ _HITS = (
         "store-false-ignored",
         "A request that asked not to be stored is stored",
         "manager.serving:ServingCalls.admit",
-        "bool(store)",
+        'check_flag("store", store)',
         "True",
     ),
     _plant(
