@@ -43,12 +43,15 @@ def plan_admission(
     size, prompt_length = core.block_size, len(prompt) // TOKEN_BYTES
     hit = find_hit(core, scope, prompt, media, prompt_length - 1)
     length = prompt_length if chunk is None else min(prompt_length, hit.num_tokens + chunk)
-    shares = [share_of(group, hit, size) for group in core.groups]
+    shares = []
+    for group in core.groups:  # on every request's path, where a comprehension or zip shows
+        shares.append(share_of(group, hit, size))
     reservation = None
     if budget is not None:
         reservation = _reservation(core, shares, prompt_length, length, chunk, budget)
     refusal = None
-    for group, share in zip(core.groups, shares):
+    for group in core.groups:
+        share = shares[group.index]
         problem = _check_group(core, group, share, hit, length, prompt_length, reservation)
         if refusal is None or isinstance(problem, RequestTooLarge):
             refusal = problem
@@ -72,8 +75,8 @@ def admit(
     if plan.reservation is not None:
         plan.reservation.join(running)
         core.reservations[plan.reservation] = None
-    for group, share in zip(core.groups, plan.shares):
-        _take_blocks(core, group, share, running, plan)
+    for group in core.groups:
+        _take_blocks(core, group, plan.shares[group.index], running, plan)
     return running
 
 
@@ -107,7 +110,7 @@ def onboard(
 
 def _take_blocks(core: Core, group: Group, share: Share, running: Running, plan: Plan) -> None:
     size = core.block_size
-    whole, extra = divmod(plan.hit.num_tokens, size)
+    whole, extra = plan.hit.num_tokens // size, plan.hit.num_tokens % size
     num_new = blocks_for(plan.length, size) - whole
     take_over = extra and _takes_over(group, share, plan.hit, whole, num_new)
     hold_share(core, group, share, running, "request")
@@ -115,10 +118,10 @@ def _take_blocks(core: Core, group: Group, share: Share, running: Running, plan:
         _take_over(core, group, running)
     if share.num_on_host:
         onboard(core, group, share, running, whole, "request")
-    make_room(core, group, num_new - bool(take_over), running)
+    make_room(core, group, num_new - 1 if take_over else num_new, running)
     if extra and not take_over:
         copy_last_block(core, group, running, extra, "partial")
-    allocate(core, group, [(running, num_new - bool(extra))], "request")
+    allocate(core, group, [(running, num_new - 1 if extra else num_new)], "request")
     if core.has_deadlines or running.retention is not NO_STEPS:
         reused = running.holder.tables[group.index].blocks[share.first : whole]
         renew_retention(core, group, running, share.first, reused)
@@ -158,7 +161,7 @@ def _check_group(
     elif group.tree.windowed:
         peak = total - share.first
     else:
-        peak = blocks_for(prompt_length, size)
+        peak = total if length == prompt_length else blocks_for(prompt_length, size)
     if peak > pool_size:
         return RequestTooLarge(peak, pool_size, index)
     # Matched idle blocks are about to be held, so they are not available as well.

@@ -81,9 +81,11 @@ def _pack_array(tokens: NDArray[Any], limit: int) -> bytes:
             raise InvalidTokens(f"tokens must be integers, not {tokens.dtype}")
         if tokens.item(tokens.argmax()) > MAX_TOKEN:
             raise _first_bad(tokens.tolist())
+    # Copying first brings the tokens into the processor's cache, faster than the search would.
+    packed = (tokens if tokens.dtype is _INT32 else tokens.astype(_INT32)).tobytes()
     if tokens.item(tokens.argmin()) < 0:
         raise _first_bad(tokens.tolist())
-    return (tokens if tokens.dtype is _INT32 else tokens.astype(_INT32)).tobytes()
+    return packed
 
 
 def _pack_integers(tokens: Sequence[Any], limit: int) -> bytes:

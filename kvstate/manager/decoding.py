@@ -6,7 +6,7 @@ before it writes": it needs a new block, or something has happened that may call
 
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,22 +56,28 @@ class NextSlots:
 
     def due(self, batch: DecodeBatch) -> list[Running]:
         """The members that cannot simply write into their next slot."""
-        places = (self._slots[0].take(batch.rows) % self._size == 0).nonzero()[0]
+        slots, size = self._slots[0].take(batch.rows), self._size
+        offsets = slots % size if size & (size - 1) else slots & (size - 1)  # numpy divides slowly
+        if np.count_nonzero(offsets) == len(offsets):
+            return []
+        places = (offsets == 0).nonzero()[0]
         return list(map(batch.members.__getitem__, places.tolist()))
 
     def advance(
-        self, batch: DecodeBatch, due: list[Running], lengths: list[int], packed: bytes
+        self, batch: DecodeBatch, due: list[Running], lengths: list[int], tokens: Iterable[int]
     ) -> NDArray[np.int64]:
         """Give each member its token and return the slots. The `due` have their blocks by now."""
         size, result = self._size, []
         for group, next_slots in enumerate(self._slots):
-            for member, length in zip(due, lengths):
-                last_block = member.holder.tables[group].blocks[-1]
-                next_slots[member.row] = last_block * size + length % size
+            if due:
+                cells = next_slots.data  # sets one item faster than numpy does
+                for member, length in zip(due, lengths):
+                    last_block = member.holder.tables[group].blocks[-1]
+                    cells[member.row] = last_block * size + length % size  # type: ignore[index]
             slots = next_slots.take(batch.rows)
             next_slots[batch.rows] = slots + 1
             result.append(slots)
-        deque(map(array.append, batch.tails, array("I", packed)), maxlen=0)
+        deque(map(array.append, batch.tails, tokens), maxlen=0)
         if lengths and max(lengths) > self._last_safe_length:  # check these against the limit
             for member in due:
                 self.look_again(member)

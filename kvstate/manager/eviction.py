@@ -33,12 +33,13 @@ def make_room(core: Core, group: Group, num_blocks: int, cause: Running) -> None
 
 def allocate(core: Core, group: Group, wanted: list[tuple[Running, int]], reason: Reason) -> None:
     """Add so many blank blocks to the end of each sequence's table. The caller has made room."""
-    index, peek = group.index, group.blanks[DEVICE].peek
-    emit, stamp = core.journal.emit, core.journal.stamp
+    index, blanks, state = group.index, group.blanks[DEVICE], core.state
+    emit, now = core.journal.emit, core.journal.now
     for running, num_blocks in wanted:
-        if num_blocks:
-            start = len(running.holder.tables[index].blocks)
-            emit(Allocated(*stamp(running, reason, index), start, peek(num_blocks)))
+        if num_blocks:  # a decode step has hundreds of these, so they are stamped by hand
+            number, name = state.last_event + 1, running.holder.request
+            start, blocks = len(running.holder.tables[index].blocks), blanks.peek(num_blocks)
+            emit(Allocated(number, now, name, running.id, reason, index, DEVICE, start, blocks))
 
 
 def release_subtrees(

@@ -1,5 +1,6 @@
 """The calls that an engine makes for every request."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from uuid import UUID
 
@@ -148,7 +149,9 @@ class ServingCalls(ManagerBase):
             lengths = [member.length for member in due]
             if due:
                 self._grow(due, lengths, 1)
-            return core.next_slots.advance(batch, due, lengths, packed)
+            # A list's integers exist already, and making them anew is a large part of a step.
+            values = tokens if type(tokens) is list else array("I", packed)
+            return core.next_slots.advance(batch, due, lengths, values)
 
     def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
         """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""

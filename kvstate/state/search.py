@@ -42,7 +42,7 @@ def walk(
     """
     path: list[Run] = []
     base = depth = run.end
-    media_depths = list(media)
+    media_depths = list(media) if media else []
     while depth < limit and run.children:
         offset = (depth - base) * block_bytes
         first_block = tokens[offset : offset + block_bytes]

@@ -17,6 +17,8 @@ from kvstate.state.queue import RunQueue
 from kvstate.state.run import Run
 
 DEVICE, HOST = Tier.DEVICE, Tier.HOST
+_ID_TYPE, _INDEX_TYPE = np.dtype(np.int32), np.dtype(np.intp)
+_ID_BYTES = _ID_TYPE.itemsize
 _MOST_CHILDREN_SCANNED = 8
 _FEW_BLOCKS = 24  # up to here a Python loop is faster than a numpy call
 
@@ -131,13 +133,14 @@ class Tree:
     def carve(self, blocks: Blocks) -> list[Run]:
         """Split runs until some consist of exactly these cached blocks; returns them last first."""
         runs = []
-        end = len(blocks)
+        end, packed = len(blocks), blocks.tobytes()  # bytes compare far faster than arrays
         while end:
-            run = self._runs[self._run_id_of[blocks[end - 1]]]
-            if run.blocks[-1] != blocks[end - 1]:
-                run = self.split(run, _index_of(blocks[end - 1], run.blocks) + 1)
+            last = blocks[end - 1]
+            run = self._runs[self._run_id_of[last]]
+            if run.blocks[-1] != last:
+                run = self.split(run, _index_of(last, run.blocks) + 1)
             count = len(run.blocks)
-            if count > end or blocks[end - count : end] != run.blocks:
+            if not packed.endswith(run.blocks, 0, end * _ID_BYTES):
                 count = _common_suffix(run.blocks, blocks[:end])
                 self.split(run, len(run.blocks) - count)
             runs.append(run)
@@ -147,7 +150,8 @@ class Tree:
     def remove(self, blocks: Blocks) -> None:
         """Take blocks out of the tree, and with them every position that no longer leads to one."""
         run, count = self.run_of(blocks[-1]), len(blocks)
-        if count < len(run.blocks) and not run.children and run.blocks[-count:] == blocks:
+        is_tail = count < len(run.blocks) and run.blocks[-count:].tobytes() == blocks.tobytes()
+        if is_tail and not run.children:
             self._trim(run, count)  # the usual eviction, which so copies nothing
             return
         for run in self.carve(blocks):
@@ -273,7 +277,7 @@ class Tree:
 
     def _point(self, blocks: Blocks, run: Run) -> None:
         if len(blocks) > _FEW_BLOCKS:
-            self._run_ids[np.frombuffer(blocks, np.int32).astype(np.intp)] = run.id
+            self._run_ids[np.frombuffer(blocks, _ID_TYPE).astype(_INDEX_TYPE)] = run.id
         else:
             run_id_of, run_id = self._run_id_of, run.id
             for block in blocks:
