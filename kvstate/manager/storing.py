@@ -125,6 +125,9 @@ def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reaso
     if num_tokens <= cached:
         return
     if cached % size:  # its own partly filled block has grown, so it is stored anew
+        assert above is not None
+        if core.pins and _keeps_pinned_leaf(core, group, running, above, num_tokens, reason):
+            return
         leaf = table.blocks[table.num_stored - 1 : table.num_stored]
         journal.emit(LeafFreed(*journal.stamp(running, reason, group.index), leaf))
         above = group.last_run(table)
@@ -144,6 +147,45 @@ def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reaso
     if depth < end:
         fresh = tokens[(depth - start) * core.block_bytes : (end - start) * core.block_bytes]
         _emit_stored(core, group, running, depth, end, fresh, _NONE_REPLACED, None, reason)
+
+
+def _keeps_pinned_leaf(
+    core: Core, group: Group, running: Running, leaf: Run, num_tokens: int, reason: Reason
+) -> bool:
+    """Whether a grown block stays cached as it was, since its pin would be left outside the tree.
+
+    That is so when a sibling has its new tokens and cannot take its place in the tables.
+    """
+    start, parent, size = leaf.start, leaf.parent, core.block_size
+    if parent is None or len(leaf.blocks) > 1 or leaf.holders == 1:  # no siblings, or no pin
+        return False
+    if not _is_shared_with("pin", core, group, running, start, leaf.blocks):
+        return False
+    tokens, whole = running.packed(start * size, num_tokens), num_tokens // size
+    if whole == start:
+        return _is_covered(core, group, running, parent, start, tokens)
+    path, depth = walk(parent, tokens, whole, running.media_starts, core.block_bytes)
+    if not path or path[0].tier is not DEVICE:
+        return False
+    own = running.holder.tables[group.index].blocks[start : min(path[0].end, depth)]
+    return _detach_for_transfer(core, group, running, start, own, reason)
+
+
+def _is_shared_with(
+    kind: str, core: Core, group: Group, running: Running, start: int, own: Blocks
+) -> bool:
+    sharers = group.sharers(running.holder.tables[group.index], start, own)
+    return any(core.state.holders[sequence].kind == kind for sequence, _, _ in sharers)
+
+
+def _detach_for_transfer(
+    core: Core, group: Group, running: Running, start: int, own: Blocks, reason: Reason
+) -> bool:
+    """Stop storing if a transfer is using these duplicates, so that they cannot be swapped."""
+    in_use = _is_shared_with("hold", core, group, running, start, own)
+    if in_use:
+        core.journal.emit(Detached(*core.journal.stamp(running, reason, group.index)))
+    return in_use
 
 
 def _is_covered(
@@ -168,11 +210,9 @@ def _store_known(
     if run.tier is not DEVICE:
         _emit_stored(core, group, running, start, end, tokens, cached, run, reason)
         return True
-    stamp = journal.stamp(running, reason, group.index)
-    sharers = group.sharers(table, start, own) if group.is_shared(own) else ()
-    if any(core.state.holders[sequence].kind == "hold" for sequence, _, _ in sharers):
-        journal.emit(Detached(*stamp))  # a transfer is using the duplicates, so they must stay
+    if group.is_shared(own) and _detach_for_transfer(core, group, running, start, own, reason):
         return False
+    stamp = journal.stamp(running, reason, group.index)
     media = running.media_starts.get(start, ())
     journal.emit(Deduplicated(*stamp, start, own, cached, tokens, media))
     renew_retention(core, group, running, start, cached)

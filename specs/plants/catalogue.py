@@ -180,9 +180,9 @@ _HOLDERS = (
     _plant(
         "transfer-loses-blocks",
         "Blocks that a transfer is using are swapped for cached ones",
-        "manager.storing:_store_known",
-        '.kind == "hold"',
-        '.kind == "none"',
+        "manager.storing:_detach_for_transfer",
+        '_is_shared_with("hold"',
+        '_is_shared_with("none"',
     ),
     _plant(
         "pins-never-expire",

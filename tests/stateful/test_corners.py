@@ -1,4 +1,4 @@
-"""Corners that short random runs miss. Each case kills a mutant that the other tests let live."""
+"""Corners that short random runs miss. Each case catches a fault that the other tests let pass."""
 
 from itertools import product
 
@@ -232,3 +232,25 @@ def test_a_priority_expires_on_both_sides_of_an_offload():
     driver.step("tick")
     driver.step("expire")
     assert [run.priority for run in driver.cache.snapshot().runs] == [35, 35]
+
+
+@pytest.mark.parametrize("window", [None, 8])
+@pytest.mark.parametrize("in_transfer", [False, True])
+@pytest.mark.parametrize(("own", "other"), [(3, 3), (2, 3), (3, 4), (4, 4), (6, 5)])
+def test_a_pinned_partial_block_stays_cached_when_it_grows_into_a_duplicate(
+    own, other, in_transfer, window
+):
+    driver = driver_of(6, 4, window, pin_budget=1.0)
+    driver.step("admit", tokens=span(1, own))
+    driver.step("admit", tokens=span(1, other))
+    driver.step("commit", sequence=0, num_tokens=1)
+    driver.step("pin", tokens=[1])
+    driver.step("commit", sequence=1)
+    if in_transfer:
+        driver.step("hold", sequence=0)
+    driver.step("commit", sequence=0)
+    for _ in range(2):
+        driver.step("release", sequence=0)
+    for first in (100, 200, 300):
+        serve(driver, span(first + 1, first + 4 * driver.cache.num_available_blocks))
+    assert driver.cache.match([1, 0]) == 1
