@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+TOKENS_PER_ID = 512  # the size of a piece in Mooncake's traces
 _TOKEN_MASK = np.uint32((1 << 31) - 1)
 
 

@@ -7,9 +7,8 @@ import msgspec
 
 from kvstate.errors import UnreadableInput
 from kvstate.files import Record, Source, read_records
-from kvstate.simulate.request import Request, key_of
+from kvstate.simulate.request import TOKENS_PER_ID, Request, key_of
 
-TOKENS_PER_ID = 512
 _LATEST_MS = 1e15
 
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=_LATEST_MS)]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -12,12 +12,9 @@ from kvstate.cli.output import EXIT_FAULT, JsonFlag, plain, print_json, print_ta
 from kvstate.config import MAX_BLOCKS, CacheConfig
 from kvstate.errors import InvalidArgument
 from kvstate.policies.builtin import BUILT_IN
+from kvstate.simulate.request import TOKENS_PER_ID, Request
 from kvstate.simulate.sizes import parse_sizes
 from kvstate.simulate.timed import Engine
-from kvstate.simulate.trace import TOKENS_PER_ID, read_trace
-
-if TYPE_CHECKING:
-    from kvstate.simulate.request import Request
 
 _TRACE_POOL, _CHAT_POOL = "3M", "32k"
 _TIMED_PANEL = "Timed mode"
@@ -202,15 +199,16 @@ def _check_outputs(trace: str | None, log: Path | None, plot: Path | None, num_r
 
 
 @contextmanager
-def _requests(trace: str | None, tokens_per_id: int, timed: bool) -> "Iterator[Iterator[Request]]":
+def _requests(trace: str | None, tokens_per_id: int, timed: bool) -> Iterator[Iterator[Request]]:
     """The workload, with a progress bar on stderr for as long as it is being played."""
     from rich.console import Console
     from rich.progress import Progress
 
     from kvstate.files import Source
     from kvstate.simulate.chat import chat_workload
+    from kvstate.simulate.trace import read_trace
 
-    def tracked(source: Source) -> "Iterator[Request]":
+    def tracked(source: Source) -> Iterator[Request]:
         task = progress.add_task("Simulating", total=source.size)
         for request in read_trace(source, tokens_per_id=tokens_per_id, timed=timed):
             yield request
