@@ -41,21 +41,15 @@ class Rows:
         self._lengths = [0] * self.table.shape[1]  # a row has no block from its column on
 
     def __call__(self, events: Sequence[Event]) -> None:
-        row_of, entries, changed, lengths = (
-            self._row_of,
-            self._entries,
-            self._changed,
-            self._lengths,
-        )
+        row_of, lengths = self._row_of, self._lengths
+        entries, changed = self._entries, self._changed
         _, num_rows, width = self.table.shape
         for event in events:
             if type(event) is Allocated:
                 row, start, blocks = row_of.get(event.sequence), event.start, event.blocks
                 if row is None:
                     continue
-                if (
-                    len(blocks) == 1 and lengths[row] <= start < width
-                ):  # a decode step's usual event
+                if len(blocks) == 1 and lengths[row] <= start < width:  # as in a decode step
                     lengths[row] = start + 1
                     index = (event.group * num_rows + row) * width + start
                     entries[index] = blocks[0]

@@ -150,8 +150,8 @@ class Tree:
     def remove(self, blocks: Blocks) -> None:
         """Take blocks out of the tree, and with them every position that no longer leads to one."""
         run, count = self.run_of(blocks[-1]), len(blocks)
-        is_tail = count < len(run.blocks) and run.blocks[-count:].tobytes() == blocks.tobytes()
-        if is_tail and not run.children:
+        may_be_tail = count < len(run.blocks) and not run.children
+        if may_be_tail and run.blocks[-count:].tobytes() == blocks.tobytes():
             self._trim(run, count)  # the usual eviction, which so copies nothing
             return
         for run in self.carve(blocks):
