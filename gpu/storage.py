@@ -14,8 +14,6 @@ from kvstate.gpu.copies import stretches
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVShape
 from kvstate.model.terms import GroupLayout
 
-_SMALL_BLOCK_BYTES = 128 << 10  # below this, torch's cost for each tensor rivals the copy's own
-
 
 def block_shape(shape: KVShape, group: int, tokens_per_block: int) -> tuple[int, ...]:
     """Layers, parts, tokens, heads and dim: the order in which blocks enter and leave a pool."""
@@ -46,17 +44,10 @@ class GroupStorage:
         self._host_rows = on_host.view(moved_as).view(layout.host_blocks, prod(block))
         assert len(self._device_rows) == layout.num_blocks + SPARE_BLOCKS
         self.blocks = self._shaped(self._device_rows)
-        self._block_bytes = prod(block) * shape.dtype.itemsize
         self._views: dict[int, torch.Tensor] = {}
-        self._memory = None
-        if on_device.is_cpu and self._block_bytes < _SMALL_BLOCK_BYTES:
-            self._memory = on_device.numpy().data, on_host.numpy().data
 
     def copy(self, sources: list[int], targets: list[int], *, non_blocking: bool) -> None:
         """One batched operation for each direction. No target may be a source or listed twice."""
-        if self._memory is not None:
-            self._copy_bytes(sources, targets, *self._memory)
-            return
         boundary = self.layout.num_blocks
         by_direction: dict[tuple[bool, bool], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
         for source, target, count in stretches(np.array(sources), np.array(targets), boundary):
@@ -80,20 +71,6 @@ class GroupStorage:
         for block, index, count in self._stretches(blocks):
             self._shaped(self._rows(block, count)).copy_(contents[index : index + count])
 
-    def _copy_bytes(
-        self, sources: list[int], targets: list[int], device: memoryview, host: memoryview
-    ) -> None:
-        size = self._block_bytes
-        boundary = self.layout.num_blocks * size
-        for source, target in zip(sources, targets, strict=True):
-            out_of, low = device, source * size
-            into, start = device, target * size
-            if low >= boundary:
-                out_of, low = host, low - boundary
-            if start >= boundary:
-                into, start = host, start - boundary
-            into[start : start + size] = out_of[low : low + size]
-
     def _stretches(self, blocks: NDArray[np.int64]) -> list[tuple[int, int, int]]:
         return list(stretches(blocks, np.arange(len(blocks)), self.layout.num_blocks))
 
@@ -104,7 +81,7 @@ class GroupStorage:
         on_host = block - self.layout.num_blocks
         rows, first = (self._device_rows, block) if on_host < 0 else (self._host_rows, on_host)
         view = rows[first : first + count]
-        if count == 1 and self._memory is None:
+        if count == 1:
             self._views[block] = view
         return view
 

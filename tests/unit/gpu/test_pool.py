@@ -27,14 +27,6 @@ def event(kind, number, *fields, group=0):
     return kind(number, 0.0, None, None, "request", group, Tier.DEVICE, *fields)
 
 
-@pytest.fixture(params=["as bytes", "as tensors"])
-def copy_route(request, monkeypatch):
-    """Small blocks are copied as bytes; real models' blocks, and a GPU's, as tensors."""
-    if request.param == "as tensors":
-        monkeypatch.setattr("kvstate.gpu.storage._SMALL_BLOCK_BYTES", 0)
-
-
-@pytest.mark.usefixtures("copy_route")
 @pytest.mark.parametrize("seed", range(9))
 def test_every_slot_reads_back_under_a_busy_engine(seed):
     rng = random.Random(seed)
@@ -57,7 +49,6 @@ def test_every_slot_reads_back_under_a_busy_engine(seed):
             assert cache.pool.blocks_in_use(group).tolist() == sorted(used - {-1})
 
 
-@pytest.mark.usefixtures("copy_route")
 @pytest.mark.parametrize(("prompt", "reused"), [([1, 2, 3, 4, 5], 0), ([11, 12, 13, 14, 15], 4)])
 def test_two_offloads_aimed_at_one_host_block(prompt, reused):
     cache = make_cache(2, host_blocks=1)
@@ -69,7 +60,6 @@ def test_two_offloads_aimed_at_one_host_block(prompt, reused):
     assert run(cache, prompt) == reused
 
 
-@pytest.mark.usefixtures("copy_route")
 def test_one_command_offloads_blocks_and_fills_them_from_the_host():
     cache = make_cache(3, host_blocks=8)
     run(cache, range(1, 12))
