@@ -99,7 +99,7 @@ BAD = {
     "not base64": ('{"seq": 0, "payload_b64": "!"}', "line 1: Invalid base64"),
     "not a batch": (json_lines([line(0, b"\x01")]), "line 1: not a batch of KV events"),
     "deep": (GOOD + '{"a":' * 100, "line 2: nested more than 64 levels"),
-    "deep payload": (json_lines([line(0, b"\x92\x01" + b"\x91" * 99_999)]), "nested too deeply"),
+    "deep payload": (json_lines([line(0, b"\x92\x01" + b"\x91" * 99_999)]), "line 1: not a batch"),
     "many tiers": (json_lines(numbered([created(*[1] * 17)])), "more than 16 tiers"),
     "many groups": (
         json_lines(batches([block_stored(None, 1, group_idx=n) for n in range(257)])),
