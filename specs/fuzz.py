@@ -2,8 +2,6 @@
 
 import time
 from itertools import count
-from math import inf
-from random import Random
 from typing import Annotated, NamedTuple
 
 import typer
@@ -12,7 +10,7 @@ from specs.coverage import Coverage
 from specs.driver import Case, CheckFailed
 from specs.memory import is_flat, resident_megabytes
 from specs.shrink import shrink
-from specs.workload import Workload, families
+from specs.workload import Workload
 
 MOVES_PER_RUN = (40, 40, 80, 300)
 
@@ -22,18 +20,13 @@ class Outcome(NamedTuple):
     failure: CheckFailed | None
 
 
-def play(
-    seed: int, coverage: Coverage | None = None, *, light: bool = False, most_steps: float = inf
-) -> Outcome:
+def play(seed: int, coverage: Coverage | None = None, *, light: bool = False) -> Outcome:
     """One run, from a new cache to its close."""
-    random = Random(seed)
-    workload, failure = Workload(random, light=light), None
+    workload, failure = Workload(seed, light=light), None
     if coverage is not None:
         workload.on_step = coverage.note
     try:
-        for family in families(random, random.choice(MOVES_PER_RUN)):
-            if len(workload.steps) < most_steps:
-                workload.play(family)
+        workload.run(workload.random.choice(MOVES_PER_RUN))
         workload.do("close")
     except CheckFailed as error:
         failure = error

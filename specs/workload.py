@@ -1,9 +1,14 @@
 """Random configurations and steps: pools and alphabets so small that sharing is the rule.
 
-Every choice goes through one `Random`, which Hypothesis can supply and shrink.
+A test that needs some traffic observes one of these:
+
+    workload = Workload(seed, light=True, log=path)  # or config=..., without=["media"]
+    workload.driver.cache.subscribe(sink)
+    workload.on_step = lambda driver, step: ...
+    workload.run(100)
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -15,6 +20,7 @@ from specs.driver.control import MISTAKES
 from specs.driver.rig import Prompt
 
 SCOPES = (ReuseScope(), ReuseScope(salt="x"), ReuseScope(lora="x"), ReuseScope("x", "y"))
+FEATURES = ("scopes", "media", "retention", "reserve", "chunks")
 MOST_SEQUENCES = 6
 
 
@@ -38,16 +44,28 @@ def draw_setup(random: Random) -> Case:
 class Workload:
     """Plays random steps on one driver, and remembers them."""
 
-    def __init__(self, random: Random, *, light: bool = False) -> None:
-        self.random = random
-        self._setup = draw_setup(random)
-        self.driver = self._setup.start(light=light)
+    def __init__(
+        self,
+        seed: int,
+        config: CacheConfig | None = None,
+        *,
+        without: Collection[str] = (),
+        **options: Any,
+    ) -> None:
+        """`without` names `FEATURES` to leave out. The options are the driver's."""
+        self.random = Random(seed)
+        self._setup = draw_setup(self.random) if config is None else Case(config)
+        self.driver = self._setup.start(**options)
         self.steps: list[Step] = []
         self.known: list[Prompt] = []
         self.on_step: Callable[[Driver, Step], None] = lambda driver, step: None
         # Half of the runs leave each feature out, so that the others go deep.
-        features = ("scopes", "media", "retention", "reserve", "chunks")
-        self.features = {name for name in features if self.chance(2)}
+        self.features = {name for name in FEATURES if self.chance(2) and name not in without}
+
+    def run(self, num_moves: int) -> None:
+        mix = _MIX + self.random.choice([["disturb"], ["branch", "decode"], ["disturb", "retain"]])
+        for _ in range(num_moves):
+            self.play(self.random.choice(mix))
 
     def case(self) -> Case:
         return replace(self._setup, steps=tuple(self.steps))
@@ -220,7 +238,7 @@ class Workload:
                 self.do(command, index=self.random.randrange(len(shadows)))
 
     def tick(self) -> None:
-        self.do("tick")
+        self.do("rejoin" if self.chance(4) else "tick")
 
     def release_subtree(self) -> None:
         arguments = self.prompt_arguments("prefix", 0)
@@ -257,9 +275,3 @@ _NEED_NO_SEQUENCE = {
 _ADD_SEQUENCES = {W.run_request, W.prefill, W.admit, W.fork, W.reorder, W.warm_up}
 _KEEP_INDICES = [W.pin, W.hold, W.fork, W.admit, W.truncate, W.extend, W.commit_part, W.let_go]
 _MIX = ["arrive"] * 4 + ["advance"] * 4 + ["decode", "decode", "branch", "retain", "retain"]
-
-
-def families(random: Random, count: int) -> Iterator[str]:
-    """A run's moves, for players other than Hypothesis."""
-    mix = _MIX + random.choice([["disturb"], ["branch", "decode"], ["disturb", "retain"]])
-    return (random.choice(mix) for _ in range(count))

@@ -1,6 +1,7 @@
 """A run of the driver, as data and as a program."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from kvstate import CacheConfig
 from specs.driver.failures import CheckFailed
@@ -16,8 +17,8 @@ class Case:
     probes: tuple[Prompt, ...] = ()
     bulk: bool = False
 
-    def start(self, *, light: bool = False) -> Driver:
-        driver = Driver(self.config, interior=self.interior, bulk=self.bulk, light=light)
+    def start(self, **options: Any) -> Driver:
+        driver = Driver(self.config, interior=self.interior, bulk=self.bulk, **options)
         driver.probes = list(self.probes)
         return driver
 

@@ -92,6 +92,12 @@ def expire(rig: Rig) -> None:
     rig.cache.expire()
 
 
+def rejoin(rig: Rig) -> None:
+    """The observers start over from a snapshot: a late router feed, a checkpoint."""
+    for observer in rig.observers:
+        observer.restart(rig.cache.snapshot())
+
+
 MISTAKES: dict[str, Callable[[Rig, SequenceHandle], object]] = {
     "negative token": lambda rig, handle: rig.cache.extend(handle, [0, 1, -1]),
     "float token": lambda rig, handle: rig.cache.append([handle], [0.5]),  # type: ignore[list-item]

@@ -1,100 +1,154 @@
 """A strict router. It shares no code with the feed, and knows only the wire format."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import msgpack
 
-from kvstate import KVCacheManager, RouterFeed, Snapshot
-from kvstate.model import Event, Tier, unpack_tokens
+from kvstate import KVCacheManager, Media, RouterFeed, Snapshot
+from kvstate.model import Tier, unpack_tokens
 from specs.driver.failures import Check, require
-
-STEPS_PER_FEED = 23  # then a late feed takes over, which must begin with the contents
 
 
 class Content(NamedTuple):
     lora: str | None
     salt: str | None
-    tokens: tuple[int, ...]  # the whole prefix
+    tokens: tuple[int, ...]
+    media_keys: tuple[tuple[str, int], ...]  # each digest in hex, and its start from the block's
 
 
-class Mirror:
-    def __init__(self, cache: KVCacheManager) -> None:
-        self._cache = cache
-        self._feed = RouterFeed(cache)
-        self._num_steps = 0
+Blocks: TypeAlias = Counter[tuple[int, str, Content]]  # by group and medium
+
+
+class StrictRouter:
+    """Fails on any breach of the publisher's rules. Window groups may have orphans."""
+
+    def __init__(self, *, keep_contents: bool = True) -> None:
+        """Without `keep_contents` it knows hashes alone, and its memory is bounded."""
+        self.live: dict[tuple[int, str, int], int | None] = {}  # group, medium, hash: its parent
+        self.num_clears = 0
+        self._keep_contents = keep_contents
         self._meaning: dict[int, tuple[int | None, Content]] = {}  # of every hash ever announced
-        self._live: set[tuple[int, str, int]] = set()  # group, medium, hash
+        self._num_children: Counter[tuple[int, int | None]] = Counter()
 
-    def follow(self, events: Sequence[Event], snapshot: Snapshot) -> None:
-        self._catch_up(snapshot)
-        self._num_steps += 1
-        if self._num_steps % STEPS_PER_FEED == 0 and snapshot.runs:
-            self._feed.close()
-            self._feed, self._live = RouterFeed(self._cache), set()
-            self._catch_up(snapshot)
+    def read(self, batch: bytes | None) -> list[dict[str, Any]]:
+        """Follow a batch as `RouterFeed.drain` returns it. Returns its messages."""
+        messages: list[dict[str, Any]] = [] if batch is None else msgpack.decode(batch)[1]
+        _need(batch is None or messages, "a batch is empty")
+        for message in messages:
+            if message["type"] == "AllBlocksCleared":
+                self.forget()
+                self.num_clears += 1
+                continue
+            _need(message["block_hashes"], "no blocks: {}", message)
+            paired = ("group_idx" in message) == ("kv_cache_spec_kind" in message)
+            _need(paired, "half of a group's fields: {}", message)
+            {"BlockStored": self._stored, "BlockRemoved": self._removed}[message["type"]](message)
+        return messages
 
-    def _catch_up(self, snapshot: Snapshot) -> None:
-        if (batch := self._feed.drain()) is not None:
-            _, messages, _ = msgpack.decode(batch)
-            for message in messages:
-                if message["type"] == "AllBlocksCleared":
-                    self._live.clear()
-                elif message["type"] == "BlockStored":
-                    self._stored(message)
-                else:
-                    self._removed(message)
-        held = Counter((group, medium, self._meaning[h][1]) for group, medium, h in self._live)
-        cached = _full_blocks(snapshot)
-        if held != cached:
-            _need(False, "it has {} too many, and lacks {}", held - cached, cached - held)
+    def forget(self) -> None:
+        self.live.clear()
+        self._num_children.clear()
+
+    def blocks(self, *, whole_prefixes: bool = False) -> Blocks:
+        """What it believes to be cached, in the form of `full_blocks`."""
+        blocks: Blocks = Counter()
+        for group, medium, block in self.live:
+            parent, content = self._meaning[block]
+            tokens = content.tokens
+            while whole_prefixes and parent is not None:
+                _need(parent in self._meaning, "{} has an unknown ancestor", content)
+                parent, above = self._meaning[parent]
+                tokens = above.tokens + tokens
+            blocks[group, medium, content._replace(tokens=tokens)] += 1
+        return blocks
 
     def _stored(self, message: dict[str, Any]) -> None:
-        group, size = message.get("group_idx", 0), self._cache.layout.tokens_per_block
-        hashes, tokens = message["block_hashes"], message["token_ids"]
-        _need(len(tokens) == size * len(hashes) > 0, "not whole blocks: {}", message)
-        parent = message["parent_block_hash"]
-        _need(parent is None or parent in self._meaning, "unknown parent: {}", message)
-        _need(parent is None or self._windowed(group) or self._has(group, parent), "an orphan")
-        for index, block in enumerate(hashes):
-            above = () if parent is None else self._meaning[parent][1].tokens
-            prefix = (*above, *tokens[index * size : (index + 1) * size])
-            meaning = (parent, Content(message["lora_name"], message.get("cache_salt"), prefix))
-            _need(self._meaning.setdefault(block, meaning) == meaning, "{} is ambiguous", block)
+        group, parent = message.get("group_idx", 0), message["parent_block_hash"]
+        _need(parent is None or _is_window(message) or self._has(group, parent), "an orphan")
+        if self._keep_contents:
+            self._learn(message)
+        for block in message["block_hashes"]:
             key = (group, message["medium"], block)
-            _need(key not in self._live, "{} is announced twice", meaning)
-            self._live.add(key)
+            _need(key not in self.live, "{} is announced twice", key)
+            self.live[key] = parent
+            self._num_children[group, parent] += 1
+            parent = block
+
+    def _learn(self, message: dict[str, Any]) -> None:
+        hashes, tokens, size = message["block_hashes"], message["token_ids"], message["block_size"]
+        parent, salt = message["parent_block_hash"], message.get("cache_salt")
+        extra_keys = [list(keys or ()) for keys in message.get("extra_keys", [None] * len(hashes))]
+        whole = len(tokens) == size * len(hashes) and len(extra_keys) == len(hashes)
+        _need(whole and message["lora_id"] is None, "it is malformed: {}", message)
+        if parent is None and salt is not None:
+            _need(extra_keys[0] and extra_keys[0].pop() == salt, "no salt key: {}", message)
+        for index, (block, keys) in enumerate(zip(hashes, extra_keys)):
+            own = tuple(tokens[index * size : (index + 1) * size])
+            meaning = (parent, Content(message["lora_name"], salt, own, tuple(map(tuple, keys))))
+            _need(1 << 32 <= block < 1 << 64, "{} is out of range", block)
+            _need(self._meaning.setdefault(block, meaning) == meaning, "{} is ambiguous", block)
             parent = block
 
     def _removed(self, message: dict[str, Any]) -> None:
-        group = message.get("group_idx", 0)
+        group, counts = message.get("group_idx", 0), self._num_children
         for block in message["block_hashes"]:
             key = (group, message["medium"], block)
-            _need(key in self._live, "{} is removed, and is not there", key)
-            self._live.remove(key)
-            if not self._windowed(group) and not self._has(group, block):
-                parents = {self._meaning[h][0] for g, _, h in self._live if g == group}
-                _need(block not in parents, "{} is removed before its children", key)
+            _need(key in self.live, "{} is removed, and is not there", key)
+            parent = (group, self.live.pop(key))
+            counts[parent] -= 1
+            if not counts[parent]:
+                del counts[parent]
+            in_order = (group, block) not in counts or _is_window(message)
+            _need(in_order or self._has(group, block), "{} is removed before its children", key)
 
     def _has(self, group: int, block: int) -> bool:
-        return any((group, medium, block) in self._live for medium in ("GPU", "CPU"))
-
-    def _windowed(self, group: int) -> bool:
-        return self._cache.layout.groups[group].window is not None
+        return (group, "GPU", block) in self.live or (group, "CPU", block) in self.live
 
 
-def _full_blocks(snapshot: Snapshot) -> Counter[tuple[int, str, Content]]:
-    size, prefixes = snapshot.layout.tokens_per_block, list[tuple[int, ...]]()
-    blocks: Counter[tuple[int, str, Content]] = Counter()
+def full_blocks(snapshot: Snapshot, *, whole_prefixes: bool = False) -> Blocks:
+    """What a router should know. Each block has its own tokens, or those of its whole prefix."""
+    size = snapshot.layout.tokens_per_block
+    paths: list[tuple[tuple[int, ...], tuple[Media, ...]]] = []
+    blocks: Blocks = Counter()
     for run in snapshot.runs:
-        above = () if run.parent is None else prefixes[run.parent]
-        prefixes.append(prefix := (*above, *unpack_tokens(run.tokens)))
+        above, media = ((), ()) if run.parent is None else paths[run.parent]
+        prefix, media = (*above, *unpack_tokens(run.tokens)), media + run.media
+        paths.append((prefix, media))
         medium = "GPU" if run.tier is Tier.DEVICE else "CPU"
-        for end in range(len(above) + size, len(prefix) + 1, size) if run.blocks else ():
-            blocks[run.group, medium, Content(run.scope.lora, run.scope.salt, prefix[:end])] += 1
+        for start in range(len(above), len(prefix) - size + 1, size) if run.blocks else ():
+            keys = tuple((m.digest.hex(), m.start - start) for m in media if m.end > start)
+            tokens = prefix[0 if whole_prefixes else start : start + size]
+            blocks[run.group, medium, Content(run.scope.lora, run.scope.salt, tokens, keys)] += 1
     return blocks
 
 
-def _need(holds: bool, detail: str, *facts: object) -> None:
+class Mirror:
+    """The driver's observer: a strict router on the cache's feed."""
+
+    def __init__(self, cache: KVCacheManager) -> None:
+        self.router = StrictRouter()
+        self.messages: list[dict[str, Any]] = []  # all that it has read
+        self._cache = cache
+        self._feed = RouterFeed(cache)
+
+    def follow(self, events: object, snapshot: Snapshot) -> None:
+        self.messages += self.router.read(self._feed.drain())
+        held = self.router.blocks(whole_prefixes=True)
+        cached = full_blocks(snapshot, whole_prefixes=True)
+        if held != cached:
+            _need(False, "it has {} too many, and lacks {}", held - cached, cached - held)
+
+    def restart(self, snapshot: Snapshot) -> None:
+        """A late feed takes over, and must begin with the contents."""
+        self._feed.close()
+        self._feed = RouterFeed(self._cache)
+        self.router.forget()
+
+
+def _is_window(message: dict[str, Any]) -> bool:
+    return message.get("kv_cache_spec_kind") == "sliding_window"
+
+
+def _need(holds: object, detail: str, *facts: object) -> None:
     require(holds, Check.MIRROR_IS_EXACT, detail, *facts)

@@ -11,13 +11,15 @@ from specs.driver.failures import Check, require
 from specs.driver.mirror import Mirror
 from specs.driver.rig import Observer
 
-STEPS_PER_CHECKPOINT = 7
 EVENTS_PER_RECORD = 8
 
 
 class LogReader:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._state = LiveState.restore(snapshot)
+        self.restart(snapshot)
+
+    def restart(self, snapshot: Snapshot) -> None:
+        self._state = LiveState.restore(decode_snapshot(encode_snapshot(snapshot)))
         self._record: list[Event] = []  # several steps, since events may refer to earlier ones
 
     def follow(self, events: Sequence[Event], snapshot: Snapshot) -> None:
@@ -32,38 +34,36 @@ class LogReader:
 
 
 class Resumer:
-    """Starts over from a checkpoint every few steps."""
+    """A model and a live state that were restored from a checkpoint, and follow on from it."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._num_steps = 0
-        self._restore(snapshot)
+    def __init__(self) -> None:
+        self._states: tuple[ModelState, LiveState] | None = None
+
+    def restart(self, snapshot: Snapshot) -> None:
+        self._states = ModelState.restore(snapshot), LiveState.restore(snapshot)
 
     def follow(self, events: Sequence[Event], snapshot: Snapshot) -> None:
+        if self._states is None:
+            return
+        model, live = self._states
         for event in events:
-            fold(self._model, event)
-            self._live.apply(event)
-        self._num_steps += 1
-        if self._num_steps % STEPS_PER_CHECKPOINT == 0:
-            self._compare(snapshot)
-            self._restore(decode_snapshot(encode_snapshot(snapshot)))
-            self._compare(snapshot)
-
-    def _restore(self, snapshot: Snapshot) -> None:
-        self._model, self._live = ModelState.restore(snapshot), LiveState.restore(snapshot)
-
-    def _compare(self, snapshot: Snapshot) -> None:
-        check_state(self._model)
-        for state in (self._model, self._live):
+            fold(model, event)
+            live.apply(event)
+        check_state(model)
+        for state in self._states:
             resumed = state.snapshot()
             require(resumed == snapshot, Check.CHECKPOINT_RESUMES, "it leads to {}", resumed)
-        for live, model in zip(self._live.groups, self._model.groups, strict=True):
-            free = model.holders[: model.layout.num_blocks].count(0)
-            require(live.num_available == free, Check.CHECKPOINT_RESUMES, "its counts differ")
+        for group, modelled in zip(live.groups, model.groups, strict=True):
+            free = modelled.holders[: modelled.layout.num_blocks].count(0)
+            require(group.num_available == free, Check.CHECKPOINT_RESUMES, "its counts differ")
 
 
 class PoolWatcher:
     def __init__(self, pool: BlockPool, model: ModelState) -> None:
         self._pool, self._model = pool, model
+
+    def restart(self, snapshot: Snapshot) -> None:
+        """A pool stays with its cache."""
 
     def follow(self, events: Sequence[Event], snapshot: Snapshot) -> None:
         for index, group in enumerate(self._model.groups):
@@ -75,4 +75,4 @@ class PoolWatcher:
 def all_observers(cache: KVCacheManager, model: ModelState) -> list[Observer]:
     assert isinstance(cache.pool, BlockPool)
     start = cache.snapshot()
-    return [LogReader(start), Resumer(start), Mirror(cache), PoolWatcher(cache.pool, model)]
+    return [LogReader(start), Resumer(), Mirror(cache), PoolWatcher(cache.pool, model)]

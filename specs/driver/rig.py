@@ -1,9 +1,18 @@
 """The manager under test, and everything that is compared with it."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Protocol, cast
 
-from kvstate import CacheConfig, KVCacheManager, Media, ReuseScope, SequenceHandle, Snapshot
+from kvstate import (
+    CacheConfig,
+    KVCacheManager,
+    LogConfig,
+    Media,
+    ReuseScope,
+    SequenceHandle,
+    Snapshot,
+)
 from kvstate.model import Event, ModelState, Tier, fold
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state.run import Run
@@ -17,6 +26,9 @@ Prompt = tuple[tuple[int, ...], ReuseScope, tuple[Media, ...]]
 class Observer(Protocol):
     def follow(self, events: Sequence[Event], snapshot: Snapshot) -> None:
         """Take one step's events, and compare the outcome with the manager's snapshot."""
+
+    def restart(self, snapshot: Snapshot) -> None:
+        """Start over from the present state, as one who joins late does."""
 
 
 class Clock:
@@ -44,8 +56,15 @@ class ParentOfOldest(LeastRecentlyUsed):
 
 
 class Rig:
-    def __init__(self, config: CacheConfig, *, interior: bool = False, light: bool = False) -> None:
-        """`interior` evicts by `ParentOfOldest`. `light` leaves out torch, the log and the feed."""
+    def __init__(
+        self,
+        config: CacheConfig,
+        *,
+        interior: bool = False,
+        light: bool = False,
+        log: Path | LogConfig | None = None,
+    ) -> None:
+        """`interior` evicts by `ParentOfOldest`. `light` leaves out torch and the observers."""
         self.config = config
         self.interior = interior
         self.layout = config.layout
@@ -60,7 +79,7 @@ class Rig:
             self.device_stores.append(store := TorchStore(config))
             pool = store.pool
         policy = (lambda group, size: ParentOfOldest()) if interior else None
-        self.cache = KVCacheManager(config, pool, policy=policy, clock=self.clock)
+        self.cache = KVCacheManager(config, pool, log, policy=policy, clock=self.clock)
         self.inbox = Inbox()
         self.cache.subscribe(self.inbox)
         self.runs: list[LabelledRun] = []  # as of the last step

@@ -18,7 +18,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     *(serving.truncate, serving.fork, serving.reorder, serving.release, serving.add_dummies),
     *(control.pin, control.unpin, control.hold, control.release_hold, control.release_subtree),
     *(control.release_scopes, control.clear, control.tick, control.expire, control.mistake),
-    *(control.release_twice, control.drain, control.close, serving.load),
+    *(control.release_twice, control.drain, control.close, serving.load, control.rejoin),
 )
 COMMANDS = {command.__name__: command for command in _ALL}
 CPU_SECONDS_PER_STEP = 3.0  # a step takes about a millisecond
@@ -50,14 +50,13 @@ class Driver(Rig):
         self,
         config: CacheConfig,
         *,
-        interior: bool = False,
         bulk: bool = False,
-        light: bool = False,
+        **options: Any,
     ) -> None:
         """With `bulk`, the cache runs its code for long runs and wide nodes."""
         self.bulk = bulk
         with self._thresholds():
-            super().__init__(config, interior=interior, light=light)
+            super().__init__(config, **options)
 
     def step(self, command: str, **arguments: Any) -> None:
         """Raises `CheckFailed`, with the name of the rule or check."""

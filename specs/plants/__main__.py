@@ -52,11 +52,7 @@ def _short_start(plant: Plant, case: Case, failure: CheckFailed) -> Case:
     for seed in range(MOST_SEEDS, MOST_SEEDS + _MORE_SEEDS):
         if len(case.steps) <= _SHORT_ENOUGH:
             break
-        other, outcome = play(
-            seed,
-            light=not plant.needs_observers,
-            most_steps=min(len(case.steps), 3 * _SHORT_ENOUGH),
-        )
+        other, outcome = play(seed, light=not plant.needs_observers)
         if outcome is not None and outcome.name == failure.name:
             case = min(case, other, key=lambda run: len(run.steps))
     return case

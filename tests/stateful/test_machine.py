@@ -30,9 +30,9 @@ class CacheMachine(RuleBasedStateMachine):
         self.workload = None
         self.failed = False
 
-    @initialize(random=st.randoms(use_true_random=False))
-    def start(self, random):
-        self.workload = Workload(random)
+    @initialize(seed=st.integers())
+    def start(self, seed):
+        self.workload = Workload(seed)
         self.workload.on_step = self.coverage.note
 
     # Hypothesis switches some rules off in each run, so each of these keeps requests flowing.
