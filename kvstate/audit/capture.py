@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -18,11 +19,13 @@ from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.files import CutOff, Record, Source, read_records
 from kvstate.log import LogReader
 from kvstate.log.records import SIGNATURE
+from kvstate.model import InvariantViolation
 from kvstate.model.terms import check_count
 
 Progress: TypeAlias = Callable[[float], object]
 
 _MAX_CAPACITY: Final = 1 << 48
+_FIRST_CHECK_BYTES: Final = 1 << 20
 
 
 class _Marks(Struct):
@@ -110,12 +113,27 @@ def _read_streamed_log(source: Source, capacity: int | None, progress: Progress)
     """A log is read by seeking, so one that is compressed or piped goes through a private file."""
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "log")
-        with copy.open("wb") as file:
-            file.writelines(source.chunks())
+        _copy_until_damaged(source, copy)
         try:
             return _read_log(copy, capacity, progress)
         except UnreadableInput as error:
             raise UnreadableInput(str(error).replace(str(copy), source.name)) from None
+
+
+def _copy_until_damaged(source: Source, copy: Path) -> None:
+    """What merely begins like a log must not fill the disk."""
+    next_check = _FIRST_CHECK_BYTES
+    with copy.open("wb") as file:
+        for chunk in source.binary_chunks():
+            file.write(chunk)
+            if file.tell() >= next_check:
+                next_check *= 2
+                file.flush()
+                try:
+                    reader = LogReader(copy)
+                    deque(reader.read(reader.last_event + 1, checkpoints=False), maxlen=0)
+                except (UnreadableInput, InvariantViolation):  # reading the copy reports it
+                    return
 
 
 def _conclude(reading: _Reading) -> Audit:

@@ -7,10 +7,18 @@ record, and the few values that are carried from chunk to chunk let a record be 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 _QUOTE, _OPEN_OBJECT, _CLOSE_OBJECT = b'"{}'
 _IS_MARK = bytes(byte in b'"{}[]' for byte in range(256))
-_DEPTH_STEP = np.array([(byte in b"{[") - (byte in b"}]") for byte in range(256)], np.int64)
+_STEPS = bytes(((byte in b"{[") - (byte in b"}]")) % 256 for byte in range(256))
+
+
+def depths_after(brackets: bytes, depth: int) -> NDArray[np.int32]:
+    """How deep the text is after each byte, if it has no strings and begins at `depth`."""
+    steps = np.frombuffer(brackets.translate(_STEPS), np.int8)
+    depths: NDArray[np.int32] = steps.cumsum(dtype=np.int32) + depth
+    return depths
 
 
 class Scan(NamedTuple):
@@ -36,15 +44,16 @@ class Scanner:
         quotes = marks == _QUOTE
         in_string = np.logical_xor.accumulate(quotes) ^ self._in_string
         self._in_string = bool(in_string[-1])
-        brackets = np.flatnonzero(~(in_string | quotes))
-        if not len(brackets):
+        is_bracket = ~(in_string | quotes)
+        places, marks = places[is_bracket], marks[is_bracket]
+        if not len(marks):
             return Scan([], None)
-        places, marks = places[brackets], marks[brackets]
         opens, closes = marks == _OPEN_OBJECT, marks == _CLOSE_OBJECT
-        depths = self._depth + np.cumsum(_DEPTH_STEP[marks])
-        objects = self._open_objects + np.cumsum(opens.astype(np.int64) - closes)
+        depths = depths_after(marks.tobytes(), self._depth)
+        objects = self._open_objects + np.cumsum(opens.view(np.int8) - closes, dtype=np.int32)
         self._depth, self._open_objects = int(depths[-1]), int(objects[-1])
-        edges = (places + closes)[opens & (objects == 1) | closes & (objects == 0)]
+        is_edge = opens & (objects == 1) | closes & (objects == 0)
+        edges = places[is_edge] + closes[is_edge]
         if depths.max() <= self._max_depth:
             return Scan(edges.tolist(), None)
         too_deep_at = int(places[np.argmax(depths > self._max_depth)])

@@ -18,9 +18,11 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from kvstate.errors import UnreadableInput
+from kvstate.files import limits
 
 CHUNK_BYTES = 1 << 18
 _MAGIC_BYTES = 8
+_STORED_PIECE_BYTES = 1 << 14  # so that `position` is never far ahead of the text
 _DECOMPRESSORS: dict[bytes, Callable[[Any], io.BufferedIOBase]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\x00": lzma.open,
@@ -44,6 +46,7 @@ class Source:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = "standard input" if path == "-" else os.fspath(path)
         self.is_cut_off = False  # whether compressed data or a character was left unfinished
+        self._excess = self._weighed_up_to = 0
         with ExitStack() as stack:
             try:
                 file = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
@@ -86,6 +89,35 @@ class Source:
             chunk = self._read()
         self.is_cut_off |= bool(decoder.getstate()[0])
 
+    def binary_chunks(self) -> Iterator[bytes]:
+        """The bytes of an input that is not text. They can be read once."""
+        chunk, num_zeros = self.head, 0
+        while chunk:
+            self.weigh(len(chunk))
+            num_zeros = 0 if chunk.strip(b"\0") else num_zeros + len(chunk)
+            if num_zeros > limits.MAX_FILLER_BYTES:
+                raise UnreadableInput(
+                    f"{self.name} is damaged: it has more zeros in a row than the limit of "
+                    f"{limits.MAX_FILLER_BYTES >> 20} MiB"
+                )
+            yield chunk
+            chunk = self._read()
+
+    def weigh(self, num_bytes: int) -> bool:
+        """Count what was last unpacked, and say whether it is in proportion to the file.
+
+        An ordinary beginning earns no credit for the rest.
+        """
+        earned = limits.MAX_EXPANSION * (self.position - self._weighed_up_to)
+        self._excess, self._weighed_up_to = max(0, self._excess + num_bytes - earned), self.position
+        if self._excess > limits.EXPANSION_ALLOWANCE_BYTES:
+            raise UnreadableInput(
+                f"{self.name} unpacks to more than the limit of {limits.MAX_EXPANSION:,} bytes, or "
+                f"about {limits.MAX_EXPANSION / limits.RECORD_WEIGHT_BYTES:.0f} records, for each "
+                "stored byte; if it is meant to repeat itself so, unpack it first"
+            )
+        return not self._excess
+
     def close(self) -> None:
         self._cleanup.close()
 
@@ -122,7 +154,8 @@ class _Rewound(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self.magic[self.position :][: len(buffer)] or self._file.read(len(buffer))
+        data = self.magic[self.position :][: len(buffer)]
+        data = data or self._file.read(min(len(buffer), _STORED_PIECE_BYTES))
         buffer[: len(data)] = data
         self.position += len(data)
         return len(data)

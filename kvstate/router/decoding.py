@@ -3,14 +3,15 @@
 Tokens are most of a batch and many readers only count them, so they stay encoded until asked for.
 """
 
-from typing import Any, Final, TypeAlias
+from typing import Annotated, Any, Final, TypeAlias
 
-from msgspec import DecodeError, Raw, Struct, ValidationError, msgpack
+from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, msgpack
 
 from kvstate.errors import UnreadableInput
 
 _MASK: Final = (1 << 64) - 1
 _NO_TOKENS: Final = Raw(b"\x90")
+_MOST_ITEMS: Final = Meta(max_length=1 << 21)  # a byte of msgpack can become a Python object
 _NIL: Final = 0xC0
 _ARRAY_LENGTH_BYTES: Final = {0xDC: 2, 0xDD: 4}
 _MAP_MARKERS: Final = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
@@ -82,7 +83,7 @@ def decode_batch(payload: bytes) -> Batch:
 
 class _Batch(Struct, array_like=True):
     time: float
-    events: list[Raw]
+    events: Annotated[list[Raw], _MOST_ITEMS]
     rank: int | None = None
 
 
@@ -96,14 +97,14 @@ class _TagArray(_TagMap, array_like=True):
 
 class _StoredMap(Struct):
     type: str
-    block_hashes: list[int | bytes]
+    block_hashes: Annotated[list[int | bytes], _MOST_ITEMS]
     parent_block_hash: int | bytes | None = None
     token_ids: Raw = _NO_TOKENS
     block_size: int = 0
     lora_id: int | None = None
     medium: str | None = None
     lora_name: str | dict[str, str | None] | None = None  # SGLang 0.5.19 has its salt here
-    extra_keys: list[list[Any] | None] | None = None
+    extra_keys: Annotated[list[list[Any] | None], _MOST_ITEMS] | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
     kv_cache_spec_sliding_window: int | None = None
@@ -119,7 +120,7 @@ class _SaltedMap(_StoredMap):
 
 class _RemovedMap(Struct):
     type: str
-    block_hashes: list[int | bytes]
+    block_hashes: Annotated[list[int | bytes], _MOST_ITEMS]
     medium: str | None = None
     group_idx: int | None = None
 

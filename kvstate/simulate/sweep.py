@@ -1,7 +1,7 @@
 """Playing one workload against several caches. They advance together, so a pipe is read once."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvstate.simulate.tensors import CheckedPool
 
 _BATCH = 64  # requests; taking turns after each one would empty the processor's caches
+_BATCH_KEYS = 1 << 18  # ends a batch of long requests early, to bound its memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,7 @@ def sweep(
     With an `engine`, requests arrive at their times and overlap.
     """
     rest = iter(requests)
-    batch = list(islice(rest, _BATCH))  # a file that is no trace is refused before a log is begun
+    batch = _next_batch(rest)  # a file that is no trace is refused before a log is begun
     ceiling, pools = Ceiling(configs[0]), [_pool(config, real_pools) for config in configs]
     with ExitStack() as stack:
         players = []
@@ -60,10 +61,20 @@ def sweep(
             for submit in (ceiling.submit, *(player.submit for player in players)):
                 for request in batch:
                     submit(request)
-            batch = list(islice(rest, _BATCH))
+            batch = _next_batch(rest)
         runs = [player.finish() for player in players]
     wrong_tokens = sum(pool.wrong_tokens for pool in pools if pool) if real_pools else None
     return Sweep(runs, ceiling.hit_rate, wrong_tokens)
+
+
+def _next_batch(requests: Iterator[Request]) -> list[Request]:
+    batch, num_keys = [], 0
+    for request in islice(requests, _BATCH):
+        batch.append(request)
+        num_keys += len(request.keys)
+        if num_keys > _BATCH_KEYS:
+            break
+    return batch
 
 
 def _pool(config: CacheConfig, wanted: bool) -> "CheckedPool | None":

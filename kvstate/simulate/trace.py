@@ -9,6 +9,8 @@ from kvstate.errors import UnreadableInput
 from kvstate.files import Record, Source, read_records
 from kvstate.simulate.request import TOKENS_PER_ID, Request, key_of
 
+MAX_INPUT_TOKENS = 1 << 26
+MAX_HASH_IDS = 1 << 21
 _LATEST_MS = 1e15
 
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, le=_LATEST_MS)]
@@ -49,6 +51,11 @@ def _pieces(record: Record, line: _Line, tokens_per_id: int) -> tuple[list[int],
             f"an input_length of {line.input_length} needs {whole}{f' or {whole + 1}' * bool(rest)}"
             f" hash_ids of {tokens_per_id} tokens each, but there are {num_ids}; "
             "if an id stands for another number of tokens, give --tokens-per-id"
+        )
+    if line.input_length > MAX_INPUT_TOKENS or num_ids > MAX_HASH_IDS:
+        raise record.error(
+            f"a request of {line.input_length:,} tokens in {num_ids:,} hash_ids is over the limit "
+            f"of {MAX_INPUT_TOKENS:,} tokens in {MAX_HASH_IDS:,}"
         )
     keys = list(map(key_of, line.hash_ids))
     if rest and num_ids == whole:  # nothing is known of the last tokens, so nobody shares them

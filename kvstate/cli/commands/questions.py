@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _PANEL = "Debug from a log"
 _EVENT_LINE = "{:<9} {:<10} {:<15} {:<12} {:<8} {:<5} {}"  # fixed, since events are streamed
-_MOST_PROMPT_BYTES = 64 << 20
+_MOST_PROMPT_BYTES, _MOST_PROMPT_TOKENS = 64 << 20, 1 << 22
 
 Log = Annotated[Path, typer.Argument(help="A log file, or the folder of a capped log.")]
 IndexPath = Annotated[
@@ -286,7 +286,10 @@ def _read(path: Path) -> str:
 
 
 def _token_ids(text: str) -> list[int]:
-    words = text.strip().removeprefix("[").removesuffix("]").replace(",", " ").split()
+    text = text.strip().removeprefix("[").removesuffix("]").replace(",", " ")
+    words = text.split(maxsplit=_MOST_PROMPT_TOKENS)
+    if len(words) > _MOST_PROMPT_TOKENS:
+        raise InvalidArgument(f"the prompt is over the limit of {_MOST_PROMPT_TOKENS:,} tokens")
     for position, word in enumerate(words):
         if not (word.isascii() and word.isdigit() and len(word) <= 20):
             raise InvalidArgument(

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvstate import UnreadableInput
-from kvstate.files import CutOff, Source, read_records, records, source
-from kvstate.files.records import MAX_DEPTH
+from kvstate.files import CutOff, Source, limits, read_records, source
+from kvstate.files.limits import MAX_DEPTH
 
 ANY = msgspec.json.Decoder()
 VALUES = [
@@ -136,7 +136,7 @@ def test_depth_is_limited_exactly(path):
 
 
 def test_an_oversized_record_is_refused_before_its_end(path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 1 << 20)
     path.write_bytes(b'{}\n{"a": [' + b"1," * (4 << 20) + b"1]}")
     with Source(path) as opened:
         with pytest.raises(UnreadableInput, match="line 2: the record is over the limit of 1 MiB"):

@@ -86,7 +86,7 @@ def test_pairs_and_missing_tokens():
         (batch(removed(["abc"])), "block_hashes"),
         (batch(stored([1], None, "text")), "token_ids"),
         pytest.param(b"\x92\x00" + b"\x91" * 100_000 + b"\x00", "nested|event 0", id="deep"),
-        (b"\x92\x00\xdd\xff\xff\xff\xff", "truncated"),
+        (b"\x92\x00\xdd\xff\xff\xff\xff", "length <= 2097152"),
     ],
 )
 def test_a_bad_payload_names_its_cause(payload, cause):
