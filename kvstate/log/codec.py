@@ -7,6 +7,7 @@ repeats its prompt, so tokens may be given as an offset and a length among the p
 """
 
 import operator
+import sys
 from array import array
 from collections.abc import Sequence
 from functools import partial
@@ -15,25 +16,22 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import astuple
-from pydantic import ValidationError
 
 from kvstate.config import CacheConfig
-from kvstate.errors import UnreadableInput
+from kvstate.errors import InvalidArgument, UnreadableInput
+from kvstate.log.format.upgrade import parse, read_struct, row_decoder, upgrade
+from kvstate.log.format.versions import KINDS
 from kvstate.log.records import Checkpoint, LogHeader
 from kvstate.log.soundness import check_snapshot
 from kvstate.model import events as ev
-from kvstate.model.schema import describe, packed_validator, row_validator
 from kvstate.model.snapshot import Snapshot
-from kvstate.model.terms import TOKEN_BYTES, Layout
+from kvstate.model.terms import MAX_NAME_LENGTH, TOKEN_BYTES, Layout
 
-_Body = tuple[list[Annotated[int, msgspec.Meta(ge=1)]], bytes, list[list[Any]]]
+MAX_EVENTS = 1 << 21  # in one record, and so in one command
 
-# A kind's code is its place here, for ever: new kinds go at the end, in a new format.
-KINDS: tuple[type[ev.Event], ...] = (
-    *(ev.Created, ev.Admitted, ev.Forked, ev.Reused, ev.Allocated, ev.Copied, ev.Stored),
-    *(ev.Deduplicated, ev.Released, ev.Finished, ev.Detached, ev.LeafFreed, ev.Evicted),
-    *(ev.SubtreeReleased, ev.Moved, ev.Reprioritized),
-)
+_AT_MOST = msgspec.Meta(max_length=MAX_EVENTS)
+_Sizes = Annotated[list[Annotated[int, msgspec.Meta(ge=1)]], _AT_MOST]
+_BODY = msgspec.msgpack.Decoder(tuple[_Sizes, bytes, Annotated[list[msgspec.Raw], _AT_MOST]])
 _CODES = {kind: code for code, kind in enumerate(KINDS)}
 _TOKENS_AT: dict[type[ev.Event], int] = {
     kind: kind.__struct_fields__.index("tokens")
@@ -41,7 +39,8 @@ _TOKENS_AT: dict[type[ev.Event], int] = {
 }
 _MOST_USES = 5  # of the prompts' bytes; it bounds how much larger than a record its events can be
 _LENGTH_BYTES = 8
-_LAYOUT_SETTINGS = ("num_blocks", "tokens_per_block", "partial_reuse", "groups", "host_blocks")
+# A release may add a policy without a new format, and no layout depends on it.
+_LAYOUT_SETTINGS = CacheConfig.model_fields.keys() - {"policy"}
 
 
 def _plain(value: Any) -> object:
@@ -59,6 +58,8 @@ _encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
 def encode_commands(commands: Sequence[Sequence[ev.Event]], layout: Layout) -> list[bytes]:
     """A record's payload, in pieces."""
     events: list[Any] = list(chain.from_iterable(commands))
+    if len(events) > MAX_EVENTS:
+        raise InvalidArgument(f"a record holds {MAX_EVENTS:,} events at most")
     kinds, rows = list(map(type, events)), list(map(astuple, events))
     block_bytes = layout.tokens_per_block * TOKEN_BYTES
     prompts: list[bytes] = []
@@ -89,7 +90,7 @@ def decode_commands(payload: bytes, layout: Layout) -> list[list[ev.Event]]:
     end = _LENGTH_BYTES + int.from_bytes(payload[:_LENGTH_BYTES], "little")
     if end > len(payload):
         raise UnreadableInput("the record's events are longer than the record")
-    sizes, codes, rows = _unpack(memoryview(payload)[_LENGTH_BYTES:end], _Body)
+    sizes, codes, rows = parse(memoryview(payload)[_LENGTH_BYTES:end], _BODY)
     if not sum(sizes) == len(codes) == len(rows):
         raise UnreadableInput("the record's commands, kinds and events do not add up")
     prompts = _Prompts(memoryview(payload)[end:])
@@ -102,28 +103,21 @@ class _Prompts:
         self._packed = packed
         self._bytes_left = _MOST_USES * len(packed)
 
-    def tokens_at(self, place: list[object]) -> bytes:
-        match place:
-            case [int(offset), int(size)] if 0 <= offset <= offset + size <= len(self._packed):
-                self._bytes_left -= size
-                if self._bytes_left >= 0:
-                    return bytes(self._packed[offset : offset + size])
+    def tokens_at(self, offset: int, size: int) -> bytes:
+        self._bytes_left -= size
+        if 0 <= offset <= offset + size <= len(self._packed) and self._bytes_left >= 0:
+            return bytes(self._packed[offset : offset + size])
         raise UnreadableInput("an event refers to tokens that its record does not have")
 
 
-def _decode_event(layout: Layout, prompts: _Prompts, code: int, row: list[Any]) -> ev.Event:
+def _decode_event(layout: Layout, prompts: _Prompts, code: int, raw: msgspec.Raw) -> ev.Event:
     if code >= len(KINDS):
         raise UnreadableInput(f"there is no kind of event with code {code}")
     kind = KINDS[code]
-    if len(row) != len(kind.__struct_fields__):
-        raise UnreadableInput(f"{kind.__name__} cannot have {len(row)} fields")
-    at = _TOKENS_AT.get(kind)
-    if at is not None and type(row[at]) is list:
-        row[at] = prompts.tokens_at(row[at])
-    try:
-        event = kind(*row_validator(kind)(row))
-    except ValidationError as error:
-        raise UnreadableInput(describe(error, kind)) from None
+    row = parse(raw, row_decoder(kind))
+    if kind in _TOKENS_AT and type(row.tokens) is tuple:
+        row.tokens = prompts.tokens_at(*row.tokens)
+    event: ev.Event = upgrade(kind, row)
     if event.group >= len(layout.groups):
         raise UnreadableInput(f"{kind.__name__}.group: the cache has no group {event.group}")
     return event
@@ -139,21 +133,24 @@ def decode_events(payload: bytes, layout: Layout) -> list[ev.Event]:
     return list(chain.from_iterable(decode_commands(payload, layout)))
 
 
-class _CheckpointFields(msgspec.Struct):
-    snapshot: Snapshot
-    time: float
-    gap_cause: str | None
+class _CheckpointRow(msgspec.Struct, forbid_unknown_fields=True):
+    snapshot: msgspec.Raw
+    time: Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
+    gap_cause: Annotated[str, msgspec.Meta(max_length=MAX_NAME_LENGTH)] | None
+
+
+_CHECKPOINT = msgspec.msgpack.Decoder(_CheckpointRow)
 
 
 def encode_checkpoint(checkpoint: Checkpoint) -> bytes:
-    fields = _CheckpointFields(checkpoint.snapshot, checkpoint.time, checkpoint.gap_cause)
-    return _encode(fields)
+    return _encode({name: getattr(checkpoint, name) for name in _CheckpointRow.__struct_fields__})
 
 
 def decode_checkpoint(payload: bytes) -> Checkpoint:
-    checkpoint = Checkpoint(*astuple(_validate(_CheckpointFields, _unpack(payload))))
-    check_snapshot(checkpoint.snapshot)
-    return checkpoint
+    row = parse(payload, _CHECKPOINT)
+    snapshot = read_struct(Snapshot, row.snapshot)
+    check_snapshot(snapshot)
+    return Checkpoint(snapshot, row.time, row.gap_cause)
 
 
 def encode_snapshot(snapshot: Snapshot) -> bytes:
@@ -172,24 +169,13 @@ def encode_header(header: LogHeader) -> bytes:
 
 def decode_header(payload: bytes) -> LogHeader:
     try:
-        header = msgspec.json.decode(payload, type=LogHeader)
-        layout = CacheConfig(**{name: header.config[name] for name in _LAYOUT_SETTINGS}).layout
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        fields = msgspec.json.decode(payload)
+        fields["layout"] = read_struct(Layout, _encode(fields["layout"]))
+        header = msgspec.convert(fields, LogHeader)
+        settings = _LAYOUT_SETTINGS & header.config.keys()
+        layout = CacheConfig(**{name: header.config[name] for name in settings}).layout
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise UnreadableInput(f"the header is malformed: {error!s:.200}") from None
     if header.layout != layout:
         raise UnreadableInput("the header's layout is not that of its config")
     return header
-
-
-def _unpack(payload: bytes | memoryview, shape: Any = Any) -> Any:
-    try:
-        return msgspec.msgpack.decode(payload, type=shape)
-    except (ValueError, TypeError, OverflowError, RecursionError) as error:
-        raise UnreadableInput(f"the record is malformed: {error!s:.200}") from None
-
-
-def _validate(kind: type[msgspec.Struct], value: object) -> Any:
-    try:
-        return packed_validator(kind)(value)
-    except ValidationError as error:
-        raise UnreadableInput(describe(error)) from None

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh32_intdigest
 
+from kvstate.log.format.versions import FORMAT
 from kvstate.model import Layout, Snapshot
 
-FORMAT = 1
 SIGNATURE = b"kvstate-log "
 FIRST_LINE = b"%s%d\n" % (SIGNATURE, FORMAT)
 SEGMENT_NAME = "{:08d}.kvlog"

@@ -10,9 +10,8 @@ from typing import BinaryIO
 from kvstate.errors import UnreadableInput
 from kvstate.log.codec import decode_header
 from kvstate.log.errors import LogDamaged
+from kvstate.log.format.versions import FORMAT, FORMATS
 from kvstate.log.records import (
-    FIRST_LINE,
-    FORMAT,
     HEAD_BYTES,
     SIGNATURE,
     Head,
@@ -108,8 +107,8 @@ class Segment:
         return None
 
     def _read_header(self, file: BinaryIO) -> tuple[LogHeader, int]:
-        self._check_first_line(file.readline(64))
-        offset, raw = len(FIRST_LINE), file.read(HEAD_BYTES)
+        version = self._format_of(file.readline(64))
+        offset, raw = file.tell(), file.read(HEAD_BYTES)
         head = unpack_head(raw, offset) if len(raw) == HEAD_BYTES else None
         if len(raw) < HEAD_BYTES or (head and head.end > os.fstat(file.fileno()).st_size):
             raise NoHeaderYet(f"{self.path} is torn inside its header, so it has no events")
@@ -117,25 +116,27 @@ class Segment:
             if head is None or head.kind != Kind.HEADER:
                 raise UnreadableInput("the header's head is corrupt")
             header = decode_header(self.payload(file, head))
-            if header.format != FORMAT:
+            if header.format != version:
                 raise UnreadableInput(f"the header is of format {header.format}")
         except UnreadableInput as error:
             raise LogDamaged(self.path, offset, str(error), -1) from None
         return header, head.end
 
-    def _check_first_line(self, line: bytes) -> None:
-        if line == FIRST_LINE:
-            return
-        if FIRST_LINE.startswith(line):
+    def _format_of(self, line: bytes) -> int:
+        if found := re.fullmatch(re.escape(SIGNATURE) + rb"([1-9][0-9]*)(\r?)\n", line):
+            if found[2]:
+                raise UnreadableInput(
+                    f"{self.path} had its line ends changed; copy a log as binary"
+                )
+            if int(found[1]) in FORMATS:
+                return int(found[1])
+            raise UnreadableInput(
+                f"{self.path} is a log of format {int(found[1])}, and this kvstate reads formats "
+                f"up to {FORMAT}; upgrade kvstate"
+            )
+        if SIGNATURE.startswith(line.rstrip(b"0123456789")) and not line[:1].isdigit():
             what = "is torn inside its header" if line else "is empty"
             raise NoHeaderYet(f"{self.path} {what}, so it has no events")
-        if line == FIRST_LINE.replace(b"\n", b"\r\n"):
-            raise UnreadableInput(f"{self.path} had its line ends changed; copy a log as binary")
-        if found := re.fullmatch(re.escape(SIGNATURE) + rb"([1-9][0-9]*)\n", line):
-            raise UnreadableInput(
-                f"{self.path} is a log of format {int(found[1])}, and this kvstate reads format "
-                f"{FORMAT}; upgrade kvstate"
-            )
         for magic, name in _PACKED.items():
             if line.startswith(magic):
                 raise UnreadableInput(f"{self.path} is compressed with {name}; unpack it first")

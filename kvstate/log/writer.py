@@ -15,8 +15,9 @@ from kvstate.diagnostics import report
 from kvstate.errors import ConfigError
 from kvstate.log.config import LogConfig
 from kvstate.log.errors import LogWriteError
+from kvstate.log.format.versions import FORMAT
 from kvstate.log.recorder import Recorder
-from kvstate.log.records import FORMAT, Checkpoint, LogHeader
+from kvstate.log.records import Checkpoint, LogHeader
 from kvstate.log.spool import Spool
 from kvstate.model import EVENT_TYPES, Event, Snapshot
 

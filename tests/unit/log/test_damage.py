@@ -11,7 +11,14 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from kvstate import InvalidArgument, KVCacheManager, KVStateError, UnreadableInput, replay
+from kvstate import (
+    CacheConfig,
+    InvalidArgument,
+    KVCacheManager,
+    KVStateError,
+    UnreadableInput,
+    replay,
+)
 from kvstate.log import LogConfig, LogDamaged, LogReader, decode_events, encode_events, verify_log
 from kvstate.log.records import FIRST_LINE, Kind
 from kvstate.model import Reused
@@ -115,7 +122,7 @@ def test_a_torn_tail_is_reported_by_replay(tmp_path, small, caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.replace(b"-log 1\n", b"-log 12\n"), "format 12.*reads format 1"),
+        (lambda data: data.replace(FIRST_LINE, b"kvstate-log 99\n"), "format 99.*upgrade"),
         (lambda data: data.replace(b"\n", b"\r\n"), "line ends"),
         (gzip.compress, "gzip"),
         (lambda data: b'{"input_length": 3}\n', "not a kvstate log"),
@@ -181,11 +188,12 @@ def test_a_small_record_cannot_ask_for_much_memory(payload):
 def test_a_pool_that_would_swamp_the_machine_is_refused(tmp_path, small):
     ((head, payload), *_) = split(small[0])
     header, most = json.loads(payload), 1 << 26
-    header["layout"]["groups"] = [{"num_blocks": most, "host_blocks": most}] * 64
+    config = CacheConfig(num_blocks=most, tokens_per_block=4, host_blocks=most, groups=[{}] * 64)
+    header["layout"] = msgspec.to_builtins(config.layout)
     (tmp_path / "log").write_bytes(join([(head, json.dumps(header).encode())]))
     with pytest.raises(LogDamaged, match="not that of its config"):
         replay(tmp_path / "log")
-    header["config"] |= {"num_blocks": most, "host_blocks": most, "groups": [{}] * 64}
+    header["config"] = config.model_dump(mode="json")
     (tmp_path / "log").write_bytes(join([(head, json.dumps(header).encode())]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1 << 22, "SC_PAGE_SIZE": 4096}.get)

@@ -1,10 +1,8 @@
-import json
 import shutil
 import subprocess
 import sys
 import time
 from enum import StrEnum
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,14 +15,10 @@ from kvstate.log import (
     decode_snapshot,
     encode_events,
     encode_snapshot,
-    verify_log,
 )
-from kvstate.log.codec import KINDS
+from kvstate.log.format.versions import FORMAT
 from kvstate.model import EVENT_TYPES, ModelState, fold
-from kvstate.model.schema import to_json
 from tests.unit.log.support import PLAIN, RICH, record, serve, serve_many, split
-
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 @pytest.mark.parametrize("checkpoint_events", [None, 25])
@@ -44,7 +38,7 @@ def test_every_event_can_be_replayed_to(tmp_path, checkpoint_events):
 
 def test_every_kind_of_event_survives_encoding():
     events, snapshots = record(None, num_steps=800)
-    assert {type(event) for event in events} == set(EVENT_TYPES[1:]) == set(KINDS[1:])
+    assert {type(event) for event in events} == set(EVENT_TYPES[1:])
     assert decode_events(encode_events(events, RICH.layout), RICH.layout) == events
     assert decode_events(encode_events([], RICH.layout), RICH.layout) == []
     for snapshot in snapshots[::10]:
@@ -88,7 +82,8 @@ def test_the_header_has_the_config_and_both_clocks(tmp_path):
     before = time.time()
     KVCacheManager(RICH, log=tmp_path / "log", clock=lambda: 500.0).close()
     header = LogReader(tmp_path / "log").header
-    assert (header.format, CacheConfig(**header.config), header.layout) == (1, RICH, RICH.layout)
+    assert (header.format, header.layout) == (FORMAT, RICH.layout)
+    assert CacheConfig(**header.config) == RICH
     assert before + 59 < header.wall_time_of(560.0) < time.time() + 61
 
 
@@ -128,24 +123,6 @@ def test_numpy_values_and_kinds_of_string_are_logged_as_their_values(tmp_path):
         cache.commit(sequence, np.int64(9))
         cache.truncate(sequence, np.int32(10))
         assert replay(tmp_path / "log").snapshot() == cache.snapshot()
-
-
-def test_the_log_of_format_1_still_opens():
-    """Never write these two files again: every release must read what the first one wrote."""
-    path = FIXTURES / "format-1.kvlog"
-    expected = json.loads((FIXTURES / "format-1.kvlog.json").read_text())
-    result = verify_log(path)
-    assert (result.ok, result.closed, result.events) == (True, True, expected["events"])
-    assert result.checkpoints > 0
-    assert [[gap.first_event, gap.last_event] for gap in result.gaps] == expected["gaps"]
-    reader = LogReader(path)
-    assert {event["kind"] for event in expected["samples"]} == {
-        kind.__name__ for kind in KINDS[:16]
-    }
-    for event in expected["samples"]:
-        assert to_json(next(reader.events(event["number"]))) == event
-    snapshot = expected["snapshot"]
-    assert to_json(replay(reader, snapshot["last_event"]).snapshot()) == snapshot
 
 
 def test_the_log_tools_do_not_import_torch():

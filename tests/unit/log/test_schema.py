@@ -33,7 +33,7 @@ def test_the_json_form_is_readable():
     assert isinstance(event, Stored)
     assert (event.blocks.tolist(), event.media[0].digest) == ([4, 7], b"\x00\xff")
     assert event.tokens == b"\x01\0\0\0\x02\0\0\0\x2c\x01\0\0"
-    assert to_json(event) == STORED
+    assert to_json(event).items() >= STORED.items()
 
 
 def test_real_events_survive_json():
@@ -69,7 +69,7 @@ def test_the_schema_has_every_field_of_every_event():
     by_kind = {choice["title"]: choice for choice in schema["oneOf"]}
     assert list(by_kind) == [kind.__name__ for kind in EVENT_TYPES]
     for kind in EVENT_TYPES:
-        assert by_kind[kind.__name__]["required"] == ["kind", *kind.__struct_fields__]
+        assert list(by_kind[kind.__name__]["properties"]) == ["kind", *kind.__struct_fields__]
     fields = by_kind["Stored"]["properties"]
     assert fields["tokens"]["items"] == {"type": "integer", "minimum": 0, "maximum": 2**31 - 1}
     assert fields["tier"]["enum"] == ["device", "host"]

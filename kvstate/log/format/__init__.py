@@ -1,0 +1,1 @@
+"""What a log is made of: its versions, its records and their payloads."""
