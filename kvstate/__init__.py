@@ -3,6 +3,7 @@
 from kvstate.config import AttentionGroup, CacheConfig
 from kvstate.errors import (
     CacheClosed,
+    ConcurrentUse,
     ConfigError,
     InvalidArgument,
     InvalidSequence,
@@ -29,6 +30,7 @@ __all__ = [
     "Budget",
     "CacheClosed",
     "CacheConfig",
+    "ConcurrentUse",
     "ConfigError",
     "EvictionPolicy",
     "Hold",

@@ -6,6 +6,7 @@ from kvstate.model.terms import ConfigError, InvalidArgument, KVStateError
 
 __all__ = [
     "CacheClosed",
+    "ConcurrentUse",
     "ConfigError",
     "InvalidArgument",
     "InvalidSequence",
@@ -33,6 +34,10 @@ class UnreadableInput(KVStateError, ValueError):
 
 class CacheClosed(KVStateError, RuntimeError):
     """The manager takes no commands: it is closed, or a command was interrupted."""
+
+
+class ConcurrentUse(KVStateError, RuntimeError):
+    """Another thread was in a command. This call changed nothing, and the cache is unharmed."""
 
 
 class PluginError(KVStateError, RuntimeError):

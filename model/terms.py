@@ -65,8 +65,8 @@ def check_count(name: str, value: int, least: int = 0, most: int = MAX_COUNT) ->
     return count
 
 
-def check_name(what: str, name: object) -> None:
-    """Refuse a name that a log or a router could not carry unchanged."""
+def check_name(what: str, name: object) -> str:
+    """The name as a plain string, unless a log or a router could not carry it unchanged."""
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
         raise InvalidArgument(
             f"{what} must be a string of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.60}"
@@ -75,6 +75,7 @@ def check_name(what: str, name: object) -> None:
         name.encode()
     except UnicodeEncodeError as error:
         raise InvalidArgument(f"{what} is not valid Unicode: {name!a:.60}") from error
+    return str.__str__(name)  # encoders refuse subclasses, such as numpy's
 
 
 class ReuseScope(Struct, frozen=True, gc=False):
@@ -85,9 +86,9 @@ class ReuseScope(Struct, frozen=True, gc=False):
 
     def __post_init__(self) -> None:
         if self.lora is not None:
-            check_name("lora", self.lora)
+            force_setattr(self, "lora", check_name("lora", self.lora))
         if self.salt is not None:
-            check_name("salt", self.salt)
+            force_setattr(self, "salt", check_name("salt", self.salt))
 
 
 class Media(Struct, frozen=True, order=True, gc=False):
@@ -106,6 +107,7 @@ class Media(Struct, frozen=True, order=True, gc=False):
             )
         if not isinstance(self.digest, bytes) or not 0 < len(self.digest) <= MAX_NAME_LENGTH:
             raise InvalidArgument(f"a media digest must be 1 to {MAX_NAME_LENGTH} bytes")
+        force_setattr(self, "digest", bytes(memoryview(self.digest)))  # never a subclass
 
 
 def media_by_block(media: Iterable[Media], tokens_per_block: int) -> dict[int, tuple[Media, ...]]:

@@ -6,7 +6,7 @@ from kvstate.errors import OutOfBlocks, RequestTooLarge
 from kvstate.manager import capacity
 from kvstate.manager.capacity import Budget, blocks_for
 from kvstate.manager.core import Core
-from kvstate.manager.eviction import allocate, make_room, move, release_subtrees
+from kvstate.manager.eviction import allocate, make_room, move, release_subtrees, set_aside
 from kvstate.manager.growth import copy_last_block
 from kvstate.manager.hits import Hit, Share, find_hit, share_of
 from kvstate.manager.reservations import Reservation, check_room
@@ -15,7 +15,7 @@ from kvstate.manager.sequence import Running
 from kvstate.manager.storing import renew_retention
 from kvstate.model import LeafFreed, Media, Reused, ReuseScope
 from kvstate.model.events import Reason
-from kvstate.model.terms import DEFAULT_PRIORITY, TOKEN_BYTES, Blocks
+from kvstate.model.terms import TOKEN_BYTES, Blocks
 from kvstate.state.group import Group
 from kvstate.state.tree import DEVICE, HOST
 
@@ -42,7 +42,9 @@ def plan_admission(
     """Reads only. With a `budget`, the plan reserves blocks to completion."""
     size, prompt_length = core.block_size, len(prompt) // TOKEN_BYTES
     hit = find_hit(core, scope, prompt, media, prompt_length - 1)
-    length = prompt_length if chunk is None else min(prompt_length, hit.num_tokens + chunk)
+    length = prompt_length
+    if chunk is not None:
+        length = min(length, _end_of_first_chunk(core, hit.num_tokens, length, chunk))
     shares = []
     for group in core.groups:  # on every request's path, where a comprehension or zip shows
         shares.append(share_of(group, hit, size))
@@ -56,6 +58,17 @@ def plan_admission(
         if refusal is None or isinstance(problem, RequestTooLarge):
             refusal = problem
     return Plan(scope, prompt, media, hit, length, shares, reservation, refusal)
+
+
+def _end_of_first_chunk(core: Core, start: int, end: int, chunk: int) -> int:
+    """A hit shifts the chunks. Where a window has no room for that, they stay as with no hit."""
+    for group in core.windowed:
+        if (
+            capacity.chunked_peak(group.layout, start, end, chunk, core.block_size)
+            > group.layout.num_blocks
+        ):
+            return start + chunk - start % chunk
+    return start + chunk
 
 
 def admit(
@@ -112,8 +125,11 @@ def _take_blocks(core: Core, group: Group, share: Share, running: Running, plan:
     size = core.block_size
     whole, extra = plan.hit.num_tokens // size, plan.hit.num_tokens % size
     num_new = blocks_for(plan.length, size) - whole
-    take_over = extra and _takes_over(group, share, plan.hit, whole, num_new)
-    hold_share(core, group, share, running, "request")
+    take_over = False
+    if extra and _is_in_the_way(group, share, plan.hit, num_new):
+        take_over = not _hold_by_way_of_host(core, group, share, running)
+    else:
+        hold_share(core, group, share, running, "request")
     if take_over:
         _take_over(core, group, running)
     if share.num_on_host:
@@ -127,14 +143,24 @@ def _take_blocks(core: Core, group: Group, share: Share, running: Running, plan:
         renew_retention(core, group, running, share.first, reused)
 
 
-def _takes_over(group: Group, share: Share, hit: Hit, index: int, num_new: int) -> bool:
-    """Whether the partly matching block is taken over rather than copied."""
+def _is_in_the_way(group: Group, share: Share, hit: Hit, num_new: int) -> bool:
+    """Whether the device has no room for both the partly matching block and a copy of it."""
     run = hit.paths[group.index][-1]
-    if run.holders or run.tier is not DEVICE:
-        return False
-    is_leaf = index == run.end - 1 and not run.children
-    no_room_for_both = num_new + share.num_idle + share.num_on_host == group.num_available
-    return (is_leaf and run.priority <= DEFAULT_PRIORITY) or no_room_for_both
+    is_idle = not run.holders and run.tier is DEVICE
+    return is_idle and num_new + share.num_idle + share.num_on_host == group.num_available
+
+
+def _hold_by_way_of_host(core: Core, group: Group, share: Share, running: Running) -> bool:
+    """Hold the hit, with its last block moved to the host if it can go. Returns whether it did."""
+    *stretches, (start, blocks, tier) = share.stretches
+    depth = start + len(blocks) - 1
+    if depth > start:
+        stretches.append((start, blocks[:-1], tier))
+    hold_share(core, group, Share(share.first, stretches, 0, 0), running, "request")
+    last = set_aside(core, group, blocks[-1], depth, running)
+    tier = group.layout.tier_of(last[0])
+    hold_share(core, group, Share(share.first, [(depth, last, tier)], 0, 0), running, "request")
+    return tier is HOST
 
 
 def _take_over(core: Core, group: Group, running: Running) -> None:

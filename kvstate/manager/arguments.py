@@ -71,6 +71,8 @@ def check_length(num_tokens: int, limit: int) -> None:
 
 
 def _pack_array(tokens: NDArray[Any], limit: int) -> bytes:
+    if type(tokens) is not np.ndarray and isinstance(tokens, np.ma.MaskedArray):
+        raise InvalidTokens("a masked array has no tokens where it is masked; fill or compress it")
     if tokens.ndim != 1:
         raise InvalidTokens(f"tokens must be one flat run, but their shape is {tokens.shape}")
     if not 0 < len(tokens) <= limit:
@@ -170,7 +172,7 @@ def check_scope(scope: ReuseScope | None) -> ReuseScope:
         return UNSCOPED
     if not isinstance(scope, ReuseScope):
         raise InvalidArgument(f"scope must be a ReuseScope, not {type(scope).__name__}")
-    return scope
+    return scope if type(scope) is ReuseScope else ReuseScope(scope.lora, scope.salt)
 
 
 def check_media(media: Iterable[Media], packed: bytes) -> tuple[Media, ...]:
@@ -178,7 +180,7 @@ def check_media(media: Iterable[Media], packed: bytes) -> tuple[Media, ...]:
     if media is None or (type(media) is tuple and not media):
         return ()
     items = check_list("Media(start, end, digest)", media)
-    ordered = sorted(item for item in items if isinstance(item, Media))
+    ordered = sorted(Media(m.start, m.end, m.digest) for m in items if isinstance(m, Media))
     if len(ordered) != len(items):
         raise InvalidArgument("media must be a list of Media(start, end, digest)")
     for before, after in pairwise(ordered):
@@ -192,5 +194,4 @@ def check_media(media: Iterable[Media], packed: bytes) -> tuple[Media, ...]:
 
 def check_request_id(request_id: str | int | UUID) -> str:
     name = str(request_id) if isinstance(request_id, (int, np.integer, UUID)) else request_id
-    check_name("request_id", name)
-    return name
+    return check_name("request_id", name)

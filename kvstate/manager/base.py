@@ -15,7 +15,7 @@ from kvstate.manager.core import Core
 from kvstate.manager.decoding import require_distinct
 from kvstate.manager.dropping import drop_scopes
 from kvstate.manager.expiry import expire
-from kvstate.manager.journal import IN_A_SINK, Pool, Sink
+from kvstate.manager.journal import Pool, Sink
 from kvstate.manager.sequence import Running, SequenceHandle
 from kvstate.manager.stats import CacheStats, GroupStats
 from kvstate.model import Created, Layout, Snapshot
@@ -75,7 +75,7 @@ class ManagerBase:
 
     def snapshot(self) -> Snapshot:
         """The tree and its holders now. Costs a pass over the tree."""
-        return self._core.state.snapshot()
+        return self._journal.read(self._core.state.snapshot)
 
     def stats(self) -> CacheStats:
         journal = self._journal
@@ -94,10 +94,10 @@ class ManagerBase:
         A sink that raises is dropped, logged and counted, and `close` then raises `PluginError`.
         If it has a `close` method, that is called when it is dropped or the cache closes.
         """
-        self._journal.require_usable()
         if not callable(sink):
             raise InvalidArgument("a sink must be a callable that takes a list of events")
-        self._journal.sinks += (sink,)
+        with self._journal:
+            self._journal.sinks += (sink,)
 
     def unsubscribe(self, sink: Sink) -> None:
         if sink in self._journal.sinks:
@@ -110,7 +110,7 @@ class ManagerBase:
 
     def expire(self) -> None:
         """End the pins and priorities whose time is up. Calls that take blocks do this first."""
-        if self._core.has_deadlines and self._journal.unusable is not IN_A_SINK:
+        if self._core.has_deadlines and not self._journal.in_sink:
             expire(self._core)
 
     def close(self) -> None:
@@ -118,17 +118,16 @@ class ManagerBase:
         core, journal = self._core, self._journal
         if self._closed:
             return
-        if journal.unusable is IN_A_SINK:
-            journal.require_usable()
+        journal.require_closable()
         self._closed = True
         try:
-            if journal.unusable is None:
+            if journal.is_usable:
                 with journal:
                     for running in list(core.running.values()):
                         finish(core, running, "close")
                     drop_scopes(core, lambda scope: True, "close")
         finally:
-            journal.unusable = "the cache is closed; make a new one"
+            journal.stopped = "the cache is closed; make a new one"
             for sink in journal.sinks:
                 journal.drop_sink(sink)
             if journal.pool is not None:
@@ -144,8 +143,7 @@ class ManagerBase:
 
     def _running(self, sequence: SequenceHandle) -> Running:
         """The sequence's record, if it is one of ours and still runs."""
-        if self._journal.unusable is not None:
-            self._journal.require_readable()
+        self._journal.require_readable()
         if not isinstance(sequence, SequenceHandle):
             raise InvalidSequence(f"expected a sequence from admit or fork, not {sequence!r:.60}")
         running = sequence._running

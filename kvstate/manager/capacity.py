@@ -76,6 +76,16 @@ def chunked_prefill_bound(window: int, prompt: int, chunk: int, budget: Budget, 
     return in_view + budget.beam_width * blocks_per_beam(prompt, budget.lookahead, size)
 
 
+def chunked_peak(group: GroupLayout, start: int, end: int, chunk: int, size: int) -> int:
+    """The most blocks held while tokens `[start, end)` are committed chunk by chunk."""
+    # Steps that begin at one offset within a block hold no fewer as time goes on.
+    steps = range(start, end, chunk)[-size - 1 :]
+    return max(
+        blocks_for(min(step + chunk, end), size) - group.first_needed_block(step, size)
+        for step in steps
+    )
+
+
 def longest_prompt(num_blocks: int, budget: Budget, size: int) -> int:
     """The largest n such that `prefill_blocks` fits for every length from 1 to n."""
 

@@ -81,6 +81,7 @@ class Core:
         journal.emit(Admitted(*stamp, 0, DEVICE, scope, prompt, media, num_reused, storing))
         running = self.running[number] = Running(
             number,
+            number,
             self.state.holders[number],
             prompt,
             array("I"),  # appends twice as fast as "i"

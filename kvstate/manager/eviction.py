@@ -20,15 +20,28 @@ def make_room(core: Core, group: Group, num_blocks: int, cause: Running) -> None
     while (shortfall := num_blocks - blanks.count) > 0:
         run = policy.victim()
         count = min(shortfall, policy.portion(run))
-        has_dependants = bool(run.children) and not tree.windowed
-        if has_dependants and run.device_children:
+        if run.device_children and not tree.windowed:
             release_subtrees(core, group, [run], run.start, cause, "pressure")
-        elif group.layout.host_blocks and (
-            has_dependants or run.priority >= core.config.offload_min_priority
-        ):
-            _offload(core, group, run, count, cause)
         else:
-            _evict(core, group, run, count, cause)
+            _vacate(core, group, run, count, cause)
+
+
+def set_aside(core: Core, group: Group, block: int, depth: int, cause: Running) -> Blocks:
+    """Move an idle block to the host, after all below it, if there is room. Returns where it is."""
+    tree, host = group.tree, group.blanks[HOST]
+    if not group.layout.host_blocks:
+        return block_list([block])
+    below = subtree([tree.run_of(block)]) if not tree.windowed else []
+    stretches = [run.blocks[max(0, depth + 1 - run.start) :] for run in below if run.tier is DEVICE]
+    for blocks in filter(None, reversed(stretches)):
+        _vacate(core, group, tree.run_of(blocks[-1]), len(blocks), cause)
+    if _goes_to_host(core, group, tree.run_of(block)):
+        _make_host_room(core, group, tree.run_of(block), 1, cause)
+        if target := host.peek(min(1, host.count)):
+            core.counters.offloaded_blocks += 1
+            move(core, group, tree.run_of(block), depth, block_list([block]), cause, "pressure")
+            return target
+    return block_list([block])
 
 
 def allocate(core: Core, group: Group, wanted: list[tuple[Running, int]], reason: Reason) -> None:
@@ -88,17 +101,31 @@ def _evict(core: Core, group: Group, run: Run, count: int, cause: Running) -> No
     journal.emit(Evicted(*stamp, run.blocks[-count:]))
 
 
-def _offload(core: Core, group: Group, run: Run, count: int, cause: Running) -> None:
-    """Move the run's last `count` blocks to the host; drop from the end what finds no room."""
+def _goes_to_host(core: Core, group: Group, run: Run) -> bool:
+    has_dependants = bool(run.children) and not group.tree.windowed
+    is_worth_it = run.priority >= core.config.offload_min_priority
+    return bool(group.layout.host_blocks) and (has_dependants or is_worth_it)
+
+
+def _make_host_room(core: Core, group: Group, run: Run, count: int, cause: Running) -> None:
+    """Evict from the host for `count` blocks of the run, as far as its priority allows."""
     host, tree = group.blanks[HOST], group.tree
     while host.count < count and tree.num_idle[HOST]:
         victim = tree.policies[HOST].victim()
         if victim.priority > run.priority and (tree.windowed or not run.children):
             break
         _evict(core, group, victim, min(count - host.count, len(victim.blocks)), cause)
-    start, kept = run.end - count, run.blocks[-count:][: host.count]
+
+
+def _vacate(core: Core, group: Group, run: Run, count: int, cause: Running) -> None:
+    """Move the run's last `count` blocks to the host; drop from the end what finds no room."""
+    if not _goes_to_host(core, group, run):
+        _evict(core, group, run, count, cause)
+        return
+    _make_host_room(core, group, run, count, cause)
+    start, kept = run.end - count, run.blocks[-count:][: group.blanks[HOST].count]
     if len(kept) < count:
         _evict(core, group, run, count - len(kept), cause)
     if kept:
         core.counters.offloaded_blocks += len(kept)
-        move(core, group, tree.run_of(kept[0]), start, kept, cause, "pressure")
+        move(core, group, group.tree.run_of(kept[0]), start, kept, cause, "pressure")

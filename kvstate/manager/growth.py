@@ -62,9 +62,9 @@ def never_fits(
 ) -> RequestTooLarge | None:
     """Would one request's beams, grown so, overflow this group even if it held nothing else?"""
     group, size = core.groups[index], core.block_size
-    beams_of: dict[str | None, list[Running]] = {}
+    beams_of: dict[int, list[Running]] = {}
     for member in members:
-        beams_of.setdefault(member.holder.request, []).append(member)
+        beams_of.setdefault(member.family, []).append(member)
     for beams in beams_of.values():
         num_own = sum(blocks_for(b.length + num_tokens, size) - b.length // size for b in beams)
         filled = [  # as they would be once all is committed

@@ -5,11 +5,16 @@ as one batch to the pool and then to the sinks, so a sink never sees half a comm
 """
 
 import logging
+from array import array
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias, runtime_checkable
+from math import isfinite
+from threading import get_ident
+from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple, runtime_checkable
+
+from msgspec.structs import astuple
 
 from kvstate.diagnostics import report
-from kvstate.errors import CacheClosed, KVStateError, PluginError
+from kvstate.errors import CacheClosed, ConcurrentUse, ConfigError, KVStateError, PluginError
 from kvstate.manager.sequence import Running
 from kvstate.model import Event, InvariantViolation, Layout, ModelState, Tier, fold
 from kvstate.model.events import Reason
@@ -17,8 +22,17 @@ from kvstate.state import LiveState
 
 Sink: TypeAlias = Callable[[Sequence[Event]], object]
 Stamp: TypeAlias = tuple[int, float, str | None, int | None, Reason, int, Tier]
+Answer = TypeVar("Answer")
+Arguments = TypeVarTuple("Arguments")
 
-IN_A_SINK = "a sink may read the cache, but not give it commands"
+_IN_A_SINK = "a sink may read the cache, but not give it commands"
+_UNFINISHED = (
+    "the last command has not ended: a policy or a signal handler may not give commands, "
+    "and after an interrupt you must close this cache and make a new one"
+)
+_TWO_THREADS = (
+    "another thread is in a command; drive a cache from one thread, or guard it by a lock"
+)
 
 
 @runtime_checkable
@@ -36,7 +50,11 @@ class Pool(Protocol):
 
 
 class Journal:
-    """Open a command with `with journal:`."""
+    """Open a command with `with journal:`.
+
+    Only the last step of a command that ends well opens the way to the next. So an interrupt,
+    wherever it falls, leaves the cache either whole or closed.
+    """
 
     def __init__(
         self, state: LiveState, verify: bool, pool: Pool | None, clock: Callable[[], float]
@@ -48,34 +66,62 @@ class Journal:
         self.now = 0.0
         self.sinks: tuple[Sink, ...] = ()
         self.failures: list[PluginError] = []
-        self.unusable: str | None = None  # why no command may start
+        self.stopped: str | None = None  # why no command may ever start again
+        self._open: dict[None, int] = {}  # the thread that is in a command; `setdefault` is atomic
+        self._num_commands = 0
+        self._publishing = False
         self._batch: list[Event] = []
         self._intact = True  # no event is half applied
 
-    def require_usable(self) -> None:
-        if self.unusable is not None:
-            raise CacheClosed(self.unusable)
+    @property
+    def in_sink(self) -> bool:
+        return self._publishing and not self._is_anothers_turn()
 
     def require_readable(self) -> None:
-        if self.unusable is not IN_A_SINK:
-            self.require_usable()
+        """Raise unless the cache is whole: between two commands, or seen from a sink."""
+        if self.stopped is not None or (self._open and not self.in_sink):
+            raise self._obstacle()
+
+    def require_closable(self) -> None:
+        if self.stopped is None and (self._publishing or self._is_anothers_turn()):
+            raise self._obstacle()
+
+    @property
+    def is_usable(self) -> bool:
+        return self.stopped is None and not self._open
+
+    def read(self, question: Callable[[*Arguments], Answer], *arguments: *Arguments) -> Answer:
+        """Answer, unless another thread's command overlaps. A reader never holds a command up."""
+        before = self._num_commands
+        if self._open and self.stopped is None and self._is_anothers_turn():
+            raise ConcurrentUse(_TWO_THREADS)
+        try:
+            return question(*arguments)
+        finally:
+            if self._num_commands != before:
+                raise ConcurrentUse(_TWO_THREADS) from None
 
     def __enter__(self) -> None:
-        if self.unusable is not None:
-            raise CacheClosed(self.unusable)
-        self.now = float(self.clock())
+        now = float(self.clock())
+        if not isfinite(now):
+            raise ConfigError(f"the clock must give seconds, not {now}")
+        thread = get_ident()
+        if self.stopped is not None or self._open or self._open.setdefault(None, thread) != thread:
+            raise self._obstacle()
+        self._num_commands += 1
+        self.now = now
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         # Only a refusal, which is ours and precedes every change, leaves the cache as it was.
-        cut_short = error is not None and (
-            bool(self._batch) or not self._intact or not isinstance(error, KVStateError)
-        )
-        if self.sinks or self.pool is not None:
-            self._publish()
-        else:
-            self._batch.clear()
-        if cut_short:
-            self._break(error)
+        if error is not None and (
+            self._batch or not self._intact or not isinstance(error, KVStateError)
+        ):
+            self._stop(error)
+        if self._batch:
+            events, self._batch = self._batch, []
+            if self.sinks or self.pool is not None:
+                self._publish(events)
+        self._open.clear()
 
     def stamp(
         self, cause: Running | None, reason: Reason, group: int = 0, tier: Tier = Tier.DEVICE
@@ -108,26 +154,46 @@ class Journal:
         except Exception as error:
             self.note_failure(sink, error)
 
-    def _publish(self) -> None:
-        if not self._batch:
-            return
-        events, self._batch = self._batch, []
-        self.unusable = IN_A_SINK
+    def _publish(self, events: list[Event]) -> None:
         try:
+            self._publishing = True
             if self.pool is not None:
-                self.pool.apply(events)
+                self.pool.apply(_for(self.pool, events))
             for sink in self.sinks:
                 try:
-                    sink(events)
+                    sink(_for(sink, events))
                 except Exception as error:
                     self.note_failure(sink, error)
                     self.drop_sink(sink)
         except BaseException as error:
-            self._break(error)
+            self._stop(error)
             raise
-        self.unusable = None
+        finally:
+            self._publishing = False
 
-    def _break(self, error: BaseException | None) -> None:
+    def _stop(self, error: BaseException) -> None:
         cause = str(error) if isinstance(error, InvariantViolation) else repr(error)
-        self.unusable = f"a command was cut short by {cause}; close this cache and make a new one"
+        self.stopped = f"a command was cut short by {cause}; close this cache and make a new one"
         report(logging.CRITICAL, "cache stopped", after_event=self.state.last_event, cause=cause)
+
+    def _is_anothers_turn(self) -> bool:
+        return self._open.get(None) not in (None, get_ident())
+
+    def _obstacle(self) -> KVStateError:
+        if self.stopped is not None:
+            return CacheClosed(self.stopped)
+        if self._open.get(None) != get_ident():
+            return ConcurrentUse(_TWO_THREADS)
+        return CacheClosed(_IN_A_SINK if self._publishing else _UNFINISHED)
+
+
+def _for(receiver: object, events: list[Event]) -> list[Event]:
+    """Lists and arrays can be edited, so only kvstate's own receivers share them."""
+    if str(getattr(receiver, "__module__", "")).startswith("kvstate."):
+        return events
+    return list(map(_copy_of, events))
+
+
+def _copy_of(event: Event) -> Event:
+    fields: list[Any] = [field[:] if type(field) is array else field for field in astuple(event)]
+    return type(event)(*fields)

@@ -80,12 +80,12 @@ class KVCacheManager(ServingCalls):
             check_duration(duration),
         )
         self.expire()
-        pinning.check_names(core, [] if name is None else [name])
+        name = None if name is None else pinning.check_names(core, [name])[0]
         with self._journal:
             hit = find_hit(core, scope, packed, items, len(packed) // TOKEN_BYTES)
             if not hit.num_tokens:
                 raise InvalidArgument("none of these tokens are cached; use pin_prompts instead")
-            pinning.check_budget(core, [(scope, items, packed[: hit.num_tokens * TOKEN_BYTES])])
+            pinning.check_budget(core, hit)
             return pinning.place(core, (scope, items, packed), name, duration)
 
     def pin_prompts(
@@ -116,14 +116,15 @@ class KVCacheManager(ServingCalls):
         if any(len(packed) < least for _, _, packed in prefixes):
             raise InvalidArgument("without partial reuse, a prompt must fill a block to be pinned")
         self.expire()
-        pinning.check_names(self._core, names or ())
-        pinning.check_budget(self._core, prefixes)
+        names = pinning.check_names(self._core, names or ())
+        pinning.check_estimate(self._core, prefixes)
         placed: list[Pin] = []
         try:
-            for prefix, name in zip_longest(prefixes, names or ()):
+            for prefix, name in zip_longest(prefixes, names):
                 self._compute(unpack_tokens(prefix[2]), scope, prefill, name, chunk_tokens)
                 with self._journal:  # releasing evicts nothing, so all of it is still there
                     placed.append(pinning.place(self._core, prefix, name, duration))
+            pinning.check_budget(self._core)
         except BaseException:
             for pin in placed:
                 self.unpin(pin)

@@ -1,59 +1,81 @@
 """Pins: holders that keep cached prefixes on the device, within a budget."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import TypeAlias
+
+import numpy as np
 
 from kvstate.errors import InvalidArgument, OutOfBlocks, PinBudgetExceeded
 from kvstate.manager.admission import hold_share, onboard
 from kvstate.manager.capacity import blocks_for
 from kvstate.manager.core import Core
-from kvstate.manager.hits import find_hit, share_of
+from kvstate.manager.hits import Hit, find_hit, share_of
 from kvstate.manager.reservations import check_room, refuse
 from kvstate.manager.sequence import Pin, running_of
 from kvstate.model import Media, ReuseScope
-from kvstate.model.terms import TOKEN_BYTES, check_name
+from kvstate.model.terms import TOKEN_BYTES, Blocks, check_name
+from kvstate.state.group import Group
 from kvstate.state.search import common_tokens
 
 Prefix: TypeAlias = tuple[ReuseScope, tuple[Media, ...], bytes]
 
 
-def check_names(core: Core, names: Iterable[str]) -> None:
-    taken = set(core.pins)
-    for name in names:
-        check_name("a pin's name", name)
-        if name in taken:
+def check_names(core: Core, names: Iterable[str]) -> list[str]:
+    plain = [check_name("a pin's name", name) for name in names]
+    for name, count in Counter(plain).items():
+        if count > 1 or name in core.pins:
             raise InvalidArgument(f"there is a pin named {name!r} already; unpin it first")
-        taken.add(name)
+    return plain
 
 
-def check_budget(core: Core, added: list[Prefix]) -> None:
-    """Refuse unless these prefixes fit the budget beside the present pins."""
-    size = core.block_size
-    kin: dict[tuple[ReuseScope, tuple[Media, ...]], set[bytes]] = defaultdict(set)
+def check_budget(core: Core, hit: Hit | None = None) -> None:
+    """Refuse unless the blocks that pins hold, with those of the hit, are within the budget."""
+    for group in core.groups:
+        share = [] if hit is None else share_of(group, hit, core.block_size).stretches
+        _require_budget(core, group, _num_pinned(core, group, [blocks for _, blocks, _ in share]))
+
+
+def check_estimate(core: Core, added: list[Prefix]) -> None:
+    """Refuse prefixes that are not computed yet, if their tokens show that they cannot fit."""
     present = [(p.scope, p.media, running_of(p).head) for p in core.pins.values()]
-    for scope, media, tokens in present + added:
+    for group in core.groups:
+        more = _num_spanned(core, group, present + added) - _num_spanned(core, group, present)
+        _require_budget(core, group, _num_pinned(core, group, []) + more)
+
+
+def _num_pinned(core: Core, group: Group, added: list[Blocks]) -> int:
+    tables = [running_of(pin).holder.tables[group.index] for pin in core.pins.values()]
+    held = [table.blocks[table.first :] for table in tables]
+    return len(np.unique(np.frombuffer(b"".join(held + added), np.int32)))
+
+
+def _num_spanned(core: Core, group: Group, prefixes: list[Prefix]) -> int:
+    """How many blocks these prefixes take if they share all the whole ones that they can."""
+    size, count = core.block_size, 0
+    kin: dict[tuple[ReuseScope, tuple[Media, ...]], set[bytes]] = defaultdict(set)
+    for scope, media, tokens in prefixes:
         whole = len(tokens) - len(tokens) % core.block_bytes
         kin[scope, media].add(tokens if core.config.partial_reuse else tokens[:whole])
-    lengths, num_shared = [], 0
-    for prefixes in kin.values():
-        before = b""
-        for tokens in sorted(prefixes):  # each shares the most with its neighbour
-            lengths.append(len(tokens) // TOKEN_BYTES)
-            num_shared += common_tokens(before, tokens) // size
-            before = tokens
-    for group in core.groups:
-        layout = group.layout
-        needed = sum(blocks_for(n, size) - layout.first_needed_block(n, size) for n in lengths)
-        needed -= num_shared if layout.window is None else 0
-        budget = int(layout.num_blocks * core.config.pin_budget)
-        if needed > budget:
-            names = ", ".join(map(repr, list(core.pins)[:10])) or "none"
-            raise PinBudgetExceeded(
-                f"pins would hold {needed} blocks of group {group.index}, and the budget is "
-                f"{budget} ({len(core.pins)} pinned now: {names}); "
-                "unpin something or raise CacheConfig.pin_budget"
-            )
+    for members in kin.values():
+        for before, tokens in pairwise([b"", *sorted(members)]):  # neighbours share the most
+            length = len(tokens) // TOKEN_BYTES
+            count += blocks_for(length, size) - group.layout.first_needed_block(length, size)
+            if not group.tree.windowed:
+                count -= common_tokens(before, tokens) // size
+    return count
+
+
+def _require_budget(core: Core, group: Group, needed: int) -> None:
+    budget = int(group.layout.num_blocks * core.config.pin_budget)
+    if needed > budget:
+        names = ", ".join(map(repr, list(core.pins)[:10])) or "none"
+        raise PinBudgetExceeded(
+            f"pins would hold {needed} blocks of group {group.index}, and the budget is "
+            f"{budget} ({len(core.pins)} pinned now: {names}); "
+            "unpin something or raise CacheConfig.pin_budget"
+        )
 
 
 def place(core: Core, prefix: Prefix, name: str | None, duration: float | None) -> Pin:

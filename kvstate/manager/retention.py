@@ -1,11 +1,12 @@
 """Which of a request's blocks should stay cached longest."""
 
 from itertools import pairwise
-from typing import Annotated, Self, TypeAlias
+from typing import Annotated, Any, Self, TypeAlias
 
 from pydantic import Field, field_validator, model_validator
 
 from kvstate.config import Count, Settings
+from kvstate.errors import ConfigError
 from kvstate.model.terms import DEFAULT_PRIORITY, MAX_PRIORITY
 
 Priority = Annotated[Count, Field(ge=0, le=MAX_PRIORITY)]
@@ -22,6 +23,12 @@ class PriorityRange(Settings):
     end: Count | None = None  # None: to the end of the prompt
     priority: Priority
     duration: Seconds | None = None  # from each release; then the priority is the default again
+
+    def __init__(self, *in_order: float | None, **fields: Any) -> None:
+        names = list(type(self).model_fields)
+        if len(in_order) > len(names) or not fields.keys().isdisjoint(names[: len(in_order)]):
+            raise ConfigError(f"bad PriorityRange: it takes {', '.join(names)}, each once")
+        super().__init__(**dict(zip(names, in_order)), **fields)
 
     @model_validator(mode="after")
     def _is_not_empty(self) -> Self:

@@ -21,6 +21,7 @@ class Running(Struct, eq=False):
     """A request's sequence, a dummy, a pin or a hold. Its tokens are not block state."""
 
     id: int
+    family: int  # the id of the sequence that was admitted; its forks keep it
     holder: Holder
     head: bytes  # the packed tokens that it began with, which forks share
     tail: "array[int]"  # those added since

@@ -39,7 +39,8 @@ class ServingCalls(ManagerBase):
         prompt = pack_tokens(tokens, self.config.max_tokens)
         limit = max(0, len(prompt) // TOKEN_BYTES - 1)
         items = check_media(media, prompt)
-        return find_hit(self._core, check_scope(scope), prompt, items, limit).num_tokens
+        hit = self._journal.read(find_hit, self._core, check_scope(scope), prompt, items, limit)
+        return hit.num_tokens
 
     def can_admit(
         self,
@@ -112,7 +113,7 @@ class ServingCalls(ManagerBase):
     def commit_all(self, sequences: Sequence[SequenceHandle]) -> None:
         """`commit` each sequence in full, as after a decode step."""
         core = self._core
-        self._journal.require_usable()
+        self._journal.require_readable()
         batch = core.next_slots.batch(check_sequences(sequences), self._running)
         with self._journal:
             for running in batch.members:
@@ -136,7 +137,7 @@ class ServingCalls(ManagerBase):
         core = self._core
         if core.has_deadlines:
             self.expire()
-        self._journal.require_usable()
+        self._journal.require_readable()
         batch = core.next_slots.batch(check_sequences(sequences), self._running)
         packed = pack_tokens(tokens, len(batch.members) + core.config.max_tokens)
         if len(packed) != len(batch.members) * TOKEN_BYTES:
@@ -281,7 +282,9 @@ class ServingCalls(ManagerBase):
             check_length(longest, core.config.max_tokens)
         if core.has_deadlines:
             self.expire()
-        return admission.plan_admission(core, scope, prompt, items, chunk, reserve)
+        return self._journal.read(
+            admission.plan_admission, core, scope, prompt, items, chunk, reserve
+        )
 
     def _grow(self, members: list[Running], lengths: list[int], num_tokens: int) -> None:
         core = self._core

@@ -126,7 +126,7 @@ def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reaso
         return
     if cached % size:  # its own partly filled block has grown, so it is stored anew
         assert above is not None
-        if core.pins and _keeps_pinned_leaf(core, group, running, above, num_tokens, reason):
+        if _keeps_leaf(core, group, running, above, num_tokens, reason):
             return
         leaf = table.blocks[table.num_stored - 1 : table.num_stored]
         journal.emit(LeafFreed(*journal.stamp(running, reason, group.index), leaf))
@@ -145,21 +145,37 @@ def _store_in(core: Core, group: Group, running: Running, num_tokens: int, reaso
         if depth == whole < end:
             end -= _is_covered(core, group, running, group.last_run(table) or above, whole, tail)
     if depth < end:
+        if depth == running.num_reused // size and running.num_reused % size:
+            _evict_superseded(core, group, running, depth, reason)
         fresh = tokens[(depth - start) * core.block_bytes : (end - start) * core.block_bytes]
         _emit_stored(core, group, running, depth, end, fresh, _NONE_REPLACED, None, reason)
 
 
-def _keeps_pinned_leaf(
+def _evict_superseded(
+    core: Core, group: Group, running: Running, depth: int, reason: Reason
+) -> None:
+    """The partly filled block that the hit was copied from adds nothing once the copy is stored."""
+    above = group.last_run(running.holder.tables[group.index])
+    above = above or group.tree.roots.get(running.holder.scope)
+    source = above and above.children.get(
+        running.packed(depth * core.block_size, running.num_reused)
+    )
+    ((_, _, asked, _),) = spans(_steps(group, running), depth, depth + 1)
+    priority = DEFAULT_PRIORITY if asked is None else asked
+    if source and source.tier is not None and not source.holders and source.priority <= priority:
+        stamp = core.journal.stamp(running, reason, group.index, source.tier)
+        core.journal.emit(Evicted(*stamp, source.blocks[:]))
+
+
+def _keeps_leaf(
     core: Core, group: Group, running: Running, leaf: Run, num_tokens: int, reason: Reason
 ) -> bool:
-    """Whether a grown block stays cached as it was, since its pin would be left outside the tree.
+    """Whether a grown block stays cached as it was, since it could not be put back.
 
     That is so when a sibling has its new tokens and cannot take its place in the tables.
     """
     start, parent, size = leaf.start, leaf.parent, core.block_size
-    if parent is None or len(leaf.blocks) > 1 or leaf.holders == 1:  # no siblings, or no pin
-        return False
-    if not _is_shared_with("pin", core, group, running, start, leaf.blocks):
+    if parent is None or len(leaf.blocks) > 1:  # no siblings
         return False
     tokens, whole = running.packed(start * size, num_tokens), num_tokens // size
     if whole == start:

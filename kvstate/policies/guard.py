@@ -6,6 +6,7 @@ from typing import ParamSpec, TypeVar
 
 from kvstate.model.terms import Media, ReuseScope, Tier
 from kvstate.policies.lru import LeastRecentlyUsed
+from kvstate.policies.view import ReadOnlyRun
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
 
@@ -29,11 +30,11 @@ class GuardedPolicy(LeastRecentlyUsed):
 
     def offer(self, run: Run) -> None:
         super().offer(run)
-        self._try(self._policy.offer, run)
+        self._try(self._policy.offer, ReadOnlyRun.of(run))
 
     def withdraw(self, run: Run) -> None:
         super().withdraw(run)
-        self._try(self._policy.withdraw, run)
+        self._try(self._policy.withdraw, ReadOnlyRun.of(run))
 
     def victim(self) -> Run:
         return self._try(self._checked_victim) or super().victim()
@@ -49,10 +50,10 @@ class GuardedPolicy(LeastRecentlyUsed):
     def releasing(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
     ) -> None:
-        self._try(self._policy.releasing, scope, tokens, media, last)
+        self._try(self._policy.releasing, scope, tokens, media, ReadOnlyRun.of(last))
 
     def _checked_victim(self) -> Run:
-        run = self._policy.victim()
+        run = ReadOnlyRun.run_behind(self._policy.victim())
         below = run
         while below.device_children and not below.offered:
             below = next(child for child in below.children.values() if child.tier is Tier.DEVICE)
@@ -61,7 +62,7 @@ class GuardedPolicy(LeastRecentlyUsed):
         return run
 
     def _checked_portion(self, run: Run) -> int:
-        return min(max(1, index(self._policy.portion(run))), len(run.blocks))
+        return min(max(1, index(self._policy.portion(ReadOnlyRun.of(run)))), len(run.blocks))
 
     def _try(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         if not self._failed:

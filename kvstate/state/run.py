@@ -39,6 +39,7 @@ class Run:
         "tag",
         "tier",
         "tokens",
+        "view",
     )
 
     def __init__(
@@ -70,3 +71,4 @@ class Run:
         self.idle_since = 0.0
         self.offered = False  # whether its tier's policy counts it as a candidate
         self.tag: Any = None  # both halves keep it when the run is split
+        self.view: Any = None  # what a policy from outside sees of it

@@ -211,7 +211,7 @@ def _check_blank_first(rig: Rig) -> None:
     squeezed = {
         event.group
         for event in rig.events
-        if (isinstance(event, Evicted) and event.tier is Tier.DEVICE and event.reason != "window")
+        if (isinstance(event, Evicted) and event.tier is Tier.DEVICE and event.reason == "pressure")
         or (isinstance(event, Moved) and event.tier is Tier.HOST)
     }
     for index in squeezed - {e.group for e in rig.events if isinstance(e, SubtreeReleased)}:

@@ -47,6 +47,12 @@ def admit(
             require(short, Check.REFUSAL_IS_NEEDED, "the prompt fits")
         return
     reused = handle.num_reused_tokens
+    if (
+        chunk_tokens
+        and any(group.window for group in rig.layout.groups)
+        and handle.num_tokens < length
+    ):
+        length = hit + chunk_tokens - hit % chunk_tokens  # as with no hit, for lack of room
     require(reused == hit, Check.HIT_EQUALS_MODEL, "it reused {} tokens, not {}", reused, hit)
     promise = None if reserve is None else Promise(reserve, len(tokens), chunk_tokens)
     shadow = Shadow(handle, scope, media, prompt[0], [], [], hit, store, promise)

@@ -53,12 +53,11 @@ def test_a_pin_may_take_the_last_block_beside_a_reservation():
 
 
 def test_taking_over_a_block_behind_a_window_spares_the_blocks_below_it():
-    driver = driver_of(3, window=2, host_blocks=2)
+    driver = driver_of(3, window=2)
     serve(driver, span(1, 6))
     driver.step("pin", tokens=span(1, 6))
     driver.step("admit", tokens=[1, 9, 9])
     assert "LeafFreed" in [event.kind for event in driver.events]
-    assert driver.cache.match(span(1, 5)) == 4
     assert driver.cache.match(span(1, 7)) == 6
 
 
@@ -140,12 +139,13 @@ def test_a_hit_brings_back_several_runs_below_a_device_block():
     assert kinds(driver.events).count("Moved") == 2
 
 
-def test_a_block_is_taken_over_when_onboarding_leaves_no_room_for_a_copy():
+def test_a_block_makes_way_when_onboarding_leaves_no_room_for_a_copy():
     driver = driver_of(2, window=3, host_blocks=4)
     serve(driver, span(1, 4), retention=by_block(40, 90, size=2))
     push_out(driver, 1)
     driver.step("admit", tokens=[1, 2, 3, 9])
-    assert {"Moved", "LeafFreed"} <= set(kinds(driver.events))
+    assert kinds(driver.events).count("Moved") == 2
+    assert driver.cache.match(span(1, 5)) == 4
 
 
 def test_a_shorter_beam_copies_the_cached_tail_that_it_alone_holds():

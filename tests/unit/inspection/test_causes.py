@@ -79,7 +79,7 @@ def test_a_branch_from_the_middle_misses_behind_the_window(begin):
 
 
 def test_drops_take_overs_and_remainders(begin):
-    story = begin()
+    story = begin(num_blocks=2)  # no room for a copy
     story.serve("a", range(8))
     story.serve("taker", [0, 1, 2, 3, 4, 99])
     story.serve("robbed", range(8))

@@ -205,3 +205,29 @@ def test_adding_nothing_needs_nothing():
     cache.fork(sequence)
     assert cache.can_append([sequence], 0)
     assert len(cache.extend(sequence, [])) == len(cache.append([], [])) == 0
+
+
+def serve_in_chunks(cache, prompt, chunk):
+    sequence = start(cache, prompt, chunk_tokens=chunk)
+    while sequence.num_tokens < len(prompt):
+        cache.extend(sequence, prompt[sequence.num_tokens :][:chunk])
+        cache.commit(sequence)
+    cache.release(sequence)
+    return sequence.num_reused_tokens
+
+
+@pytest.mark.parametrize(("chunk", "window_blocks"), [(8, 3), (4, 2), (6, 3), (2, 2)])
+def test_a_hit_never_makes_a_request_too_large(chunk, window_blocks):
+    groups = [AttentionGroup(), AttentionGroup(window=4, num_blocks=window_blocks)]
+    for num_cached in range(1, 30):
+        cache = make_cache(32, groups=groups)
+        serve_in_chunks(cache, span(1, num_cached), chunk)
+        assert serve_in_chunks(cache, span(1, 40), chunk) == num_cached
+
+
+def test_requests_that_share_an_id_are_not_taken_for_beams():
+    cache = make_cache(4)
+    batch = [cache.admit([token] * 8, request_id="same") for token in (1, 2)]
+    with pytest.raises(OutOfBlocks) as refusal:
+        cache.append(batch, [1, 1])
+    assert refusal.type is OutOfBlocks

@@ -164,3 +164,17 @@ def test_with_a_window_each_pin_costs_its_own_blocks():
     cache.pin_prompts(prompts[:2], lambda sequence: None)
     with pytest.raises(PinBudgetExceeded, match="would hold 3 blocks"):
         cache.pin_prompts(prompts[2:], lambda sequence: None)
+
+
+@pytest.mark.parametrize("computed", [False, True])
+def test_pins_of_equal_tokens_in_different_blocks_each_count(computed):
+    cache = make_cache(64, pin_budget=0.25)
+    for turn in range(50, 0, -1):
+        run(cache, [1, 1, turn, 0])
+        if len({block for pin in cache.pins for block in pin.block_ids}) == 16:
+            break
+        cache.pin([1, 1])
+    pins = cache.pins
+    with pytest.raises(PinBudgetExceeded, match="hold 17 blocks"):
+        cache.pin_prompts([[1, 1]], lambda sequence: None) if computed else cache.pin([1, 1])
+    assert cache.pins == pins

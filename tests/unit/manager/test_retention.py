@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvstate import AttentionGroup, PriorityRange, Retention
+from kvstate import AttentionGroup, ConfigError, PriorityRange, Retention
 from tests.helpers import Clock, keep, make_cache, record, run, span, start
 
 
@@ -107,3 +107,10 @@ def test_a_partly_filled_twin_gets_the_priority(pushed_out):
     assert cache.stats().offloaded_blocks == pushed_out
     cache.commit(late)
     assert priorities(cache) == [35, 70]
+
+
+def test_a_range_takes_its_fields_in_order_too():
+    named = PriorityRange(start=0, end=64, priority=80, duration=600)
+    assert PriorityRange(0, 64, 80, 600) == PriorityRange(0, 64, duration=600, priority=80) == named
+    with pytest.raises(ConfigError, match="each once"):
+        PriorityRange(0, 64, 80, end=3)

@@ -7,7 +7,7 @@ import pytest
 from kvstate import AttentionGroup, Media, ReuseScope
 from kvstate.model import expected_hit
 from kvstate.state import search
-from tests.helpers import kinds, make_cache, num_held, record, run, span, start
+from tests.helpers import keep, kinds, make_cache, num_held, record, run, span, start
 
 
 @pytest.mark.parametrize(("partial", "expected"), [(True, 10), (False, 8)])
@@ -19,13 +19,43 @@ def test_reuse_goes_down_to_the_token(first_request, partial, expected):
     assert cache.admit(span(1, 14)).num_reused_tokens == expected
 
 
-def test_an_idle_leaf_is_taken_over():
+@pytest.mark.parametrize("store", [True, False])
+@pytest.mark.parametrize("prompt", [[*span(1, 5), 50], [*span(1, 7), 50, 51]])
+@pytest.mark.parametrize("room", [{"num_blocks": 8}, {"num_blocks": 3, "host_blocks": 1}])
+def test_a_partial_hit_loses_no_cached_token_while_a_tier_has_room(room, prompt, store):
+    cache = make_cache(**room)
+    run(cache, span(1, 7))
+    sequence = cache.admit(prompt, store=store)
+    assert cache.match(span(1, 9)) == 7
+    cache.commit(sequence)
+    cache.release(sequence)
+    assert cache.match(span(1, 9)) == 7
+
+
+@pytest.mark.parametrize(("priority", "num_cached"), [(35, 3), (36, 4)])
+def test_a_stored_copy_supersedes_its_source_unless_that_ranks_higher(priority, num_cached):
     cache = make_cache()
+    run(cache, span(1, 6), retention=keep(priority))
+    run(cache, span(1, 10))
+    assert (cache.num_cached_blocks, cache.match([*span(1, 6), 50])) == (num_cached, 6)
+    assert cache.stats().evicted_blocks == 0
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_block_in_the_way_goes_to_the_host_with_all_below_it(window):
+    cache = make_cache(3, host_blocks=2, groups=[AttentionGroup(window=window)])
+    run(cache, span(1, 12))
+    assert cache.admit([*span(1, 6), *span(51, 56)]).num_reused_tokens == 6
+    assert (cache.match(span(1, 13)), cache.stats().evicted_blocks) == (12, 0)
+
+
+def test_an_idle_leaf_is_taken_over_when_no_tier_has_room_for_a_copy():
+    cache = make_cache(2)
     blocks = run(cache, span(1, 8))
     events = record(cache)
     sequence = cache.admit([*span(1, 6), 50])
     assert (sequence.num_reused_tokens, sequence.block_ids) == (6, blocks)
-    assert kinds(events) == ["Admitted", "Reused", "LeafFreed"]
+    assert kinds(events) == ["Admitted", "Reused", "Reused", "LeafFreed"]
     assert cache.match(span(1, 9)) == 4
 
 

@@ -32,7 +32,11 @@ def history():
     cache.append([first], [11])
     for sequence in (beam, first, twin):
         cache.release(sequence)
-    run(cache, span(1, 12), retention=Retention(ranges=[PriorityRange(end=4, priority=50)]))
+    retention = Retention(ranges=[PriorityRange(end=4, priority=50)])
+    grown = start(cache, span(1, 11), retention=retention)
+    cache.append([grown], [12])
+    cache.commit(grown)
+    cache.release(grown)
     run(cache, span(21, 44))
     start(cache, span(1, 9))
     cache.clear()
@@ -87,8 +91,8 @@ ILLEGAL = [
     ("LeafFreed", 0, {"blocks": ids([1, 2])}, Rule.WELL_FORMED),
     ("Reprioritized", 0, {"blocks": ids([5])}, Rule.LIFE_CYCLE),
     ("Moved", 0, {"tokens": bytes(32)}, Rule.WELL_FORMED),
-    ("Moved", 0, {"targets": ids([6])}, Rule.WELL_FORMED),
-    ("Evicted", 0, {"blocks": ids([0]), "tier": Tier.DEVICE}, Rule.CHILDREN_FIRST),
+    ("Moved", 0, {"targets": ids([0])}, Rule.WELL_FORMED),
+    ("Evicted", 1, {"blocks": ids([0]), "tier": Tier.DEVICE}, Rule.CHILDREN_FIRST),
     ("SubtreeReleased", -1, {"freed": ids()}, Rule.FREED_IS_EXACT),
 ]
 
