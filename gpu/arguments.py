@@ -53,16 +53,40 @@ def host_indices(name: str, values: Indices, least: int, end: int) -> NDArray[np
     return found.astype(np.int64)
 
 
+def is_on_host(values: Indices) -> bool:
+    return not isinstance(values, torch.Tensor) or values.is_cpu
+
+
 def device_indices(name: str, values: Indices, end: int, device: torch.device) -> torch.Tensor:
     """Integers from -1 to `end - 1`. On an accelerator, checking their range would stall it."""
-    if not isinstance(values, torch.Tensor) or values.is_cpu:
-        return torch.from_numpy(host_indices(name, values, -1, end)).to(device)
+    if is_on_host(values):
+        return to_device(host_indices(name, values, -1, end), device)
+    assert isinstance(values, torch.Tensor)
     if values.ndim != 1 or values.dtype not in (torch.int32, torch.int64):
         raise InvalidArgument(
             f"{name} must be one flat run of int32 or int64, "
             f"not {values.dtype} of shape {tuple(values.shape)}"
         )
     return values.to(device)
+
+
+def to_device(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Send an array without waiting for the device."""
+    if is_capturing(device):
+        raise InvalidArgument("a CUDA graph cannot capture indices on the CPU; use the batch's")
+    tensor = torch.from_numpy(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()  # torch keeps it from reuse until its copy has ended
+    return tensor.to(device, non_blocking=True)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is being recorded into a CUDA graph."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        and torch.cuda.is_current_stream_capturing()
+    )
 
 
 def sketch(value: object) -> str:

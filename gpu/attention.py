@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import torch
 from torch import is_inference_mode_enabled
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from kvstate.gpu.arguments import is_capturing
 from kvstate.gpu.batch import Batch, check_batch
-from kvstate.gpu.plan import is_capturing, plan_step
+from kvstate.gpu.plan import plan_step
 from kvstate.gpu.pool import BlockPool
 from kvstate.model.terms import InvalidArgument
 
@@ -42,7 +44,7 @@ def paged_attention(
     views = pool._layer(layer)
     _check(pool, query, batch)
     # A graph works out its own plan: one from another graph is stale unless that is replayed too.
-    plans = {} if is_capturing(query) else batch._plans
+    plans = {} if is_capturing(query.device) else batch._plans
     shared_by = (pool, views.group, query.dtype, is_inference_mode_enabled())
     plan = plans.get(shared_by)
     if plan is None:
@@ -94,7 +96,8 @@ def _causal(
     """The outputs, in pieces, of one sequence whose last tokens are the queries."""
     count, earlier = len(query), keys.shape[2] - len(query)
     query = query.transpose(0, 1)[None]
-    if not earlier and (window or inf) >= count and _is_fused(scoring):
+    is_plain = not earlier and (window or inf) >= count and _is_fused(scoring)
+    if is_plain and _has_flash_kernel(query, keys, values):
         output = scaled_dot_product_attention(
             query, keys, values, is_causal=True, scale=scoring.scale, enable_gqa=True
         )
@@ -143,6 +146,14 @@ def _attend(
         scores = torch.cat([scores, scoring.sinks.view(heads, 1, 1).expand(rows, -1, count, 1)], -1)
     weights = scores.softmax(-1, torch.float32)[..., : keys.shape[2]].to(query.dtype)
     return (weights.reshape(*grouped.shape[:3], -1) @ values).view(query.shape)
+
+
+def _has_flash_kernel(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> bool:
+    """Without one, torch would score all tokens against all at once, for each head."""
+    return query.is_cpu or (
+        query.is_cuda
+        and can_use_flash_attention(SDPAParams(query, keys, values, None, 0.0, True, True))
+    )
 
 
 def _is_fused(scoring: _Scoring) -> bool:

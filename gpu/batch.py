@@ -1,6 +1,6 @@
 """One step's metadata, as attention kernels take it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,10 +18,29 @@ class Buffers(NamedTuple):
     slot_mapping: torch.Tensor
     query_starts: torch.Tensor
     seq_lens: torch.Tensor
+    key_starts: torch.Tensor
     block_table: torch.Tensor
     indptr: torch.Tensor | None = None
     last_page_len: torch.Tensor | None = None
     indices: torch.Tensor | None = None
+
+
+class HostArrays(NamedTuple):
+    """A batch's arrays of the same names on the CPU, where FlashInfer's `plan` reads them."""
+
+    query_starts: torch.Tensor
+    seq_lens: torch.Tensor
+    indptr: torch.Tensor
+    last_page_len: torch.Tensor
+
+
+class Step(NamedTuple):
+    """On the host: each sequence computes its tokens `[start, end)`."""
+
+    sequences: list[BatchMember]
+    starts: NDArray[np.int64]
+    write_starts: NDArray[np.int64]  # the tokens before these keep the KV that they have
+    ends: NDArray[np.int64]
 
 
 class Batch:
@@ -30,25 +49,23 @@ class Batch:
     def __init__(
         self,
         buffers: Buffers,
-        sequences: Sequence[BatchMember],
-        starts: NDArray[np.int64],
-        ends: NDArray[np.int64],
+        on_host: HostArrays,
+        step: Step,
         num_sequences: int,
         num_tokens: int,
         is_latest: Callable[[NDArray[np.int64]], bool],
     ) -> None:
-        self.sequences = sequences
-        self.starts = starts  # on the host: the step computes each sequence's tokens [start, end)
-        self.ends = ends
+        self.sequences, self.starts, self.write_starts, self.ends = self._step = step
         self.num_sequences = num_sequences  # with padding
         self.num_tokens = num_tokens
         self._buffers = buffers
+        self._on_host = on_host
         self._is_latest = is_latest
         self._plans: dict[object, Any] = {}  # what `paged_attention` shares between layers
 
     @property
     def is_valid(self) -> bool:
-        """False once the tables are updated again, or one of its sequences has ended."""
+        """False once the tables are updated again, or one of its sequences has given up a block."""
         return self._is_latest(self.ends)
 
     @property
@@ -58,7 +75,7 @@ class Batch:
 
     @property
     def slot_mapping(self) -> torch.Tensor:
-        """int64 `[groups, tokens]`: where each new token's KV goes; -1 for padding."""
+        """int64 `[groups, tokens]`: where each token's KV goes; -1 for padding and cached KV."""
         return self._buffers.slot_mapping[:, : self.num_tokens]
 
     @property
@@ -70,6 +87,11 @@ class Batch:
     def seq_lens(self) -> torch.Tensor:
         """int32 `[sequences]`: the lengths with this step's tokens; 0 for padding."""
         return self._buffers.seq_lens[: self.num_sequences]
+
+    @property
+    def key_starts(self) -> torch.Tensor:
+        """int32 `[sequences + 1]`: the running total of `seq_lens`, from 0."""
+        return self._buffers.key_starts[: self.num_sequences + 1]
 
     @property
     def block_table(self) -> torch.Tensor:
@@ -99,6 +121,14 @@ class Batch:
     def max_seq_len(self) -> int:
         return int(self.ends.max(initial=0))
 
+    def host_arrays(self) -> HostArrays:
+        """Copies of what the tables sent, so nothing is read back from the device."""
+        _ragged(self._buffers.indptr)
+        check_batch(self)
+        rows = self.num_sequences
+        counts = rows + 1, rows, rows + 1, rows
+        return HostArrays(*(array[:count].clone() for array, count in zip(self._on_host, counts)))
+
     def padded(self, num_sequences: int, num_tokens: int | None = None) -> "Batch":
         """The same step in larger views, as a CUDA graph needs. By default a token pads a row."""
         most_rows, most_tokens = len(self._buffers.seq_lens), len(self._buffers.positions)
@@ -106,14 +136,16 @@ class Batch:
         if num_tokens is None:
             num_tokens = self.num_tokens + num_sequences - self.num_sequences
         num_tokens = check_count("num_tokens", num_tokens, self.num_tokens, most_tokens)
-        step = self.sequences, self.starts, self.ends
-        return Batch(self._buffers, *step, num_sequences, num_tokens, self._is_latest)
+        return Batch(
+            self._buffers, self._on_host, self._step, num_sequences, num_tokens, self._is_latest
+        )
 
 
 def check_batch(batch: Batch) -> None:
     if not isinstance(batch, Batch) or not batch.is_valid:
         raise InvalidArgument(
-            "the batch must be that of the tables' last update, with none of its sequences released"
+            "the batch must be that of the tables' last update, with none of its sequences "
+            "released or given other blocks since; update the tables after the step's last command"
         )
 
 

@@ -5,7 +5,7 @@ or two offloads aim at one host block. So its copies are cut into waves. No copy
 a block that another one writes, which makes each wave safe as one batched operation.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,7 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvstate.gpu.arguments import is_capturing
 from kvstate.model.events import Copied, Event, Moved
+
+ZEROS = -1  # as a source: the target is wiped
 
 
 @dataclass(slots=True)
@@ -39,8 +42,11 @@ class Wave:
         self.written.update(targets)
 
 
-def waves_of(events: Iterable[Event]) -> list[Wave]:
-    """The events' copies, in as few waves as keep their order. Each wave is of one group."""
+def waves_of(events: Iterable[Event], wipes: Mapping[int, Sequence[int]]) -> list[Wave]:
+    """The events' copies, in as few waves as keep their order. Each wave is of one group.
+
+    `wipes` has, by the number of the event that allocates them, the blocks to fill with zeros.
+    """
     waves: list[Wave] = []
     latest: dict[int, Wave] = {}
     sources: Sequence[int]
@@ -50,6 +56,9 @@ def waves_of(events: Iterable[Event]) -> list[Wave]:
             sources, targets = [event.source], [event.target]
         elif type(event) is Moved:
             sources, targets = event.blocks, event.targets
+        elif event.number in wipes:
+            targets = wipes[event.number]
+            sources = [ZEROS] * len(targets)
         else:
             continue
         wave = latest.get(event.group)
@@ -61,28 +70,34 @@ def waves_of(events: Iterable[Event]) -> list[Wave]:
 
 
 def stretches(
-    sources: NDArray[np.int64], targets: NDArray[np.int64], boundary: int
+    sources: NDArray[np.int64], targets: NDArray[np.int64], boundary: int, longest: int | None
 ) -> Iterator[tuple[int, int, int]]:
     """Source, target and length of each stretch that is consecutive on both sides.
 
-    No stretch crosses `boundary`, the first id of the host tier.
+    No stretch crosses `boundary`, the first id of the host tier, or has over `longest` blocks.
     """
     begins = np.ones(len(sources), np.bool_)
     begins[1:] = (sources[1:] != sources[:-1] + 1) | (targets[1:] != targets[:-1] + 1)
+    if longest is not None:
+        begins[::longest] = True
     starts = (begins | (sources == boundary) | (targets == boundary)).nonzero()[0]
     lengths = np.diff(starts, append=len(sources))
     return zip(sources[starts].tolist(), targets[starts].tolist(), lengths.tolist(), strict=True)
 
 
 class CopyStream:
-    """Runs copies on a side stream under CUDA, and at once on other devices."""
+    """Runs copies on a side stream under CUDA, and at once on other devices.
+
+    A stream that has waited for the copies uses the pool, so later copies wait for it in turn.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = None
         if device.type == "cuda":
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._done: torch.cuda.Event | None = None  # of copies that nothing waits for yet
+        self._done: torch.cuda.Event | None = None  # the end of the latest copies
+        self._waited_for: dict[torch.cuda.Stream, torch.cuda.Event | None] = {}
 
     @property
     def is_asynchronous(self) -> bool:
@@ -90,22 +105,28 @@ class CopyStream:
 
     @contextmanager
     def copying(self) -> Iterator[None]:
-        """Copies in here start after the work that the current stream has been given so far."""
+        """Copies in here start after the work given so far to the streams that use the pool."""
         if self._stream is None:
             yield
             return
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        for stream in {torch.cuda.current_stream(self._device), *self._waited_for}:
+            self._stream.wait_stream(stream)
         with torch.cuda.stream(self._stream):
             yield
         self._done = self._stream.record_event()
 
     def wait(self) -> None:
         """Make the current stream's later work start after the copies. The host goes on."""
-        if self._done is not None:
-            torch.cuda.current_stream(self._device).wait_event(self._done)
-            self._done = None
+        # A graph may not wait for an event from outside it; the stream that replays it must.
+        if self._stream is None or is_capturing(self._device):
+            return
+        stream, done = torch.cuda.current_stream(self._device), self._done
+        if done is not None and self._waited_for.get(stream) is not done:
+            stream.wait_event(done)
+        self._waited_for[stream] = done
 
     def finish(self) -> None:
-        """Block until the copies have ended, so that the host may read its tier."""
+        """Block until the copies and the pool's users have ended, so that the host may read."""
         if self._stream is not None:
-            self._stream.synchronize()
+            for stream in (self._stream, *self._waited_for):
+                stream.synchronize()

@@ -1,8 +1,9 @@
 """One layer's view of its group's blocks, addressed by token.
 
 In memory, token slots are evenly spaced within a block but not from one block to the next. So a
-slot is translated to a row of a view that is evenly spaced throughout and also covers the other
-layers' memory. Rows are the same for all layers of a group, and a step works them out once.
+slot is translated to rows of a contiguous view that also covers the other layers' memory. A row is
+a token's heads or, under HND, one of them. Rows are the same for all layers of a group, and a step
+works them out once.
 """
 
 import torch
@@ -23,42 +24,55 @@ class Layer:
         self._scales = scales
         self._is_fp8 = shape.dtype in FP8
         self._num_blocks, _, self._size, *self._token_shape = whole.shape
-        row = whole.stride(2) if self._size > 1 else shape.head_dim
-        self._rows_per_block, self._rows_per_part = whole.stride(0) // row, whole.stride(1) // row
-        last_row = (self._num_blocks - 1) * self._rows_per_block + self._size
+        heads, dim = self._token_shape
+        self._rows_per_token = heads if shape.kv_layout == "HND" else 1
+        row = heads * dim // self._rows_per_token
+        self._rows_per_block = whole.stride(0) // row
+        self._rows_per_part = self._size * self._rows_per_token
+        self._head_rows = torch.arange(0, self._rows_per_part, self._size, device=whole.device)
+        count = (self._num_blocks - 1) * self._rows_per_block
         self._parts = [
             whole.as_strided(
-                (last_row + (shape.num_parts - 1 - part) * self._rows_per_part, *self._token_shape),
-                (row, whole.stride(3), 1),
+                (count + (shape.num_parts - part) * self._rows_per_part, row),
+                (row, 1),
                 whole[:, part].storage_offset(),
             )
             for part in range(shape.num_parts)
         ]
 
     def rows_of(self, blocks: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """The first row of each token's keys."""
         return blocks.long() * self._rows_per_block + offsets
 
-    def rows_of_slots(self, slots: torch.Tensor) -> torch.Tensor:
+    def rows_to_write(self, slots: torch.Tensor) -> torch.Tensor:
         """Slot -1 lands in the last spare block."""
-        return self.rows_of(slots // self._size % self._num_blocks, slots % self._size)
+        blocks = slots // self._size % self._num_blocks
+        return self._with_heads(self.rows_of(blocks, slots % self._size))
 
-    def with_values(self, rows: torch.Tensor) -> torch.Tensor:
-        """The keys' rows, and then their values'."""
-        rows = rows.flatten()
+    def rows_to_read(self, first_rows: torch.Tensor) -> torch.Tensor:
+        """All rows of the tokens' keys, and then of their values."""
+        rows = self._with_heads(first_rows.flatten())
         return torch.cat((rows, rows + self._rows_per_part)) if len(self._parts) > 1 else rows
 
     def write(self, rows: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None) -> None:
         if (values is None) != (len(self._parts) == 1):
             wanted = "keys and values" if values is None else "the latent alone, with no values"
             raise InvalidArgument(f"a pool in {self._shape.kv_layout} layout takes {wanted}")
-        expected = (rows.shape[0], *self._token_shape)
+        count, width = rows.shape[0], self._parts[0].shape[1]
+        expected = (count // self._rows_per_token, *self._token_shape)
         keys = self._encode(keys, expected, 0)
         if values is not None:
-            self._parts[1].index_copy_(0, rows, self._encode(values, expected, 1))
-        self._parts[0].index_copy_(0, rows, keys)
+            values = self._encode(values, expected, 1)
+            self._parts[1].index_copy_(0, rows, values.reshape(count, width))
+        self._parts[0].index_copy_(0, rows, keys.reshape(count, width))
+
+    def new_buffer(self, num_tokens: int) -> torch.Tensor:
+        """Room for `read` to put so many tokens' keys and values."""
+        count = len(self._parts) * num_tokens * self._rows_per_token
+        return self.whole.new_empty(count, self._parts[0].shape[1])
 
     def read(self, rows: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
-        """`[rows, heads, dim]` as stored, for the rows that `with_values` gave."""
+        """As stored, and in the order `[parts, tokens, heads, dim]`."""
         return torch.index_select(self._parts[0], 0, rows, out=out)
 
     def decode(self, stored: torch.Tensor, part: int) -> torch.Tensor:
@@ -66,6 +80,9 @@ class Layer:
             return stored
         scale = self._scales[min(part, len(self._parts) - 1)]
         return stored.view(self._shape.dtype).float().mul_(scale)
+
+    def _with_heads(self, rows: torch.Tensor) -> torch.Tensor:
+        return (rows[:, None] + self._head_rows).flatten() if self._rows_per_token > 1 else rows
 
     def _encode(self, given: torch.Tensor, expected: tuple[int, ...], part: int) -> torch.Tensor:
         if not (

@@ -19,8 +19,8 @@ def free_memory(device: torch.device | str = "cpu") -> int:
     """The bytes that a new pool could take now. On the CPU, a container's limit counts."""
     device = check_device(device)
     if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused
+        torch.cuda.empty_cache()  # what torch keeps after this is in pieces, of no use to a pool
+        return torch.cuda.mem_get_info(device)[0]
     if device.type == "cpu" and (free := _free_on_host()) is not None:
         return free
     raise InvalidArgument(f"the free memory of {device} is not known here; size the pool in bytes")

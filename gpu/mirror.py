@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvstate.gpu.arguments import to_device
 from kvstate.gpu.memory import allocate
 
 
@@ -63,9 +64,5 @@ def upload(
     words: NDArray[np.int64], values: NDArray[np.int32], device: torch.device
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Both arrays on the device, sent as one packet."""
-    packet = torch.from_numpy(np.concatenate((words.view(np.int32), values)))
-    if device.type == "cuda":
-        # Torch keeps pinned memory from reuse until its copy has ended, so nothing waits here.
-        packet = packet.pin_memory()
-    packet = packet.to(device, non_blocking=True)
+    packet = to_device(np.concatenate((words.view(np.int32), values)), device)
     return packet[: 2 * len(words)].view(torch.int64), packet[2 * len(words) :]

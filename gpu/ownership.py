@@ -1,12 +1,24 @@
-"""Which blocks are in use, as the events tell it."""
+"""What the events tell of each block: whether it is in use, read-only, or in need of wiping."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.model.events import Event, blocks_freed, blocks_taken
-from kvstate.model.terms import Blocks, KVStateError, Layout
+from kvstate.model.events import (
+    Event,
+    LeafFreed,
+    Moved,
+    Released,
+    Stored,
+    blocks_freed,
+    blocks_taken,
+)
+from kvstate.model.terms import TOKEN_BYTES, Blocks, KVStateError, Layout
+
+# A whole cached block is sealed once a holder has let go of it. Until then the engine may still be
+# writing it, as one does that commits a step when it schedules it.
+BLANK, PRIVATE, CACHED, SEALED = range(4)
 
 
 class OutOfStep(KVStateError, RuntimeError):
@@ -14,39 +26,90 @@ class OutOfStep(KVStateError, RuntimeError):
 
 
 class Ownership:
+    """An engine that sleeps discards the pool's memory, and a kernel's mask would not hide a NaN.
+
+    So after `clear`, and whenever the pool is empty (when `clear` has nothing to report), a block's
+    contents count as arbitrary, and it is wiped when it is next allocated.
+    """
+
     def __init__(self, layout: Layout) -> None:
-        self.in_use: list[NDArray[np.bool_]] = [
-            np.zeros(group.num_blocks + group.host_blocks, np.bool_) for group in layout.groups
-        ]
+        sizes = [group.num_blocks + group.host_blocks for group in layout.groups]
+        self.states: list[NDArray[np.int8]] = [np.full(size, BLANK, np.int8) for size in sizes]
         self.last_event = -1
+        self._arbitrary = [np.ones(size, np.bool_) for size in sizes]
+        self._tokens_per_block = layout.tokens_per_block
+        self._num_in_use = 0
+        self._is_cleared = False  # since a block was last taken
         self._fault: str | None = None
 
-    def follow(self, events: Sequence[Event]) -> None:
-        """After one `OutOfStep`, every later call raises it too."""
+    def follow(self, events: Sequence[Event]) -> dict[int, list[int]]:
+        """Returns the blocks to wipe, by event number. An `OutOfStep` is raised from then on."""
         if self._fault is not None:
             raise OutOfStep(self._fault)
+        wipes = {}
         for event in events:
             if event.number != self.last_event + 1:
                 raise self._stop(f"expected event {self.last_event + 1} and got {event.number}")
             if taken := blocks_taken(event):
-                self._mark(event, taken, True)
+                self._mark(event, taken, PRIVATE)
+                if arbitrary := self._take_arbitrary(event.group, taken):
+                    wipes[event.number] = arbitrary
             if freed := blocks_freed(event):
-                self._mark(event, freed, False)
+                self._mark(event, freed, BLANK)
+            self._num_in_use += len(taken) - len(freed)
+            self._is_cleared |= event.reason == "clear" or not self._num_in_use
+            self._follow_caching(event)
             self.last_event = event.number
+        return wipes
 
-    def _mark(self, event: Event, blocks: Blocks, used: bool) -> None:
-        flags = self.in_use[event.group]
-        if len(blocks) == 1 and flags[blocks[0]] != used:
-            flags[blocks[0]] = used
+    def without_sealed(self, group: int, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The slots, with padding in place of those that other requests rely on."""
+        return np.where(self.states[group][slots // self._tokens_per_block] == SEALED, -1, slots)
+
+    def _mark(self, event: Event, blocks: Blocks, state: int) -> None:
+        states, frees = self.states[event.group], state == BLANK
+        if len(blocks) == 1 and (states.item(blocks[0]) == BLANK) != frees:  # as in a decode step
+            states[blocks[0]] = state
             return
         ids = np.frombuffer(blocks, np.int32)
-        if (wrong := flags[ids] == used).any():
-            verb, state = ("takes", "in use") if used else ("frees", "blank")
+        if (wrong := (states[ids] == BLANK) == frees).any():
+            verb, found = ("frees", "blank") if frees else ("takes", "in use")
             raise self._stop(
                 f"event {event.number} ({event.kind}) {verb} block {ids[wrong][0]} of group "
-                f"{event.group}, which is {state}"
+                f"{event.group}, which is {found}"
             )
-        flags[ids] = used
+        states[ids] = state
+
+    def _take_arbitrary(self, group: int, blocks: Blocks) -> list[int]:
+        if self._is_cleared:
+            self._is_cleared = False
+            for flags in self._arbitrary:
+                flags.fill(True)
+        flags = self._arbitrary[group]
+        if len(blocks) == 1 and not flags.item(blocks[0]):
+            return []
+        ids = np.frombuffer(blocks, np.int32)
+        ids = ids[flags[ids]]
+        flags[ids] = False
+        found: list[int] = ids.tolist()
+        return found
+
+    def _follow_caching(self, event: Event) -> None:
+        if type(event) is Stored:
+            self._mark_whole(event.group, event.blocks, event.tokens, CACHED)
+        elif type(event) is Moved:
+            self._mark_whole(event.group, event.targets, event.tokens, SEALED)
+        elif type(event) is LeafFreed:
+            self.states[event.group][np.frombuffer(event.blocks, np.int32)] = PRIVATE
+        elif type(event) is Released:
+            states, ids = self.states[event.group], np.frombuffer(event.blocks, np.int32)
+            states[ids[states[ids] == CACHED]] = SEALED
+
+    def _mark_whole(self, group: int, blocks: Blocks, tokens: bytes, state: int) -> None:
+        """A block that is partly filled may be written on."""
+        count = len(tokens) // TOKEN_BYTES // self._tokens_per_block
+        ids = blocks[0] if count == 1 else np.frombuffer(blocks, np.int32)[:count]
+        self.states[group][ids] = state
 
     def _stop(self, cause: str) -> OutOfStep:
         self._fault = f"the pool is out of step with its manager: {cause}; restart the cache"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from kvstate.gpu.arguments import is_capturing
 from kvstate.gpu.batch import Batch
 from kvstate.gpu.layer import Layer
 from kvstate.model.terms import InvalidArgument, Layout
@@ -34,10 +35,10 @@ class Plan(NamedTuple):
 
 
 def plan_step(layout: Layout, layer: Layer, batch: Batch, query: torch.Tensor) -> Plan:
-    written = layer.rows_of_slots(batch.slot_mapping[layer.group])
+    written = layer.rows_to_write(batch.slot_mapping[layer.group])
     if longest := _padded_length(layout, layer.group, batch, query):
         return Plan(written, [_decode_piece(layout, layer, batch, query, longest)], 0)
-    if is_capturing(query):  # a replay would keep this step's lengths
+    if is_capturing(query.device):  # a replay would keep this step's lengths
         raise InvalidArgument("a CUDA graph can capture paged_attention only with one token a row")
     window, size = layout.groups[layer.group].window, layout.tokens_per_block
     spans = [
@@ -45,7 +46,7 @@ def plan_step(layout: Layout, layer: Layer, batch: Batch, query: torch.Tensor) -
         for row, (start, end) in enumerate(zip(batch.starts.tolist(), batch.ends.tolist()))
         if start < end
     ]
-    room = _buffer(layer, max((end - first for _, first, _, end in spans), default=0))
+    room = layer.new_buffer(max((end - first for _, first, _, end in spans), default=0))
     table, offsets = batch.block_table[layer.group], torch.arange(size, device=query.device)
     pieces, done = [], 0
     for row, first, start, end in spans:
@@ -57,16 +58,12 @@ def plan_step(layout: Layout, layer: Layer, batch: Batch, query: torch.Tensor) -
     return Plan(written, pieces, len(query) - done)
 
 
-def is_capturing(query: torch.Tensor) -> bool:
-    return query.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _padded_length(layout: Layout, group: int, batch: Batch, query: torch.Tensor) -> int:
     """How many tokens each row of a decode piece reads; 0 if separate pieces are better."""
     count, window = batch.num_sequences, layout.groups[group].window
     if count != batch.num_tokens or not count or (batch.ends - batch.starts != 1).any():
         return 0
-    if is_capturing(query):  # a replay may have any lengths
+    if is_capturing(query.device):  # a replay may have any lengths
         widest = batch.block_table.shape[2] * layout.tokens_per_block
         return min(widest, window or widest)
     visible = batch.ends.clip(max=window) if window else batch.ends
@@ -78,20 +75,16 @@ def _padded_length(layout: Layout, group: int, batch: Batch, query: torch.Tensor
 def _decode_piece(
     layout: Layout, layer: Layer, batch: Batch, query: torch.Tensor, longest: int
 ) -> Piece:
-    group, size = layout.groups[layer.group], layout.tokens_per_block
+    size = layout.tokens_per_block
     lengths = batch.seq_lens.clamp(min=1)[:, None]  # padding sees one slot of the block of zeros
     positions = (lengths - longest).clamp(min=0) + torch.arange(longest, device=query.device)
     hidden = positions >= lengths
-    blocks = batch.block_table[layer.group].gather(1, positions // size)
     # A block's unwritten slots hold an earlier owner's KV, and no mask hides a NaN there.
-    rows = layer.rows_of(blocks.masked_fill_(hidden, group.num_blocks), positions % size)
+    positions = positions.minimum(lengths - 1)
+    blocks = batch.block_table[layer.group].gather(1, positions // size)
+    rows = layer.rows_of(blocks, positions % size)
     mask = query.new_zeros(hidden.shape).masked_fill_(hidden, -inf)[:, None, None]
-    return _piece(layer, None, rows, _buffer(layer, rows.numel()), mask)
-
-
-def _buffer(layer: Layer, num_tokens: int) -> torch.Tensor:
-    _, parts, _, heads, dim = layer.whole.shape
-    return layer.whole.new_empty(parts * num_tokens, heads, dim)
+    return _piece(layer, None, rows, layer.new_buffer(rows.numel()), mask)
 
 
 def _piece(
@@ -102,7 +95,7 @@ def _piece(
     mask: torch.Tensor | None,
 ) -> Piece:
     """`rows` is `[sequences, tokens]`."""
-    flat = layer.with_values(rows)
+    flat = layer.rows_to_read(rows)
     buffer = room[: len(flat)]
-    parts = buffer.view(-1, *rows.shape, *room.shape[1:]).transpose(2, 3)
+    parts = buffer.view(-1, *rows.shape, *layer.whole.shape[3:]).transpose(2, 3)
     return Piece(queries, flat, buffer, parts[0], parts[-1], mask)

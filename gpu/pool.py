@@ -14,8 +14,10 @@ from kvstate.gpu.arguments import (
     check_device,
     device_indices,
     host_indices,
+    is_on_host,
     layout_of,
     sketch,
+    to_device,
 )
 from kvstate.gpu.copies import CopyStream, waves_of
 from kvstate.gpu.layer import Layer
@@ -43,11 +45,13 @@ class BlockPool:
         kv_layout: KVLayout = "NHD",
         scales: Sequence[tuple[float, float]] | None = None,
         overlap_copies: bool = False,
+        layer_major: bool = False,
     ) -> None:
         """`layer_groups[i]` is layer i's attention group.
 
         An fp8 pool stores each layer's keys and values divided by its pair of `scales`. With
         `overlap_copies`, an engine calls `wait_for_copies` before its own kernels use the pool.
+        `layer_major` makes each layer contiguous, for kernels with 32-bit offsets or no strides.
         """
         self.layout = layout_of(config)
         self.shape = KVShape(
@@ -57,6 +61,7 @@ class BlockPool:
             dtype=dtype,
             kv_layout=kv_layout,
             layer_groups=() if layer_groups is None else layer_groups,
+            layer_major=layer_major,
         )
         if self.shape.num_groups != len(self.layout.groups):
             raise ConfigError(
@@ -100,7 +105,7 @@ class BlockPool:
 
     def blocks_in_use(self, group: int = 0) -> NDArray[np.intp]:
         """The ids of the blocks that are not blank, of both tiers, in order."""
-        return self._ownership.in_use[self._group(group)].nonzero()[0]
+        return self._ownership.states[self._group(group)].nonzero()[0]
 
     def require_fit(self, layout: Layout) -> None:
         """Raise unless the pool has this layout's blocks, and serves no other manager."""
@@ -115,8 +120,8 @@ class BlockPool:
 
     def apply(self, events: Sequence[Event]) -> None:
         """Follow one command's events. Its copies come before any later use of the pool."""
-        self._ownership.follow(events)
-        if waves := waves_of(events):
+        wipes = self._ownership.follow(events)
+        if waves := waves_of(events, wipes):
             copies = self._copies
             with copies.copying():
                 for wave in waves:
@@ -133,7 +138,10 @@ class BlockPool:
         self.is_shard = False
 
     def wait_for_copies(self) -> None:
-        """Order the current CUDA stream after the copies so far. This does not block the host."""
+        """Order the current CUDA stream after the copies so far, and later copies after it.
+
+        This does not block the host.
+        """
         self._copies.wait()
 
     def layer(self, layer: int) -> torch.Tensor:
@@ -149,10 +157,19 @@ class BlockPool:
     def write(
         self, layer: int, slots: Indices, keys: torch.Tensor, values: torch.Tensor | None = None
     ) -> None:
-        """Write `[tokens, heads, dim]` by slot. Slot -1 is padding. MLA takes no `values`."""
+        """Write `[tokens, heads, dim]` by slot. Slot -1 is padding. MLA takes no `values`.
+
+        Slots on the CPU are checked, and those of blocks that another request left in the cache
+        keep their KV.
+        """
         views = self._layer(layer)
         end = self.layout.groups[views.group].num_blocks * self.layout.tokens_per_block
-        rows = views.rows_of_slots(device_indices("slots", slots, end, self.device))
+        if is_on_host(slots):
+            slots = host_indices("slots", slots, -1, end)
+            slots = to_device(self._ownership.without_sealed(views.group, slots), self.device)
+        else:
+            slots = device_indices("slots", slots, end, self.device)
+        rows = views.rows_to_write(slots)
         self._copies.wait()
         views.write(rows, keys, values)
 
@@ -171,9 +188,9 @@ class BlockPool:
         table = table[: -(-num_tokens // size), None]
         rows = views.rows_of(table.where(table >= 0, zeros), torch.arange(size, device=self.device))
         self._copies.wait()
-        found = views.read(views.with_values(rows.flatten()[:num_tokens]))
-        keys, values = found[:num_tokens], found[len(found) - num_tokens :]
-        return views.decode(keys, 0), views.decode(values, 1)
+        found = views.read(views.rows_to_read(rows.flatten()[:num_tokens]))
+        parts = found.view(self.shape.num_parts, num_tokens, *views.whole.shape[3:])
+        return views.decode(parts[0], 0), views.decode(parts[-1], 1)
 
     def read_blocks(self, blocks: Indices, group: int = 0) -> torch.Tensor:
         """A copy on the CPU of blocks of either tier: `[blocks, layers, parts, T, H, D]`."""
@@ -194,8 +211,9 @@ class BlockPool:
             raise InvalidArgument(
                 f"contents must be {self.dtype} of shape {expected}, not {sketch(contents)}"
             )
+        with self._copies.copying():
+            storage.write(ids, contents.detach())
         self._copies.wait()
-        storage.write(ids, contents.detach())
 
     def __repr__(self) -> str:
         return f"<BlockPool of {_describe(self.layout)}, {self.num_bytes:,} bytes on {self.device}>"

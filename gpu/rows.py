@@ -1,13 +1,14 @@
 """The block tables of a batch's sequences, on the host. They follow the cache's events."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.gpu.mirror import Field
-from kvstate.model.events import Allocated, Copied, Deduplicated, Event, Finished, Released
+from kvstate.model.events import Allocated, Copied, Deduplicated, Event, Finished, Forked, Released
 from kvstate.model.terms import Layout
 
 
@@ -20,6 +21,8 @@ class BatchMember(Protocol):
     def num_tokens(self) -> int: ...
     @property
     def num_committed_tokens(self) -> int: ...
+    @property
+    def num_reused_tokens(self) -> int: ...
     def block_table(self, group: int = 0) -> NDArray[np.int32]: ...
 
 
@@ -30,12 +33,14 @@ class Rows:
         self.table: NDArray[np.int32] = field.host  # [groups, rows, columns]
         self.members: list[BatchMember] = []
         self.is_current = True  # no member has ended
+        self.has_lost_blocks = False  # since the last step, whose slots may name them
         self.is_closed = False
         self.zero_blocks = np.array([group.num_blocks for group in layout.groups], np.int32)
         self.table[...] = self.zero_blocks[:, None, None]
         self._offset = field.offset
         self._entries = self.table.reshape(-1).data
         self._row_of: dict[int | None, int] = {}
+        self._computed: dict[int | None, int] = {}  # by sequence, how far its steps have come
         self._changed: set[int] = set()  # as indices into the flat table
         self._moved: list[NDArray[np.intp]] = []
         self._lengths = [0] * self.table.shape[1]  # a row has no block from its column on
@@ -58,15 +63,20 @@ class Rows:
                     self._put(event.group, row, start, blocks)
             elif type(event) is Deduplicated:
                 self._swap(event)
+            elif type(event) is Forked:
+                self._computed[event.sequence] = self._computed.get(event.parent, 0)
+            elif type(event) is Finished:
+                self._computed.pop(event.sequence, None)
+                if row_of.pop(event.sequence, None) is not None:
+                    self.is_current = False
             elif (row := row_of.get(event.sequence)) is not None:
                 if type(event) is Copied:
                     self._put(event.group, row, event.start, [event.target])
+                    self.has_lost_blocks = True
                 elif type(event) is Released:
                     zeros = [self.zero_blocks[event.group]] * len(event.blocks)
                     self._put(event.group, row, event.start, zeros)
-                elif type(event) is Finished:
-                    del row_of[event.sequence]
-                    self.is_current = False
+                    self.has_lost_blocks = True
 
     def close(self) -> None:
         self.is_closed, self.is_current = True, False
@@ -88,10 +98,24 @@ class Rows:
                 self._put(group, self._row_of[member.id], 0, np.where(blocks < 0, zero, blocks))
         self.members, self.is_current = members, True
 
+    def note_computed(self, ends: list[int], chosen: list[bool]) -> None:
+        self._computed.update(compress(zip(self._row_of, ends), chosen))
+
+    def num_read_only(self, member: BatchMember) -> int:
+        """The tokens whose KV is there and may be shared, so that no step may write it again.
+
+        An engine may commit a step before it runs it. So beyond the hit, a commit counts only if
+        earlier steps have come as far.
+        """
+        committed = member.num_committed_tokens
+        is_computed = self._computed.get(member.id, 0) >= committed
+        return committed if is_computed else member.num_reused_tokens
+
     def take_changes(self) -> NDArray[np.int64]:
         """The words of the buffer that have changed since the last call."""
         changed = np.fromiter(self._changed, np.int64, len(self._changed))
         self._changed.clear()
+        self.has_lost_blocks = False
         if self._moved:
             changed = np.concatenate((changed, *self._moved))
             self._moved.clear()
@@ -133,3 +157,4 @@ class Rows:
         for row in swapped.any(axis=1).nonzero()[0].tolist():
             blocks = np.where(swapped[row], event.cached[: held.shape[1]], held[row])
             self._put(event.group, row, event.start, blocks.tolist())
+            self.has_lost_blocks = True

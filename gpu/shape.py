@@ -27,6 +27,7 @@ class KVShape:
     dtype: torch.dtype = torch.float32
     kv_layout: KVLayout = "NHD"
     layer_groups: Sequence[int] = ()  # each layer's attention group; by default all are in group 0
+    layer_major: bool = False  # each layer is contiguous in memory, in place of each block
 
     def __post_init__(self) -> None:
         object.__setattr__(
@@ -39,6 +40,8 @@ class KVShape:
             raise ConfigError(f"dtype must be one of {known}, not {self.dtype!r:.60}")
         if self.kv_layout not in get_args(KVLayout):
             raise ConfigError(f"kv_layout must be NHD, HND or MLA, not {self.kv_layout!r:.60}")
+        if not isinstance(self.layer_major, bool):
+            raise ConfigError(f"layer_major must be True or False, not {self.layer_major!r:.60}")
         if self.kv_layout == "MLA" and self.num_kv_heads != 1:
             raise ConfigError(f"MLA keeps one latent, not {self.num_kv_heads} heads")
         object.__setattr__(self, "layer_groups", self._checked_groups())

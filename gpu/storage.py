@@ -1,18 +1,23 @@
 """One attention group's blocks in memory.
 
-Memory is ordered by block and then by layer, so a block's KV for all layers is one contiguous
-stretch. Copying it, or consecutive blocks, is one `memcpy` or one DMA; a layer is a strided view.
+By default memory is ordered by block and then by layer, so a block's KV for all layers is one
+contiguous stretch. Copying it, or consecutive blocks, is one `memcpy` or one DMA; a layer is a
+strided view. A layer-major device tier has it the other way round. The host tier, which no kernel
+reads, is always ordered by block.
 """
 
+from collections.abc import Iterator
 from math import prod
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.copies import stretches
+from kvstate.gpu.copies import ZEROS, stretches
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVShape
 from kvstate.model.terms import GroupLayout
+
+_STAGING_BYTES = 32 << 20  # between devices, torch passes strided blocks through a contiguous copy
 
 
 def block_shape(shape: KVShape, group: int, tokens_per_block: int) -> tuple[int, ...]:
@@ -40,28 +45,35 @@ class GroupStorage:
         self._heads_first = shape.kv_layout == "HND"
         # Few operations are defined for fp8, and moving it needs none of them.
         moved_as = torch.uint8 if shape.dtype in FP8 else shape.dtype
-        self._device_rows = on_device.view(moved_as).view(-1, prod(block))
-        self._host_rows = on_host.view(moved_as).view(layout.host_blocks, prod(block))
-        assert len(self._device_rows) == layout.num_blocks + SPARE_BLOCKS
-        self.blocks = self._shaped(self._device_rows)
+        layers, per_layer = block[0], prod(block[1:])
+        self._on_host = on_host.view(moved_as).view(layout.host_blocks, layers, per_layer)
+        self._on_device = on_device.view(moved_as).view(-1, layers, per_layer)
+        self._longest_stretch = None
+        if shape.layer_major:
+            self._on_device = self._on_device.view(layers, -1, per_layer).transpose(0, 1)
+            self._longest_stretch = max(1, _STAGING_BYTES // self._on_device[0].nbytes)
+        assert len(self._on_device) == layout.num_blocks + SPARE_BLOCKS
+        self.blocks = self._shaped(self._on_device)
         self._views: dict[int, torch.Tensor] = {}
 
     def copy(self, sources: list[int], targets: list[int], *, non_blocking: bool) -> None:
-        """One batched operation for each direction. No target may be a source or listed twice."""
+        """One call to torch for each direction. No target may be a source or listed twice."""
+        out_of, into = np.array(sources), np.array(targets)
+        if (wiped := out_of == ZEROS).any():
+            self._wipe(np.sort(into[wiped]))
+            out_of, into = out_of[~wiped], into[~wiped]
         boundary = self.layout.num_blocks
         by_direction: dict[tuple[bool, bool], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        for source, target, count in stretches(np.array(sources), np.array(targets), boundary):
-            into, out_of = by_direction.setdefault((source < boundary, target < boundary), ([], []))
-            into.append(self._rows(target, count))
-            out_of.append(self._rows(source, count))
-        for into, out_of in by_direction.values():
-            torch._foreach_copy_(into, out_of, non_blocking)
+        for source, target, count in stretches(out_of, into, boundary, self._longest_stretch):
+            views = by_direction.setdefault((source < boundary, target < boundary), ([], []))
+            views[0].append(self._rows(target, count))
+            views[1].append(self._rows(source, count))
+        for views in by_direction.values():
+            torch._foreach_copy_(*views, non_blocking)
 
     def read(self, blocks: NDArray[np.int64]) -> torch.Tensor:
         """A copy on the CPU of blocks of either tier."""
-        rows = torch.empty(
-            len(blocks), prod(self.block_shape), dtype=self.blocks.dtype, device="cpu"
-        )
+        rows = self._on_host.new_empty(len(blocks), *self._on_host.shape[1:])
         for block, index, count in self._stretches(blocks):
             rows[index : index + count].copy_(self._rows(block, count))
         return self._shaped(rows).contiguous()
@@ -71,15 +83,21 @@ class GroupStorage:
         for block, index, count in self._stretches(blocks):
             self._shaped(self._rows(block, count)).copy_(contents[index : index + count])
 
-    def _stretches(self, blocks: NDArray[np.int64]) -> list[tuple[int, int, int]]:
-        return list(stretches(blocks, np.arange(len(blocks)), self.layout.num_blocks))
+    def _wipe(self, blocks: NDArray[np.int64]) -> None:
+        """What spoiled these blocks has spoiled the block of zeros too."""
+        views = [self._rows(block, count) for block, _, count in self._stretches(blocks)]
+        torch._foreach_zero_([*views, self._on_device[self.layout.num_blocks]])
+
+    def _stretches(self, blocks: NDArray[np.int64]) -> Iterator[tuple[int, int, int]]:
+        places = np.arange(len(blocks))
+        return stretches(blocks, places, self.layout.num_blocks, self._longest_stretch)
 
     def _rows(self, block: int, count: int) -> torch.Tensor:
         """Views of single blocks are kept, since making one takes microseconds on the host."""
         if count == 1 and block in self._views:
             return self._views[block]
         on_host = block - self.layout.num_blocks
-        rows, first = (self._device_rows, block) if on_host < 0 else (self._host_rows, on_host)
+        rows, first = (self._on_device, block) if on_host < 0 else (self._on_host, on_host)
         view = rows[first : first + count]
         if count == 1:
             self._views[block] = view

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvstate.gpu.arguments import Indices, check_device, host_indices
-from kvstate.gpu.batch import Batch, Buffers
+from kvstate.gpu.batch import Batch, Buffers, HostArrays, Step
 from kvstate.gpu.mirror import MirroredBuffer, Spec
 from kvstate.gpu.rows import BatchMember, Rows
 from kvstate.model.events import Event
@@ -58,6 +58,7 @@ class BatchTables:
         self.device = check_device(device or getattr(cache.pool, "device", "cpu"))
         groups, self._width = len(layout.groups), -(-self.max_length // size)
         self.ragged = ragged
+        self._windows = {i: group.window for i, group in enumerate(layout.groups) if group.window}
         if groups * rows * self._width + 2 * (1 + groups) * self.max_tokens > MAX_COUNT // 2:
             raise InvalidArgument(
                 "the tables would take over 4 GiB; lower max_length, max_sequences or max_tokens"
@@ -79,16 +80,27 @@ class BatchTables:
         starts: Indices | None = None,
         ends: Indices | None = None,
     ) -> Batch:
-        """The step that computes each sequence's tokens `[start, end)`: its uncommitted ones."""
+        """The step that computes each sequence's tokens `[start, end)`: its uncommitted ones.
+
+        Committed tokens may be computed again, as for their logits. They keep their KV, and the
+        step is refused if a window has let go of blocks that they attend to.
+        """
         members = self._members(sequences)
         newcomers = self._newcomers(members)
         count = len(members)
         last = np.fromiter([member.num_tokens for member in members], np.int64, count)
         if ends is not None:
             last = _bounds("ends", ends, last)
-        if starts is None:
-            starts = np.fromiter([m.num_committed_tokens for m in members], np.int64, count)
-        return self._update(members, newcomers, _bounds("starts", starts, last), last)
+        committed = np.fromiter([m.num_committed_tokens for m in members], np.int64, count)
+        first = _bounds("starts", committed if starts is None else starts, last)
+        write_starts = first.copy()
+        for row in (first < np.minimum(committed, last)).nonzero()[0].tolist():
+            member, start = members[row], first.item(row)
+            self._check_windows(member, start)
+            write_starts[row] = min(max(start, self._rows.num_read_only(member)), last[row])
+        batch = self._update(Step(members, first, write_starts, last), newcomers)
+        self._rows.note_computed(last.tolist(), (write_starts >= committed).tolist())
+        return batch
 
     def decode(self, sequences: Sequence[BatchMember], slots: NDArray[np.int64]) -> Batch:
         """The step after `slots = cache.append(sequences, tokens)`: one new token each.
@@ -101,14 +113,21 @@ class BatchTables:
             raise InvalidArgument(f"slots must be what append returned for the {count} sequences")
         if self._steps_left and rows.is_current and members == rows.members:
             expected = self._slots(self._row_starts[:, :count], positions)
-            if expected.tobytes() == slots.tobytes():  # so each has grown by exactly one token
+            has_grown_by_one = expected.tobytes() == slots.tobytes()
+            if has_grown_by_one and self._holds_windows(positions):
                 self._steps_left -= 1
                 self._positions.host[:count] = positions
                 self._slot_mapping.host[:, :count] = expected
-                return self._send(positions, positions + 1, count)
+                return self._send(Step(rows.members, positions, positions, positions + 1), count)
         newcomers = self._newcomers(members)
         ends = np.fromiter([member.num_tokens for member in members], np.int64, count)
-        return self._update(members, newcomers, ends - 1, ends)
+        starts = ends - 1
+        for member, start in zip(members, starts.tolist()) if self._windows else ():
+            if start < member.num_committed_tokens:
+                self._check_windows(member, start)
+        batch = self._update(Step(members, starts, starts, ends), newcomers)
+        rows.note_computed([MAX_COUNT] * count, [True] * count)  # the short way above notes nothing
+        return batch
 
     def close(self) -> None:
         """Stop following the cache. Closing the cache does this too."""
@@ -122,17 +141,26 @@ class BatchTables:
 
     def _allocate(self, layout: Layout) -> None:
         groups, rows, tokens = len(layout.groups), self.max_sequences, self.max_tokens
-        narrow = [(rows + 1,), (rows,), (groups, rows, self._width), (rows + 1,), (rows,)]
+        narrow = [
+            (rows + 1,),
+            (rows,),
+            (rows + 1,),
+            (groups, rows, self._width),
+            (rows + 1,),
+            (rows,),
+        ]
         specs = [Spec((tokens,), torch.int64), Spec((groups, tokens), torch.int64)]
         specs += [Spec(shape, torch.int32) for shape in narrow]
         self._buffer = MirroredBuffer(specs, self.device)
         fields = self._buffer.fields
         self._positions, self._slot_mapping, self._query_starts, self._seq_lens = fields[:4]
-        table, self._indptr, self._last_page_len = fields[4:]
+        self._key_starts, table, self._indptr, self._last_page_len = fields[4:]
         self._slot_mapping.host[...] = -1
         self._rows = Rows(layout, table)
         self._buffer.send_all()
-        self._buffers = Buffers(*(field.device for field in fields[:5]))
+        self._buffers = Buffers(*(field.device for field in fields[:6]))
+        planned = self._query_starts, self._seq_lens, self._indptr, self._last_page_len
+        self._on_host = HostArrays(*(torch.from_numpy(field.host) for field in planned))
         if self.ragged:
             self._counting = torch.arange(rows * self._width, dtype=torch.int32, device=self.device)
             self._buffers = self._buffers._replace(
@@ -163,13 +191,27 @@ class BatchTables:
             raise InvalidArgument("a sequence is listed twice; list each once")
         return newcomers
 
-    def _update(
-        self,
-        members: list[BatchMember],
-        newcomers: list[BatchMember] | None,
-        starts: NDArray[np.int64],
-        ends: NDArray[np.int64],
-    ) -> Batch:
+    def _check_windows(self, member: BatchMember, start: int) -> None:
+        """A window's blocks go from the head, so the first that the token reads decides."""
+        for group, window in self._windows.items():
+            if member.block_table(group)[max(0, start - window + 1) // self._size] < 0:
+                raise InvalidArgument(
+                    f"sequence {member.id} cannot compute token {start} again: it no longer holds "
+                    f"the blocks of that token's window in group {group}; start at its "
+                    f"{member.num_committed_tokens} committed tokens, or admit it under a new salt"
+                )
+
+    def _holds_windows(self, positions: NDArray[np.int64]) -> bool:
+        """The same question for all rows. The answer is no only after an early commit."""
+        for group, window in self._windows.items():
+            columns = np.maximum(positions - (window - 1), 0) // self._size
+            blocks = self._rows.table.take(self._row_starts[group, : len(columns)] + columns)
+            if (blocks == self._rows.zero_blocks[group]).any():
+                return False
+        return True
+
+    def _update(self, step: Step, newcomers: list[BatchMember] | None) -> Batch:
+        members, starts, write_starts, ends = step
         count, query_lens = len(members), ends - starts
         query_ends = query_lens.cumsum()
         total = int(query_ends[-1]) if count else 0
@@ -181,6 +223,8 @@ class BatchTables:
         positions = np.arange(total) + (ends - query_ends).repeat(query_lens)
         slots = self._slots(self._row_starts[:, :count].repeat(query_lens, axis=1), positions)
         slots[slots >= self._rows.zero_blocks[:, None].astype(np.int64) * self._size] = -1
+        if write_starts is not starts:
+            slots[:, positions < write_starts.repeat(query_lens)] = -1
         self._positions.host[:total], self._slot_mapping.host[:, :total] = positions, slots
         self._positions.host[total : self._num_tokens] = 0
         self._slot_mapping.host[:, total : self._num_tokens] = -1
@@ -188,7 +232,7 @@ class BatchTables:
         self._query_starts.host[count + 1 :] = total
         self._seq_lens.host[count:] = self._last_page_len.host[count:] = 0
         self._steps_left = self.max_length - longest if total == count and query_lens.all() else 0
-        return self._send(starts, ends, total)
+        return self._send(step._replace(sequences=self._rows.members), total)
 
     def _slots(self, row_starts: NDArray[Any], positions: NDArray[np.int64]) -> NDArray[np.int64]:
         columns = positions // self._size
@@ -196,9 +240,10 @@ class BatchTables:
         slots: NDArray[np.int64] = (blocks - columns) * self._size + positions
         return slots
 
-    def _send(self, starts: NDArray[np.int64], ends: NDArray[np.int64], total: int) -> Batch:
-        count = len(ends)
+    def _send(self, step: Step, total: int) -> Batch:
+        ends, count = step.ends, len(step.ends)
         self._seq_lens.host[:count] = ends
+        np.add.accumulate(self._seq_lens.host, out=self._key_starts.host[1:], dtype=np.int32)
         changes = self._rows.take_changes()
         moved = self.ragged and self._count_pages(ends)
         header = self._header_words(max(count, len(self._ends)), max(total, self._num_tokens))
@@ -207,10 +252,10 @@ class BatchTables:
             self._compact(count)
         ends.setflags(write=False)  # the next step starts from them
         self._ends, self._num_tokens = ends, total
-        return Batch(self._buffers, self._rows.members, starts, ends, count, total, self._is_latest)
+        return Batch(self._buffers, self._on_host, step, count, total, self._is_latest)
 
     def _is_latest(self, ends: NDArray[np.int64]) -> bool:
-        return ends is self._ends and self._rows.is_current
+        return ends is self._ends and self._rows.is_current and not self._rows.has_lost_blocks
 
     def _header_words(self, num_rows: int, num_tokens: int) -> NDArray[np.int64]:
         """All that a step rewrites beside the block table, with the padding it leaves behind."""
@@ -220,6 +265,7 @@ class BatchTables:
                 self._slot_mapping.words(num_tokens),
                 self._query_starts.words(self.max_sequences + 1),
                 self._seq_lens.words(num_rows),
+                self._key_starts.words(self.max_sequences + 1),
             ]
             if self.ragged:
                 parts.append(self._indptr.words(self.max_sequences + 1))

@@ -41,11 +41,13 @@ print("slot_mapping:", batch.slot_mapping[0].tolist())
 print("FlashAttention")
 print("  block_table:", batch.block_table[0].tolist())
 print("  cu_seqlens_q:", batch.query_starts.tolist())
-print("  seqused_k:", batch.seq_lens.tolist())
+print("  cu_seqlens_k, for version 2:", batch.key_starts.tolist())
+print("  seqused_k, for later versions:", batch.seq_lens.tolist())
 print("FlashInfer")
-print("  indptr:", batch.indptr.tolist())
-print("  indices:", batch.indices[0, : batch.indptr[-1]].tolist())
-print("  last_page_len:", batch.last_page_len.tolist())
+host = batch.host_arrays()  # its `plan` reads these on the CPU
+print("  indptr:", host.indptr.tolist())
+print("  indices:", batch.indices[0, : host.indptr[-1]].tolist())
+print("  last_page_len:", host.last_page_len.tolist())
 assert batch.positions.tolist() == [10, 8, 9, 10, 11]
 assert batch.block_table[0, 0, :2].tolist() == batch.block_table[0, 1, :2].tolist()
 assert batch.last_page_len.tolist() == [3, 4]

@@ -32,6 +32,7 @@ class Message(Struct, frozen=True, array_like=True):
     is_last: bool = False
     sequences: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
+    write_starts: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()
     padded_to: tuple[int, int] = (0, 0)  # sequences and tokens
     payload: Any = None

@@ -95,6 +95,7 @@ class Leader:
         self._relay.send(
             sequences=[sequence.id for sequence in batch.sequences],
             starts=batch.starts.tolist(),
+            write_starts=batch.write_starts.tolist(),
             ends=batch.ends.tolist(),
             padded_to=(batch.num_sequences, batch.num_tokens),
             payload=payload,
@@ -156,5 +157,7 @@ class Follower:
 
     def _step(self, message: Message) -> Step:
         members = list(map(self._replica.member, message.sequences))
+        for member, count in zip(members, message.write_starts):  # as rank 0 decided
+            member.num_committed_tokens = member.num_reused_tokens = count
         batch = self._tables.update(members, starts=message.starts, ends=message.ends)
         return Step(batch.padded(*message.padded_to), message.payload)

@@ -14,7 +14,7 @@ from kvstate.state.live import Holder, LiveState
 class Member:
     """A sequence as events tell of it. They do not count its tokens, so each step states them."""
 
-    num_committed_tokens = 0
+    num_committed_tokens = num_reused_tokens = 0
 
     def __init__(self, number: int, holder: Holder, tokens_per_block: int) -> None:
         self.id = number

@@ -45,25 +45,27 @@ def report(benchmark, **figures):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tier", Tier, ids=["within_device", "to_host"])
+@pytest.mark.parametrize("layer_major", [False, True], ids=["by_block", "by_layer"])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_copying_scattered_blocks(benchmark, shape, tier, device):
+def test_copying_scattered_blocks(benchmark, shape, layer_major, tier, device):
     layers, heads, dim, dtype = SHAPES[shape]
     block_bytes = layers * 2 * 16 * heads * dim * dtype.itemsize
-    count = ((1 << 30) if device == "cuda" else (128 << 20)) // block_bytes
-    config = CacheConfig(num_blocks=2 * count, host_blocks=count * tier)
-    pool = BlockPool(
-        config, num_layers=layers, num_kv_heads=heads, head_dim=dim, dtype=dtype, device=device
-    )
+    count = min(8192, ((1 << 30) if device == "cuda" else (128 << 20)) // block_bytes)
+    config = CacheConfig(num_blocks=2 * count + 1, host_blocks=count * tier)
+    options = {"num_layers": layers, "num_kv_heads": heads, "head_dim": dim, "dtype": dtype}
+    pool = BlockPool(config, **options, device=device, layer_major=layer_major)
     rng = np.random.default_rng(0)
     sources, targets = map(block_list, rng.permutation(2 * count).reshape(2, -1).tolist())
     if tier is Tier.HOST:
-        targets = block_list((2 * count + rng.permutation(count)).tolist())
+        targets = block_list((2 * count + 1 + rng.permutation(count)).tolist())
     whole = torch.ones(count * block_bytes // 4, device=device)
     twin = torch.ones(len(whole), pin_memory=device == "cuda") if tier else whole.clone()
     shares = []
 
     def apply(kind, *fields):
         pool.apply([kind(pool.last_event + 1, 0.0, None, None, "pressure", 0, tier, *fields)])
+
+    apply(Allocated, 0, block_list([2 * count]))  # an empty pool would wipe blocks in each round
 
     def compare():
         apply(Allocated, 0, sources)

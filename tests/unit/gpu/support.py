@@ -117,11 +117,17 @@ def assert_batch_is_right(cache, sequences, batch):
     assert batch.positions.tolist() == padded(positions, batch.num_tokens, 0)
     assert batch.query_starts.tolist() == running_total([end - start for _, start, end in spans])
     assert batch.seq_lens.tolist() == padded([end for _, _, end in spans], rows, 0)
+    assert batch.key_starts.tolist() == running_total([end for _, _, end in spans])
+    for name, on_host in batch.host_arrays()._asdict().items():
+        assert torch.equal(on_host, getattr(batch, name).cpu())
     assert batch.indptr.tolist() == running_total(pages)
     last = [end and (end % size or size) for _, _, end in spans]
     assert batch.last_page_len.tolist() == padded(last, rows, 0)
     for group, layout in enumerate(cache.layout.groups):
-        slots = [slot for s, start, end in spans for slot in s.slots(start, end, group=group)]
+        slots = []
+        for (sequence, start, end), written in zip(spans, batch.write_starts.tolist()):
+            assert start <= written <= max(start, sequence.num_committed_tokens)
+            slots += [-1] * (written - start) + sequence.slots(written, end, group=group).tolist()
         assert batch.slot_mapping[group].tolist() == padded(slots, batch.num_tokens, -1)
         zeros, width = layout.num_blocks, batch.block_table.shape[2]
         held = [[zeros if b < 0 else b for b in s.block_table(group).tolist()] for s in sequences]

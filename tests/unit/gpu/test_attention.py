@@ -39,9 +39,12 @@ class Rig:
             head_dim=DIM,
             kv_layout=kv_layout,
             dtype=dtype,
+            layer_major=size == 16,
         )
-        self.pool.layer(1)[: config.num_blocks] = torch.nan
         self.cache = KVCacheManager(config, self.pool)
+        self.cache.admit([999])  # keeps the pool in use, or it would wipe the blocks
+        self.cache.release(self.cache.admit([998] * (1600 - size), store=False))
+        self.pool.layer(1)[: config.num_blocks] = torch.nan
         self.tables = BatchTables(self.cache, max_sequences=8)
         self.window, self.options, self.parts = window, options, {}
 
@@ -141,7 +144,7 @@ def test_a_stale_batch_or_a_misshapen_query_is_refused():
 @pytest.fixture
 def capturing(monkeypatch):
     for module in ("attention", "plan"):
-        monkeypatch.setattr(f"kvstate.gpu.{module}.is_capturing", lambda query: True)
+        monkeypatch.setattr(f"kvstate.gpu.{module}.is_capturing", lambda device: True)
 
 
 @pytest.mark.usefixtures("capturing")

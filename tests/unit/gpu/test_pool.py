@@ -34,7 +34,8 @@ def test_every_slot_reads_back_under_a_busy_engine(seed):
         "kv_layout": ["NHD", "HND", "MLA"][seed % 3],
         "num_kv_heads": 1 if seed % 3 == 2 else 2,
         "dtype": [torch.float32, torch.float16, torch.bfloat16][seed // 3],
-        "num_layers": 2,
+        "num_layers": 4,
+        "layer_major": seed % 2 == 1,
     }
     windows = rng.choice([(None,), (None, 5)])
     cache, running = make_cache(10, windows=windows, host_blocks=6, pool_options=options), []
@@ -82,14 +83,15 @@ def test_one_command_offloads_blocks_and_fills_them_from_the_host():
     ],
 )
 def test_copies_share_a_wave_unless_their_order_matters(copies, num_waves):
-    waves = waves_of([event(Copied, 0, 0, source, target, 1) for source, target in copies])
+    waves = waves_of([event(Copied, 0, 0, source, target, 1) for source, target in copies], {})
     assert len(waves) == num_waves
     assert [pair for wave in waves for pair in zip(wave.sources, wave.targets)] == copies
 
 
 def test_consecutive_blocks_move_together_but_not_across_tiers():
-    found = stretches(np.array([0, 1, 2, 3, 4, 9]), np.array([6, 7, 8, 9, 5, 6]), boundary=8)
+    found = stretches(np.array([0, 1, 2, 3, 4, 9]), np.array([6, 7, 8, 9, 5, 6]), 8, None)
     assert list(found) == [(0, 6, 2), (2, 8, 2), (4, 5, 1), (9, 6, 1)]
+    assert list(stretches(np.arange(3), np.arange(4, 7), 8, 2)) == [(0, 4, 2), (2, 6, 1)]
 
 
 def test_a_packet_arrives_as_it_was_sent():
@@ -118,6 +120,20 @@ def test_layer_views_share_one_allocation_in_the_kernels_layout(kv_layout, shape
     assert [int(view.count_nonzero()) for view in views] == [0, keys.numel(), 0]
     assert len({view.untyped_storage().data_ptr() for view in views}) == 1
     assert views[0].untyped_storage().nbytes() == pool.num_bytes
+
+
+@pytest.mark.parametrize("kv_layout", ["NHD", "HND"])
+def test_a_layer_major_pool_has_contiguous_layers_and_the_same_blocks(kv_layout):
+    by_block, by_layer = (
+        make_pool(CONFIG, kv_layout=kv_layout, layer_major=x) for x in (False, True)
+    )
+    contents = torch.rand(3, 3, 2, 4, 2, 3)
+    for pool in (by_block, by_layer):
+        pool.write_blocks([1, 2, 0], contents)
+        assert torch.equal(pool.read_blocks([1, 2, 0]), contents)
+    for layer in range(3):
+        assert by_layer.layer(layer).is_contiguous()
+        assert torch.equal(by_layer.layer(layer), by_block.layer(layer))
 
 
 @pytest.mark.parametrize("as_slots", [list, np.array, torch.tensor])
@@ -207,6 +223,7 @@ def test_bad_reads_and_writes_are_refused_and_change_nothing():
         ({"head_dim": 0}, "head_dim must be an integer"),
         ({"num_layers": 2.0}, "num_layers must be an integer"),
         ({"kv_layout": "nhd"}, "NHD, HND or MLA"),
+        ({"layer_major": "no"}, "layer_major must be True or False"),
         ({"kv_layout": "MLA"}, "one latent, not 2 heads"),
         ({"layer_groups": [0]}, "1 entries for 2 layers"),
         ({"layer_groups": [1, 1]}, "no layer in group 0"),

@@ -60,7 +60,9 @@ def test_the_tables_follow_a_busy_engine_at_fixed_addresses(seed):
             assert (batch.starts + 1).tolist() == [s.num_tokens for s in chosen]
         elif rng.random() < 0.3:
             ends = [rng.randint(0, s.num_tokens) for s in chosen]
-            batch = tables.update(chosen, starts=[end // 2 for end in ends], ends=ends)
+            least = [0 if windows == (None,) else s.num_committed_tokens for s in chosen]
+            starts = [min(max(end // 2, low), end) for end, low in zip(ends, least)]
+            batch = tables.update(chosen, starts=starts, ends=ends)
         elif rng.random() < 0.5:
             batch = tables.update(chosen)
             assert batch.starts.tolist() == [s.num_committed_tokens for s in chosen]

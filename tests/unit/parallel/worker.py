@@ -3,6 +3,7 @@
 import random
 import sys
 import time
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -30,7 +31,8 @@ class Model:
     def __init__(self, rank, world_size, config=CONFIG):
         torch.manual_seed(0)
         self.world_size = world_size
-        self.pool = BlockPool.from_shape(config, shard_shape(SHAPE, world_size))
+        shape = replace(shard_shape(SHAPE, world_size), layer_major=rank == 1)
+        self.pool = BlockPool.from_shape(config, shape)
         self.embedding, self.place = torch.randn(VOCABULARY, WIDTH), torch.randn(64, WIDTH)
         self.layers = [
             [
@@ -72,6 +74,8 @@ def serve(model):
             prompt = rng.choice(stems)[: rng.randint(9, 18)]
             first = cache.admit(prompt)
             step(tables.update([first]), prompt[first.num_reused_tokens :])
+            if len(prompt) % 4 != 1:  # the window still holds what the last token read
+                step(tables.update([first], starts=[len(prompt) - 1]), [0])  # no rank may write it
             beams = [first, cache.fork(first)]
             for _ in range(4):
                 tokens = rng.choices(range(2), k=2)
