@@ -54,7 +54,7 @@ def event_from_json(value: Mapping[str, Any]) -> Event:
     try:
         event: Event = _json_validator().validate_python(value)
     except ValidationError as error:
-        raise InvalidArgument(f"not an event: {describe(error)}") from None
+        raise InvalidArgument(f"not an event: {_describe(error)}") from None
     return event
 
 
@@ -65,7 +65,7 @@ def event_json_schema() -> dict[str, Any]:
     return {"$schema": generator.schema_dialect, "title": "kvstate event", **schema}
 
 
-def describe(error: ValidationError) -> str:
+def _describe(error: ValidationError) -> str:
     """The first problem on one line. It quotes no values, which may be huge or private."""
     problem = error.errors(include_url=False, include_input=False)[0]
     return f"{'.'.join(map(str, problem['loc'])):.100}: {problem['msg']:.200}".removeprefix(": ")

@@ -1,5 +1,6 @@
 """The files of a log that is being written: claiming them, appending, and keeping under the cap."""
 
+import errno
 import fcntl
 import io
 import logging
@@ -19,6 +20,10 @@ from kvstate.log.records import SEGMENT_NAME
 _MOST_BUFFERS = 1024  # that one call of writev takes
 
 
+class FileLost(OSError):
+    """Another program has removed or changed the newest file, and with it the events in it."""
+
+
 class LogFiles:
     """Holds an exclusive lock on the newest file, which tells readers that the writer lives."""
 
@@ -30,11 +35,12 @@ class LogFiles:
         self._num_segments = 1
         self._size = 0
         self._torn = False  # whether a failed write may have left bytes after `_size`
-        self._warned_of_cap = False
+        self._warned_of_cap = self._warned_of_move = False
         self._current = self.path if max_bytes is None else self.path / SEGMENT_NAME.format(0)
         try:
             if max_bytes is not None:
                 _claim_folder(self.path)
+                self._folder = self.path.stat()
             self._file = _claim(self._current, [opening])
         except LogExists:
             raise
@@ -45,6 +51,7 @@ class LogFiles:
     def append(self, records: Sequence[Sequence[bytes]]) -> None:
         """Add records. A failure keeps the complete ones, which a follower may have read."""
         ends = list(accumulate((sum(map(len, parts)) for parts in records), initial=self._size))
+        self.require_intact()
         self._mend()
         self._make_room(ends[-1] - ends[0])
         reached = ends[-1]
@@ -64,6 +71,7 @@ class LogFiles:
     def start_segment(self, parts: Sequence[bytes]) -> None:
         """Go on in a new file. It gets its name only once it can be replayed by itself."""
         size = sum(map(len, parts))
+        self._require_own_folder()
         self._mend()
         self._make_room(size)
         path = self.path / SEGMENT_NAME.format(self._num_segments)
@@ -84,6 +92,18 @@ class LogFiles:
         previous.close()
         self._make_room(0)
 
+    def require_intact(self) -> None:
+        """Writes to an open file succeed whatever becomes of its name, so look at that."""
+        status = os.fstat(self._file.fileno())
+        is_in_place = _names(self._current, status)
+        if not is_in_place and not status.st_nlink:
+            raise FileLost(errno.ENOENT, "the log's file was deleted or replaced")
+        if status.st_size < self._size or (status.st_size > self._size and not self._torn):
+            raise FileLost(errno.EIO, "the log's file was cut or overwritten by another program")
+        if not is_in_place and not self._warned_of_move:
+            self._warned_of_move = True
+            report(logging.WARNING, "log was moved while it is written", path=str(self.path))
+
     def sync(self) -> None:
         os.fsync(self._file.fileno())
         for folder in {self._current.parent, self.path.parent}:
@@ -97,6 +117,11 @@ class LogFiles:
     def close(self) -> None:
         self._file.close()
 
+    def _require_own_folder(self) -> None:
+        """Segments are made and removed by name, and the names may now be another log's."""
+        if not _names(self.path, self._folder):
+            raise OSError(errno.ENOENT, "the log's folder was deleted, moved or replaced")
+
     def _mend(self) -> None:
         if self._torn:
             self._file.truncate(self._size)
@@ -107,6 +132,7 @@ class LogFiles:
             return
         excess = self._size + incoming + sum(size for _, size in self._older) - self._max_bytes
         while excess > 0 and self._older:
+            self._require_own_folder()
             self._older[0][0].unlink(missing_ok=True)
             excess -= self._older.popleft()[1]
         if excess > 0 and not self._warned_of_cap:
@@ -117,6 +143,13 @@ class LogFiles:
 
 def cause_of(error: BaseException) -> str:
     return (isinstance(error, OSError) and error.strerror) or f"{error!r:.200}"
+
+
+def _names(path: Path, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), status)
+    except OSError:
+        return False
 
 
 def _claim_folder(path: Path) -> None:

@@ -1,6 +1,7 @@
 """The writing thread's work: commands and checkpoints become records, and failures become gaps."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
@@ -8,7 +9,7 @@ from typing import TypeAlias
 from kvstate.diagnostics import report
 from kvstate.log.codec import encode_checkpoint, encode_commands, encode_header
 from kvstate.log.config import LogConfig
-from kvstate.log.files import LogFiles, cause_of
+from kvstate.log.files import FileLost, LogFiles, cause_of
 from kvstate.log.records import FIRST_LINE, Checkpoint, Kind, LogHeader, pack_record
 from kvstate.log.redaction import Redactor
 from kvstate.model import Admitted, Event
@@ -36,6 +37,7 @@ class Recorder:
         self.failure: str | None = None
         self.num_failures = 0
         self.num_lost = 0  # events in the gaps that have ended
+        self._file_start = 0, 0  # `next_event` and `num_lost` when the newest file began
 
     def record(self, entries: Iterable[Entry]) -> None:
         commands: list[Sequence[Event]] = []
@@ -56,6 +58,13 @@ class Recorder:
         self._synced_at, self.owes_sync = time.monotonic(), False
         try:
             self.files.sync()
+        except OSError as error:
+            self.fail(error)
+
+    def check(self) -> None:
+        """Notice a file that is gone, also when there is nothing to write to it."""
+        try:
+            self.files.require_intact()
         except OSError as error:
             self.fail(error)
 
@@ -85,16 +94,21 @@ class Recorder:
             self.fail(error)
 
     def _pack(self, commands: list[Sequence[Event]]) -> list[bytes]:
+        for command in commands:
+            _require_finite(command[0].time)
         if (redactor := self._redactor) is not None:
             commands = [list(map(redactor.event, command)) for command in commands]
         payload = encode_commands(commands, self._layout)
         return pack_record(Kind.EVENTS, payload, commands[0][0].number, sum(map(len, commands)))
 
     def _record_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if self.failure is None:
+            self.check()
         snapshot, next_event = checkpoint.snapshot, checkpoint.snapshot.last_event + 1
         num_lost = next_event - self.next_event
         cause = (self.failure or checkpoint.gap_cause) if num_lost else None
         try:
+            _require_finite(checkpoint.time)
             if self._redactor is not None:
                 snapshot = self._redactor.snapshot(snapshot)
             payload = encode_checkpoint(Checkpoint(snapshot, checkpoint.time, cause))
@@ -108,6 +122,8 @@ class Recorder:
             return
         self.num_lost += max(0, num_lost)
         self.next_event, self.failure = next_event, None
+        if self._options.max_bytes is not None:
+            self._file_start = next_event, self.num_lost
         if num_lost:
             path = str(self.files.path)
             report(logging.WARNING, "log resumed", path=path, lost_events=num_lost, cause=cause)
@@ -115,9 +131,17 @@ class Recorder:
     def fail(self, error: BaseException) -> None:
         is_news, self.failure = self.failure is None, cause_of(error)
         self.num_failures += 1
+        if isinstance(error, FileLost):
+            self.next_event, self.num_lost = self._file_start
         if is_news:
             facts = {"path": str(self.files.path), "after_event": self.next_event - 1}
             report(logging.ERROR, "log interrupted", cause=self.failure, **facts)
+
+
+def _require_finite(seconds: float) -> None:
+    """A reader would take such a time for damage, and read nothing after it."""
+    if not math.isfinite(seconds):
+        raise ValueError(f"the cache's clock gave {seconds}")
 
 
 def _by_record(commands: list[Sequence[Event]]) -> Iterator[list[Sequence[Event]]]:

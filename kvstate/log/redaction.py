@@ -8,6 +8,7 @@ cached block, since an event has only the tokens from its own first block on.
 """
 
 import hashlib
+import json
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
@@ -95,7 +96,7 @@ class Redactor:
         return _permute(tokens, keys).tobytes(), histories
 
     def _root(self, scope: ReuseScope) -> np.uint64:
-        digest = self._digest(b"root", ascii((scope.lora, scope.salt)).encode())
+        digest = self._digest(b"root", json.dumps([scope.lora, scope.salt]).encode())
         return np.uint64(int.from_bytes(digest[:8], "little"))
 
     def _scope(self, scope: ReuseScope) -> ReuseScope:

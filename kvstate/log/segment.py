@@ -21,8 +21,10 @@ from kvstate.log.records import (
     is_intact,
     unpack_head,
 )
+from kvstate.log.soundness import memory_limit
 
 _CHUNK_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 1 << 20
 _BODY_KINDS = frozenset({Kind.EVENTS, Kind.CHECKPOINT, Kind.END})
 _PACKED = {
     b"\x1f\x8b": "gzip",
@@ -81,6 +83,11 @@ class Segment:
         self.torn_tail = TornTail(self.path, self._end, size - self._end) if is_torn else None
 
     def payload(self, file: BinaryIO, head: Head) -> bytes:
+        limit = _MAX_HEADER_BYTES if head.kind == Kind.HEADER else memory_limit()
+        if head.num_bytes > limit:
+            raise UnreadableInput(
+                f"the record has {head.num_bytes:,} bytes; the limit is {limit:,}"
+            )
         file.seek(head.offset + HEAD_BYTES)
         payload = file.read(head.num_bytes)
         if not is_intact(head, payload):

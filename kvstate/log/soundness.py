@@ -28,11 +28,15 @@ def require_memory(layout: Layout, *, bytes_per_block: int) -> None:
     """A few bytes of header can ask for any pool, so refuse one that would swamp this machine."""
     num_blocks = sum(group.num_blocks + group.host_blocks for group in layout.groups)
     needed = num_blocks * bytes_per_block
-    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4:
+    if needed > memory_limit():
         raise UnreadableInput(
             f"the log is of a cache with {num_blocks:,} blocks; rebuilding it takes at least "
             f"{needed >> 20:,} MiB, which is over a quarter of this machine's memory"
         )
+
+
+def memory_limit() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
 
 
 def check_snapshot(snapshot: Snapshot) -> None:

@@ -19,7 +19,7 @@ _WRITE_BYTES = 8 << 20
 _EXIT_POLL_SECONDS = 0.1
 
 # Readers look here, so that a log that this process writes is always read up to date.
-_open_spools: "weakref.WeakValueDictionary[Path, Spool]" = weakref.WeakValueDictionary()
+_open_spools: "weakref.WeakValueDictionary[int, Spool]" = weakref.WeakValueDictionary()
 
 
 class Spool:
@@ -39,8 +39,8 @@ class Spool:
         self._wake = threading.Event()
         self._progress = threading.Condition()
         self._writing = threading.RLock()
-        self._path = recorder.files.path.resolve()
-        _open_spools[self._path] = self
+        self.path = recorder.files.path.resolve()
+        _open_spools[id(self)] = self  # not by path, which a moved log shares with the next
 
     def put(self, entry: Entry, num_bytes: int) -> bool:
         """Queue the entry. Returns whether there is room for another."""
@@ -72,11 +72,15 @@ class Spool:
             if sync:
                 self.recorder.sync()
 
+    def check(self) -> None:
+        with self._writing:
+            self.recorder.check()
+
     def close(self, *, complete: bool) -> None:
-        _open_spools.pop(self._path, None)
         with self._writing:
             self.drain()
             self.recorder.finish(complete=complete)
+            _open_spools.pop(id(self), None)
         self._wake.set()
 
     def _write_some(self) -> None:
@@ -141,13 +145,18 @@ class Spool:
 
 def drain_if_open(path: Path) -> None:
     """If this process is writing the log, put its queued events on disk."""
-    spool = _open_spools.get(path.resolve())
-    if spool is not None:
-        spool.drain()
+    path = path.resolve()
+    for spool in _all_open():
+        if spool.path == path:
+            spool.drain()
+
+
+def _all_open() -> list[Spool]:
+    return [spool for ref in _open_spools.valuerefs() if (spool := ref()) is not None]
 
 
 def _disown_after_fork() -> None:
-    for spool in list(_open_spools.values()):
+    for spool in _all_open():
         spool.inherited = True
         spool.recorder.files.close()
     _open_spools.clear()

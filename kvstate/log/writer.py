@@ -5,6 +5,7 @@ spaced by the size of the last one, so that they stay a small part of the cost o
 """
 
 import logging
+import math
 import os
 import time
 import uuid
@@ -45,13 +46,15 @@ class LogWriter:
         if not isinstance(log, str | os.PathLike | LogConfig):
             raise ConfigError(f"log must be a path or a LogConfig, not {type(log).__name__}")
         self._options = options = log if isinstance(log, LogConfig) else LogConfig(log)
+        if not math.isfinite(now := float(clock())):
+            raise ConfigError(f"the clock must give a finite number of seconds, not {now}")
         header = LogHeader(
             format=FORMAT,
             log_id=uuid.uuid4().hex,
             config=config.model_dump(mode="json"),
             layout=config.layout,
             wall_time=time.time(),
-            clock_time=float(clock()),
+            clock_time=now,
             redacted=options.redact,
         )
         self._recorder = Recorder(options, header)
@@ -70,6 +73,8 @@ class LogWriter:
 
     def __call__(self, events: Sequence[Event]) -> None:
         if self._closed or self._spool.inherited:
+            if self._spool.inherited and all(event.reason == "close" for event in events):
+                return  # a forked child may leave through `with cache:`
             raise self._unusable()
         if not events:
             return
@@ -148,6 +153,7 @@ class LogWriter:
 
     def _catch_up(self, *, sync: bool) -> None:
         self._spool.drain()
+        self._spool.check()
         if self.backlog or self._recorder.failure:
             self._checkpoint()
         self._spool.drain(sync=sync)

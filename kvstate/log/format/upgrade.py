@@ -14,14 +14,14 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import UNSET, Struct
-from msgspec.structs import asdict
+from msgspec.structs import astuple
 from pydantic_core import CoreSchema, SchemaValidator, ValidationError
 from pydantic_core import core_schema as cs
 
 from kvstate.errors import UnreadableInput
 from kvstate.log.format.versions import history_of
 from kvstate.model import Event
-from kvstate.model.schema import UNIONS, describe, value_schema
+from kvstate.model.schema import UNIONS, value_schema
 from kvstate.model.terms import TOKEN_BYTES
 
 _after = cs.no_info_after_validator_function
@@ -42,10 +42,17 @@ def row_decoder(kind: type) -> msgspec.msgpack.Decoder[Any]:
 
 def upgrade(kind: type, row: Struct) -> Any:
     """The struct that a parsed row stands for. Raises `UnreadableInput`."""
+    stored = astuple(row)
+    if stored[-1] is UNSET:
+        stored = stored[: -stored.count(UNSET)]
     try:
-        return _validator(kind)(row)
+        return _builder(kind, len(stored))(stored)
     except ValidationError as error:
-        raise UnreadableInput(f"{kind.__name__}.{describe(error)}") from None
+        problem = error.errors(include_url=False, include_input=False)[0]
+        place = [row.__struct_fields__[int(index)] for index in problem["loc"][:1]]
+        raise UnreadableInput(
+            f"{'.'.join([kind.__name__, *place])}: {problem['msg']:.200}"
+        ) from None
 
 
 def read_struct(kind: type, payload: bytes | msgspec.Raw) -> Any:
@@ -81,35 +88,28 @@ def _shape(hint: Any) -> Any:
 
 
 @cache
-def _validator(kind: type) -> Callable[[Struct], Any]:
-    return SchemaValidator(_struct_schema(kind)).validate_python
-
-
-def _struct_schema(kind: type) -> CoreSchema:
+def _builder(kind: Any, num_stored: int) -> Callable[[tuple[Any, ...]], Any]:
+    """Checks the values of a row of this length, adds those that came later, and builds it."""
     (first, added), hints = history_of(kind), get_type_hints(kind)
-    fields = {
-        name: cs.typed_dict_field(value_schema(hints[name], name, _packed), required=name in first)
-        for name in (*first, *added)
-    }
+    names = [*first, *added]
+    values = cs.tuple_schema([value_schema(hints[n], n, _packed) for n in names[:num_stored]])
 
-    def build(values: dict[str, Any]) -> Any:
-        for name, older in added.items():
-            if name not in values:
-                values[name] = older(values) if callable(older) else older
-        return kind(**values)
+    def by_name(stored: tuple[Any, ...]) -> Any:
+        fields = dict(zip(names, stored))
+        for name in names[num_stored:]:
+            older = added[name]
+            fields[name] = older(fields) if callable(older) else older
+        return kind(**fields)
 
-    stored = _stored_fields if added else asdict
-    return _after(build, cs.no_info_before_validator_function(stored, cs.typed_dict_schema(fields)))
-
-
-def _stored_fields(row: Struct) -> dict[str, Any]:
-    return {name: value for name, value in asdict(row).items() if value is not UNSET}
+    is_current = tuple(names[:num_stored]) == kind.__match_args__ and num_stored == len(names)
+    build = (lambda stored: kind(*stored)) if is_current else by_name
+    return SchemaValidator(_after(build, values)).validate_python
 
 
 def _packed(hint: type, name: str) -> CoreSchema:
     """Tokens and block lists are little-endian int32 bytes, and an enum is its value."""
     if issubclass(hint, Struct):
-        return _struct_schema(hint)
+        return cs.no_info_plain_validator_function(partial(upgrade, hint))
     if issubclass(hint, Enum):
         members = {item.value: item for item in hint}
         return _after(members.__getitem__, cs.literal_schema(list(members)))

@@ -19,7 +19,15 @@ from kvstate import (
     UnreadableInput,
     replay,
 )
-from kvstate.log import LogConfig, LogDamaged, LogReader, decode_events, encode_events, verify_log
+from kvstate.log import (
+    LogConfig,
+    LogDamaged,
+    LogReader,
+    decode_events,
+    decode_snapshot,
+    encode_events,
+    verify_log,
+)
 from kvstate.log.records import FIRST_LINE, Kind
 from kvstate.model import Reused
 from tests.unit.log.support import PLAIN, RICH, join, record, serve_many, split
@@ -172,8 +180,14 @@ def admitted(place):
         body(b"\x93\x91\x01\xc4\x01\x01" + b"\x91" * 100_000),
         body([[1], b"\x01", [admitted([0, 2**40])]]),
         body([[2000], b"\x01" * 2000, [admitted([0, 200_000])] * 2000]) + bytes(200_000),
+        body([[1], b"\x01", [[[]] * 500_000]]),
+        body([[1], b"\x01", [[*admitted(b"")[:9], [{}] * 500_000, 0, True]]]),
+        body(b"\x93\x91\x01\xc4\x01\x01\xdd\x00\x30\x00\x00" + b"\x90" * 0x300000),
     ],
-    ids=["length", "commands", "array", "map", "nesting", "reference", "repetition"],
+    ids=[
+        *("length", "commands", "array", "map", "nesting", "reference", "repetition"),
+        *("long row", "empty media", "too many events"),
+    ],
 )
 def test_a_small_record_cannot_ask_for_much_memory(payload):
     tracemalloc.start()
@@ -183,6 +197,29 @@ def test_a_small_record_cannot_ask_for_much_memory(payload):
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_malformed_checkpoint_is_refused_before_it_is_unpacked():
+    payload = msgspec.msgpack.encode(
+        {"snapshot": {"runs": [{}] * 500_000}, "time": 0.0, "gap_cause": None}
+    )
+    tracemalloc.start()
+    try:
+        with pytest.raises(UnreadableInput, match="runs"):
+            decode_snapshot(payload)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_record_past_its_limit_is_not_read(tmp_path, small, monkeypatch):
+    (head, header), (second, _), *_ = split(small[0])
+    (tmp_path / "log").write_bytes(join([(head, header + b" " * (1 << 20))]))
+    with pytest.raises(LogDamaged, match="the limit is 1,048,576"):
+        LogReader(tmp_path / "log")
+    (tmp_path / "log").write_bytes(join([(head, header), (second, bytes(5000))]))
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 4, "SC_PAGE_SIZE": 4096}.get)
+    assert "5,000 bytes; the limit is 4,096" in str(verify_log(tmp_path / "log").damage)
 
 
 def test_a_pool_that_would_swamp_the_machine_is_refused(tmp_path, small):

@@ -114,6 +114,21 @@ def test_a_forked_child_cannot_write_to_its_parents_log(tmp_path, spawn):
     assert num_requests(tmp_path / "log") == 10
 
 
+def test_a_forked_child_leaves_quietly_and_touches_no_log(tmp_path, spawn):
+    child = spawn("""
+        moved = start(flush_interval=10)
+        os.rename(sys.argv[1], sys.argv[1] + "-moved")
+        with moved, start(flush_interval=10) as cache, start("-capped", max_bytes=10**6) as capped:
+            for each in (moved, cache, capped):
+                serve(each, range(5))
+            if not os.fork():
+                sys.exit(7)
+            print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """)
+    assert child.communicate(timeout=120)[0] == "7\n"
+    assert [num_requests(tmp_path / name) for name in ("log", "log-moved", "log-capped")] == [5] * 3
+
+
 def test_following_outlasts_an_idle_writer_and_ends_with_a_dead_one(tmp_path, spawn, monkeypatch):
     monkeypatch.setattr(reader_module, "PATIENCE", 0.1)
     child = spawn("""

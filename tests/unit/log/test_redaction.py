@@ -52,6 +52,12 @@ def test_pseudonyms_share_exactly_the_prefix_that_prompts_do(tmp_path):
         assert not set(first[index:]) & set(other)
 
 
+def test_equal_scopes_have_equal_pseudonyms_whatever_their_kind_of_string(tmp_path):
+    scopes = [ReuseScope("a", "b"), ReuseScope(np.str_("a"), np.str_("b"))]
+    first, second = prompts_in(tmp_path / "log", [[1, 2, 3]] * 2, scopes)
+    assert first == second
+
+
 def test_pseudonyms_cannot_be_counted_or_linked_across_scopes_and_logs(tmp_path):
     scopes = [ReuseScope(), ReuseScope(salt="a")]
     prompts = prompts_in(tmp_path / "one", [[7] * 200] * 2, scopes)

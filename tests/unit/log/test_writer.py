@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import shutil
 import signal
 import stat
 import threading
@@ -13,7 +14,8 @@ import numpy as np
 import pytest
 
 from kvstate import CacheConfig, ConfigError, InvalidArgument, KVCacheManager, PluginError, replay
-from kvstate.log import LogConfig, LogExists, LogReader, LogWriteError, verify_log
+from kvstate.log import Gap, LogConfig, LogExists, LogReader, LogWriteError, LogWriter, verify_log
+from kvstate.model import Created, Tier
 from tests.unit.log.support import PLAIN, churn, serve_many
 
 
@@ -208,6 +210,92 @@ def test_a_log_whose_end_is_lost_makes_close_raise(tmp_path):
             cache.close()
     result = verify_log(tmp_path / "log")
     assert (result.ok, result.events, result.closed) == (True, 1, False)
+
+
+def replace_with_another(path):
+    path.with_name("other").write_text("another program's")
+    path.with_name("other").replace(path)
+
+
+@pytest.mark.parametrize("num_later", [0, 3])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (os.unlink, "deleted or replaced"),
+        (lambda path: shutil.rmtree(path.parent), "deleted or replaced"),
+        (replace_with_another, "deleted or replaced"),
+        (lambda path: os.truncate(path, 0), "cut or overwritten"),
+        (lambda path: path.write_bytes(b"?" * 100_000), "cut or overwritten"),
+    ],
+)
+def test_a_log_that_is_taken_away_is_reported(tmp_path, caplog, spoil, cause, num_later):
+    (path := tmp_path / "logs" / "log").parent.mkdir()
+    cache = KVCacheManager(PLAIN, log=path)
+    serve_many(cache, range(3))
+    cache.flush()
+    spoil(path)
+    left = path.exists() and path.read_bytes()
+    serve_many(cache, range(num_later))
+    with pytest.raises(LogWriteError, match=cause):
+        cache.flush()
+    assert cache.stats().log_lost_events == cache.stats().events
+    with pytest.raises(PluginError, match=cause):
+        cache.close()
+    assert caplog.text.count("log interrupted") == 1
+    assert (path.exists() and path.read_bytes()) == left
+
+
+def test_a_moved_log_is_reported_once_and_stays_whole(tmp_path, caplog):
+    with KVCacheManager(PLAIN, log=tmp_path / "log") as cache:
+        (tmp_path / "log").rename(tmp_path / "moved")
+        serve_many(cache, range(3))
+    result = verify_log(tmp_path / "moved")
+    assert (result.ok, result.closed, result.events) == (True, True, cache.stats().events)
+    assert caplog.text.count("log was moved") == 1
+
+
+def test_a_capped_log_goes_on_after_its_newest_segment_is_deleted(tmp_path):
+    log = LogConfig(tmp_path / "log", max_bytes=1 << 20, checkpoint_events=20)
+    with KVCacheManager(PLAIN, log=log) as cache:
+        serve_many(cache, range(6))
+        cache.flush()
+        first = LogReader(newest := max(log.path.iterdir())).first_event
+        newest.unlink()
+        cache.flush()
+        live, lost = cache.snapshot(), cache.stats().log_lost_events
+    (gap,) = verify_log(log.path).gaps
+    assert gap == Gap(first, live.last_event, "the log's file was deleted or replaced")
+    assert lost == live.last_event + 1 - first > 0
+    assert replay(log.path, until=live.last_event).snapshot() == live
+
+
+def test_a_capped_log_leaves_the_one_that_took_its_place_alone(tmp_path):
+    log = LogConfig(tmp_path / "log", max_bytes=16 << 10, checkpoint_events=20)
+    cache = KVCacheManager(PLAIN, log=log)
+    log.path.rename(tmp_path / "moved")
+    with KVCacheManager(PLAIN, log=log) as successor:
+        serve_many(successor, range(10))
+    files = {path: path.read_bytes() for path in log.path.iterdir()}
+    serve_many(cache, range(100))
+    with pytest.raises(PluginError, match="folder was deleted, moved or replaced"):
+        cache.close()
+    assert {path: path.read_bytes() for path in log.path.iterdir()} == files
+
+
+@pytest.mark.parametrize("odd", [float("nan"), float("inf")])
+def test_a_time_that_is_no_number_never_reaches_the_file(tmp_path, odd):
+    cache = KVCacheManager(PLAIN)
+    with pytest.raises(ConfigError, match="finite"):
+        LogWriter(tmp_path / "log", PLAIN, cache.snapshot, lambda: odd)
+    writer = LogWriter(tmp_path / "log", PLAIN, cache.snapshot)
+    writer([Created(0, odd, None, None, "start", 0, Tier.DEVICE, PLAIN.layout)])
+    with pytest.raises(LogWriteError, match=f"clock gave {odd}"):
+        writer.flush()
+    cache.subscribe(writer)
+    serve_many(cache, range(3))
+    cache.close()
+    result = verify_log(tmp_path / "log")
+    assert (result.ok, result.closed, len(result.gaps)) == (True, True, 1)
 
 
 def test_a_slow_disk_holds_serving_back_and_loses_nothing(tmp_path, monkeypatch):
