@@ -34,7 +34,7 @@ StreamEvent: TypeAlias = Stored | Removed | Cleared
 class Adapter(ABC):
     """One empty manager of full attention on one tier. The kit makes a new one for each example.
 
-    Five methods are required. Each optional one that a subclass defines adds steps or checks.
+    Four methods are required. Each optional one that a subclass defines adds steps or checks.
     """
 
     supports_salts: ClassVar[bool] = False  # if not, `salt` is always None
@@ -60,9 +60,9 @@ class Adapter(ABC):
     def match(self, tokens: list[int], salt: str | None) -> int:
         """How many tokens a request with this prompt would reuse."""
 
-    @abstractmethod
     def drain(self) -> Iterable[StreamEvent] | bytes | None:
-        """The events since the last call, or one batch of them in vLLM's wire format."""
+        """Optional: the events since the last call, or one batch of them in vLLM's wire format."""
+        raise self._not_offered("drain")
 
     def block_ids(self, handle: Any) -> Sequence[Hashable]:
         """Optional: the request's block table."""

@@ -2,7 +2,7 @@
 
 No check asks which block is evicted, or when. Hits are bounded from above by what was computed,
 and pinned down by the manager's own events; a request for the whole pool then shows every block
-that is stuck or was dropped in silence.
+that is stuck or was dropped in silence. Where there are no events, `match` says what is cached.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -108,6 +108,7 @@ class Trial:
                 if prefix != filler.cut(len(prefix.tokens)):
                     detail = f"one request holds the whole pool, yet {prefix} was never removed"
                     raise ManagerFault("leak", detail)
+            self._check_matches()
             self._release(self._running["filler"])
 
     def close(self) -> None:
@@ -129,7 +130,10 @@ class Trial:
         return self._running[name]
 
     def _admit(self, name: str, prompt: Prefix) -> bool:
-        promised = self._router.num_hits(prompt)
+        if offers(self._kind, "drain"):
+            promised = self._router.num_hits(prompt)
+        else:
+            promised = self._match(prompt.plus(self._unused_token)) // self._size
         outcome = _call(self._adapter.admit, list(prompt.tokens), prompt.salt)
         if outcome is None:
             self._refused(prompt, len(self._running))
@@ -174,13 +178,30 @@ class Trial:
         self._check_tables()
         self._check_counts()
         self._follow_events()
+        self._check_matches()
+
+    def _check_matches(self) -> None:
+        """What hits and what requests hold must fit in the pool together."""
+        size, has_events = self._size, offers(self._kind, "drain")
+        kept = {block for r in self._running.values() for block in r.prompt.full_blocks(size)}
         for probe in self._probes:
             prompt = probe.plus(self._unused_token)  # so that its last block can hit
-            answer = _call(self._adapter.match, list(prompt.tokens), prompt.salt)
-            num_tokens = _count("match", answer)
-            self._check_hit("match", prompt, num_tokens, self._router.num_hits(prompt))
+            num_tokens = self._match(prompt)
+            promised = self._router.num_hits(prompt) if has_events else num_tokens // size
+            self._check_hit("match", prompt, num_tokens, promised)
+            kept.update(prompt.cut(num_tokens).full_blocks(size))
+        if not has_events and len(kept) > self._num_blocks:
+            detail = (
+                f"{len(kept)} different blocks hit or are held, in a pool of {self._num_blocks}"
+            )
+            raise ManagerFault("wrong-hit", detail)
+
+    def _match(self, prompt: Prefix) -> int:
+        return _count("match", _call(self._adapter.match, list(prompt.tokens), prompt.salt))
 
     def _follow_events(self) -> None:
+        if not offers(self._kind, "drain"):
+            return
         events = _call(self._drain)
         self.coverage.removed_blocks += self._router.follow(
             from_wire(events) if isinstance(events, bytes) else events, self._computed
@@ -203,7 +224,8 @@ class Trial:
         ):
             raise ManagerFault("wrong-hit", f"{said}, more than any request has committed")
         if not min(promised, (length - 1) // self._size) <= num_tokens // self._size <= promised:
-            raise ManagerFault("drift", f"{said}, but the events promise {promised * self._size}")
+            source = "the events promise" if offers(self._kind, "drain") else "match promised"
+            raise ManagerFault("drift", f"{said}, but {source} {promised * self._size}")
 
     def _check_tables(self) -> None:
         if offers(self._kind, "block_ids"):

@@ -62,7 +62,7 @@ class Job:
 
 
 class Small(Adapter):
-    """Only the required methods. A cached block's key, which is also its hash, is its prefix."""
+    """The required methods and events. A cached block's key, and its hash, is its prefix."""
 
     supports_salts = True
     fault = None
@@ -71,14 +71,14 @@ class Small(Adapter):
 
     def __init__(self, num_blocks, tokens_per_block):
         self.size, self.blocks = tokens_per_block, range(num_blocks)
-        self.key_of, self.jobs, self.events = {}, [], []
+        self.key_of, self.stale, self.jobs, self.events = {}, {}, [], []
 
     def keys(self, tokens, salt):
         salt = None if self.fault == "ignores salts" else salt
         return [(salt, *tokens[:end]) for end in range(self.size, len(tokens) + 1, self.size)]
 
     def hit(self, tokens, salt):
-        block_of, blocks = {key: block for block, key in self.key_of.items()}, []
+        block_of, blocks = self.stale | {key: block for block, key in self.key_of.items()}, []
         for key in self.keys(tokens[:-1], salt):
             if key not in block_of:
                 break
@@ -89,7 +89,7 @@ class Small(Adapter):
         return {block for job in self.jobs for block in job.table}
 
     def admit(self, tokens, salt):
-        hit = self.hit(tokens, salt)
+        hit = self.hit(tokens, salt)[: 1 if self.fault == "admits less than it matches" else None]
         spared = self.held() | set(hit * (self.fault != "evicts its own hit"))
         needed = -(-len(tokens) // self.size) - len(hit)
         if needed > len(self.blocks) - len(spared):
@@ -122,6 +122,8 @@ class Small(Adapter):
     def evict(self, victim):
         for block in [victim] if self.keeps_duplicates else self.subtree(victim):
             key = self.key_of.pop(block)
+            if self.fault == "hits evicted blocks":
+                self.stale[key] = block
             if block == victim or self.fault != "silent descendants":
                 self.events += [Removed([key])] * (1 + (self.fault == "removes twice"))
 
@@ -164,6 +166,10 @@ class Full(Small):
         self.events += [Cleared()] * (self.fault != "silent clear")
         if self.fault != "clears nothing":
             self.key_of.clear()
+
+
+class NoEvents(Small):
+    drain = Adapter.drain
 
 
 def variant(base, **attributes):

@@ -7,7 +7,7 @@ from msgspec import msgpack
 
 from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.testing import Adapter, ManagerFault, Removed, Stored, Trial, check_manager
-from tests.unit.testing.managers import Full, KVState, Small, variant
+from tests.unit.testing.managers import Full, KVState, NoEvents, Small, variant
 
 HEALTHY = {
     "kvstate": KVState,
@@ -31,6 +31,9 @@ BROKEN = [
     (Full, "miscounts", {"overwrite"}),
     (Full, "silent clear", {"drift"}),
     (Full, "clears nothing", {"wrong-hit"}),
+    (NoEvents, "hits evicted blocks", {"wrong-hit"}),
+    (NoEvents, "admits less than it matches", {"drift"}),
+    (NoEvents, "keeps aborted requests", {"leak"}),
 ]
 
 
@@ -44,6 +47,11 @@ def fault_of(adapter, **options):
 def test_a_healthy_manager_passes_a_busy_run(name):
     coverage = check_manager(HEALTHY[name], examples=20)
     assert min(coverage.hits, coverage.refusals, coverage.removed_blocks) >= 10
+
+
+@pytest.mark.parametrize("base", [KVState, Small])
+def test_a_healthy_manager_without_events_passes(base):
+    assert check_manager(variant(base, drain=Adapter.drain), examples=20).hits >= 10
 
 
 @pytest.mark.parametrize(("base", "name", "checks"), BROKEN, ids=[row[1] for row in BROKEN])
@@ -117,7 +125,7 @@ def test_a_malformed_stream_is_named(events, error, message):
     ("adapter", "options", "message"),
     [
         (Small(2, 2), {}, "a subclass of Adapter"),
-        (variant(Adapter, __init__=Small.__init__), {}, "must define admit, commit, drain"),
+        (variant(Adapter, __init__=Small.__init__), {}, "must define admit, commit, match"),
         (variant(Small, admit=lambda *_: "handle"), {}, "admit must give"),
         (variant(Small, admit=lambda *_: ("handle", None)), {}, "admit must count in integers"),
         (variant(Small, match=lambda *_: None), {}, "match must count in integers"),
