@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, Cache, PreTrainedModel
 
 _NAME = "kvstate"
 
@@ -38,11 +38,22 @@ class PackedModel:
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._config = model.config.get_text_config(decoder=True)
-        self._picks_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
+        self._picks_logits = "logits_to_keep" in parameters
+        self._cache_keyword = "cache" if "cache" in parameters else "past_key_values"
 
-    def __call__(self, tokens: Tensor, positions: Tensor, wanted: Tensor, attend: Attend) -> Tensor:
+    def __call__(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        wanted: Tensor,
+        attend: Attend,
+        cache: Cache | None = None,
+    ) -> Tensor:
         """The logits of the tokens at the indices `wanted`."""
-        options = {"logits_to_keep": wanted} if self._picks_logits else {}
+        options: dict[str, Any] = {"logits_to_keep": wanted} if self._picks_logits else {}
+        if cache is not None:
+            options[self._cache_keyword] = cache
         usual = self._config._attn_implementation
         outer = _attend.set(attend)
         try:
@@ -68,6 +79,7 @@ def _attention(
     keys: Tensor,
     values: Tensor,
     attention_mask: Tensor | None = None,
+    is_causal: bool | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     call = LayerCall(
@@ -76,7 +88,7 @@ def _attention(
         keys[0].transpose(0, 1),
         values[0].transpose(0, 1),
         attention_mask,
-        getattr(module, "is_causal", True),
+        getattr(module, "is_causal", True) if is_causal is None else is_causal,
         options,
     )
     return _attend.get()(call)[None], None

@@ -1,11 +1,15 @@
-"""Reading the padded output of transformers' `generate` as one result for each sequence."""
+"""The results of `generate`: one completion for each sequence, or transformers' padded rows."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import StoppingCriteriaList
+
+from kvstate.adapters.transformers.options import Options
+from kvstate.adapters.transformers.prompts import Prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,3 +61,16 @@ def read_completions(
             )
         )
     return completions
+
+
+def whole_sequences(prompts: list[Prompt], new_tokens: list[Tensor], options: Options) -> Tensor:
+    """Each prompt as it was given, and then the new tokens of one of its rows, from any turn."""
+    ends = pad_sequence(new_tokens, batch_first=True, padding_value=options.fill_token)
+    width = max(len(prompt.given) for prompt in prompts)
+    starts = left_padded([prompt.given for prompt in prompts], width, options.pad_token or 0)
+    starts = starts.to(ends.device).repeat_interleave(len(ends) // len(prompts), dim=0)
+    return torch.cat([starts, ends], dim=1)
+
+
+def left_padded(rows: list[list[int]], width: int, pad: int) -> Tensor:
+    return torch.tensor([[pad] * (width - len(row)) + row for row in rows])

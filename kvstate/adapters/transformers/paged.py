@@ -2,25 +2,26 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvstate.adapters.transformers.completions import Completion
+from kvstate.adapters.transformers.completions import Completion, whole_sequences
 from kvstate.adapters.transformers.options import resolve
+from kvstate.adapters.transformers.prompts import Prompt, read_prompts
 from kvstate.adapters.transformers.runner import Runner
-from kvstate.adapters.transformers.support import examine, refusal, trial
+from kvstate.adapters.transformers.support import differs, examine, refusal, trial
 from kvstate.adapters.transformers.turn import Turn
 from kvstate.config import AttentionGroup, CacheConfig
 from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, RequestTooLarge
 from kvstate.gpu import BlockPool, KVShape, attention_windows
-from kvstate.manager.arguments import Tokens, check_sequences, pack_prompt
+from kvstate.manager.arguments import Tokens, check_sequences
 from kvstate.manager.capacity import Budget
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
-from kvstate.model import ReuseScope, unpack_tokens
+from kvstate.model import ReuseScope
 from kvstate.model.terms import check_count
 
 if TYPE_CHECKING:
@@ -81,36 +82,71 @@ class PagedModel:
         listed = check_sequences(sequences)
         return self._runner.forward(listed, num_tokens=num_tokens, all_logits=all_logits)
 
+    @overload
     def generate(
         self,
         prompts: Iterable[Tokens],
         *,
+        attention_mask: Any = None,
         scope: ReuseScope | None = None,
         store: bool = True,
         **options: Any,
-    ) -> list[Completion]:
-        """Continue unpadded prompts, with the options of transformers' `generate`.
+    ) -> list[Completion]: ...
 
-        Returns `num_return_sequences` completions for each prompt, in order. Prompts that do not
-        fit the pool together are served in turns.
+    @overload
+    def generate(self, *, input_ids: Any, **options: Any) -> Any: ...
+
+    def generate(
+        self,
+        prompts: Iterable[Tokens] | None = None,
+        *,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        scope: ReuseScope | None = None,
+        store: bool = True,
+        **options: Any,
+    ) -> Any:
+        """Continue prompts, with the options of transformers' `generate`.
+
+        Given `prompts`, it returns `num_return_sequences` completions for each, in order. Given
+        `input_ids`, it returns what transformers does. Prompts that do not fit the pool together
+        are served in turns.
         """
-        batch = self._checked_prompts(prompts)
+        is_drop_in = input_ids is not None
+        if is_drop_in and prompts is not None:
+            raise InvalidArgument("generate takes prompts or input_ids, not both")
+        resolved = resolve(self.model, options)
+        rows = input_ids if is_drop_in else prompts
+        batch = read_prompts(rows, attention_mask, resolved, self._runner)
         if not batch:
+            if is_drop_in:
+                raise InvalidTokens("input_ids has no rows")
             return []
-        width = max(map(len, batch))
-        resolved = resolve(self.model, options, width)
+        width = max(len(prompt.given) for prompt in batch)
         # The last token is never fed back, so it takes no slot.
-        budget = Budget(resolved.max_new_tokens - 1, resolved.rows_per_prompt)
+        budget = Budget(resolved.max_new_tokens(width) - 1, resolved.rows_per_prompt)
         self._refuse_if_too_large(batch, budget)
+        wants_dict = is_drop_in and resolved.config.return_dict_in_generate
         completions: list[Completion] = []
+        new_tokens: list[Tensor] = []
         served = 0
         while served < len(batch):
             with Turn(self._runner, resolved, width, served) as turn:
                 served += turn.admit(batch[served:], scope, budget, store)
-                if served < len(batch) and options.get("streamer") is not None:
-                    raise InvalidArgument("a streamer needs a batch that fits the pool at once")
-                completions += turn.generate()
-        return completions
+                if served < len(batch) and (wants_dict or options.get("streamer") is not None):
+                    cause = "return_dict_in_generate" if wants_dict else "a streamer"
+                    raise InvalidArgument(f"{cause} needs a batch that fits the pool at once")
+                # With no token to end on, transformers goes on writing rows that have stopped.
+                output = turn.generate(skip_ended=bool(resolved.end_tokens) or not is_drop_in)
+                if is_drop_in:
+                    new_tokens += output.sequences[:, width:]
+                else:
+                    completions += turn.completions(output)
+        if not is_drop_in:
+            return completions
+        device = input_ids.device if isinstance(input_ids, Tensor) else self.model.device
+        output.sequences = whole_sequences(batch, new_tokens, resolved).to(device)
+        return output if wants_dict else output.sequences
 
     def close(self) -> None:
         """Close the cache and its log. The model stays usable by itself."""
@@ -122,25 +158,9 @@ class PagedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _checked_prompts(self, prompts: Iterable[Tokens]) -> list[list[int]]:
-        if isinstance(prompts, Tensor):
-            prompts = prompts.cpu()
-        if not isinstance(prompts, Iterable):
-            raise InvalidTokens(f"prompts must be a list of token lists, not {prompts!r:.60}")
-        batch = []
-        for index, prompt in enumerate(prompts):
-            try:
-                on_host = prompt.cpu() if isinstance(prompt, Tensor) else prompt
-                tokens = unpack_tokens(pack_prompt(on_host, self.cache.config.max_tokens))
-                self._runner.check_tokens(tokens, len(tokens))
-            except InvalidTokens as error:
-                raise InvalidTokens(f"prompt {index} of the list of prompts: {error}") from None
-            batch.append(tokens)
-        return batch
-
-    def _refuse_if_too_large(self, batch: list[list[int]], budget: Budget) -> None:
+    def _refuse_if_too_large(self, batch: list[Prompt], budget: Budget) -> None:
         """Before any work. What a window group needs depends on the hit, so `admit` judges that."""
-        for length in set(map(len, batch)):
+        for length in {len(prompt.tokens) for prompt in batch}:
             needs = self.cache.blocks_needed(
                 length, max_new_tokens=budget.max_new_tokens, beam_width=budget.beam_width
             )
@@ -171,7 +191,5 @@ def _compare_with_plain(model: PreTrainedModel, shape: KVShape) -> None:
         cache.commit(sequence)
         cache.extend(sequence, tokens[-1:])
         found = runner.forward([sequence])[0]
-    finite = expected.isfinite()
-    tolerance = 0.005 if model.dtype.itemsize >= 4 else 0.1
-    if not (found - expected)[finite].float().norm() <= tolerance * expected[finite].float().norm():
+    if differs(found, expected, 0.005 if model.dtype.itemsize >= 4 else 0.1):
         raise refusal(model, "its logits change when its KV comes from a pool")

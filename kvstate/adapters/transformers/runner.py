@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvstate.adapters.transformers.attention import LayerCall, PackedModel
+from kvstate.adapters.transformers.support import num_positions
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.gpu import Batch, BatchTables, BlockPool, KVShape, paged_attention
@@ -33,10 +34,8 @@ class Runner:
         self.model = model
         self.chunk_tokens = chunk_tokens
         self._packed = PackedModel(model)
-        text = model.config.get_text_config(decoder=True)
-        self._vocabulary: int = text.vocab_size
-        learned = getattr(text, "rope_parameters", None) is None
-        self._max_length = getattr(text, "max_position_embeddings", None) if learned else None
+        self._vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
+        self._max_length = num_positions(model)
         self.pool = BlockPool.from_shape(config, shape, device=model.device)
         self.cache = KVCacheManager(config, self.pool, log)
         self._tables: BatchTables | None = None

@@ -7,15 +7,21 @@ rows share one sequence, so a prompt is computed once however many beams it has.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-from kvstate.adapters.transformers.completions import Completion, Endings, read_completions
-from kvstate.adapters.transformers.options import Options
+from kvstate.adapters.transformers.completions import (
+    Completion,
+    Endings,
+    left_padded,
+    read_completions,
+)
+from kvstate.adapters.transformers.options import FIXED_SETTINGS, Options
+from kvstate.adapters.transformers.prompts import Prompt
 from kvstate.adapters.transformers.runner import Runner
 from kvstate.errors import OutOfBlocks
 from kvstate.manager.capacity import Budget
@@ -29,7 +35,7 @@ class Turn:
     def __init__(self, runner: Runner, options: Options, width: int, first_prompt: int) -> None:
         self._runner, self._cache, self._options = runner, runner.cache, options
         self._width, self._first_prompt = width, first_prompt
-        self._prompts: list[list[int]] = []
+        self._prompts: list[Prompt] = []
         self._num_reused: list[int] = []
         self._sequences: list[SequenceHandle] = []
         self._rows: dict[_Row, int] = {}  # to the index of its sequence
@@ -45,16 +51,16 @@ class Turn:
                 self._cache.release(sequence)
 
     def admit(
-        self, prompts: Sequence[list[int]], scope: ReuseScope | None, budget: Budget, store: bool
+        self, prompts: Sequence[Prompt], scope: ReuseScope | None, budget: Budget, store: bool
     ) -> int:
         """Admit and prefill prompts until one does not fit, and return how many did."""
         chunk = self._runner.chunk_tokens
         for prompt in prompts:
-            if store and self._gains_by_waiting(prompt, scope):
+            if store and self._gains_by_waiting(prompt.tokens, scope):
                 self._prefill()
             try:
                 sequence = self._cache.admit(
-                    prompt, scope, chunk_tokens=chunk, reserve=budget, store=store
+                    prompt.tokens, scope, chunk_tokens=chunk, reserve=budget, store=store
                 )
             except OutOfBlocks:
                 if not self._prompts:
@@ -70,22 +76,25 @@ class Turn:
         self._prefill()
         return len(self._prompts)
 
-    def generate(self) -> list[Completion]:
-        width, pad = self._width, self._options.pad_token
-        tokens = torch.tensor([[pad] * (width - len(each)) + each for each in self._prompts])
-        mask = torch.arange(width) >= torch.tensor([[width - len(each)] for each in self._prompts])
+    def generate(self, *, skip_ended: bool) -> Any:
+        """transformers' output. Padding goes on the left, so each row ends with its last token."""
+        width, pad = self._width, self._options.pad_token or 0
+        tokens = left_padded([each.padding + each.tokens for each in self._prompts], width, pad)
+        mask = left_padded([[1] * len(each.tokens) for each in self._prompts], width, 0)
         arguments = dict(self._options.arguments)
         if (allowed := arguments.get("prefix_allowed_tokens_fn")) is not None:
             first = self._first_prompt
             arguments["prefix_allowed_tokens_fn"] = lambda index, row: allowed(first + index, row)
         device = self._runner.model.device
-        output = self._stand_in().generate(
-            tokens.to(device), attention_mask=mask.long().to(device), **arguments
+        return self._stand_in(skip_ended and not self._options.is_beam_search).generate(
+            tokens.to(device), attention_mask=mask.to(device), **arguments
         )
+
+    def completions(self, output: Any) -> list[Completion]:
         return read_completions(
             output,
             self._endings,
-            width=width,
+            width=self._width,
             first_prompt=self._first_prompt,
             num_reused=self._num_reused,
         )
@@ -97,7 +106,7 @@ class Turn:
             return False
         length = self._cache.match(prompt, scope) + self._cache.config.tokens_per_block
         start = prompt[:length]
-        return length <= len(prompt) and any(other[:length] == start for other in waiting)
+        return length <= len(prompt) and any(other.tokens[:length] == start for other in waiting)
 
     def _prefill(self) -> None:
         """Compute the waiting prompts in one pass. Only the last can be longer than a chunk."""
@@ -105,7 +114,7 @@ class Turn:
         if not waiting:
             return
         self._prompt_logits.extend(self._compute(waiting))
-        last, prompt, chunk = waiting[-1], self._prompts[-1], self._runner.chunk_tokens
+        last, prompt, chunk = waiting[-1], self._prompts[-1].tokens, self._runner.chunk_tokens
         for start in range(last.num_tokens, len(prompt), chunk):
             self._cache.extend(last, prompt[start : start + chunk])
             self._prompt_logits[-1] = self._compute([last])[0]
@@ -115,10 +124,9 @@ class Turn:
         self._cache.commit_all(sequences)
         return logits
 
-    def _step(self, input_ids: Tensor) -> CausalLMOutput:
+    def _step(self, input_ids: Tensor, ended: Collection[int]) -> CausalLMOutput:
         """The next token's logits for each of transformers' rows."""
         per_prompt = self._options.rows_per_prompt
-        ended = {} if self._options.is_beam_search else self._endings.lengths
         # On an accelerator, transformers may take one step past the end and then discard it.
         if input_ids.shape[1] == self._width or len(ended) == len(input_ids):
             logits = torch.stack(self._prompt_logits).repeat_interleave(per_prompt, dim=0)
@@ -137,9 +145,15 @@ class Turn:
         # An ended row is given padding whatever its logits are, so any will do.
         return CausalLMOutput(logits=logits[[self._rows[row] if row else 0 for row in rows], None])
 
-    def _stand_in(self) -> Any:
+    def _stand_in(self, skip_ended: bool) -> Any:
         """A shallow copy of the model, whose forward pass is `_step`."""
         model: Any = self._runner.model
+        ended = self._endings.lengths if skip_ended else {}
+
+        def fixed_config(*arguments: Any, **options: Any) -> Any:
+            config, others = model._prepare_generation_config(*arguments, **options)
+            vars(config).update(FIXED_SETTINGS)
+            return config, others
 
         def watched_criteria(*arguments: Any, **options: Any) -> Endings:
             self._endings.extend(model._get_stopping_criteria(*arguments, **options))
@@ -147,8 +161,9 @@ class Turn:
 
         stand_in = copy.copy(model)
         vars(stand_in).update(
-            forward=lambda input_ids, attention_mask=None, **_: self._step(input_ids),
+            forward=lambda input_ids, attention_mask=None, **_: self._step(input_ids, ended),
             prepare_inputs_for_generation=lambda input_ids, **kwargs: {"input_ids": input_ids},
+            _prepare_generation_config=fixed_config,
             _get_stopping_criteria=watched_criteria,
             _compiled_call_impl=None,
             _forward_hooks={},  # they run with the model itself

@@ -183,6 +183,22 @@ def test_lengths_and_defaults_follow_transformers():
     assert [len(completion.tokens) for completion in endless] == [7] * 4
 
 
+def test_settings_for_transformers_own_cache_change_nothing_wherever_they_are_given():
+    paged = PagedModel(build("llama"))
+    expected = plain_tokens(paged.model, PROMPTS, max_new_tokens=3)
+    paged.model.generation_config.update(prefill_chunk_size=5, cache_implementation="static")
+    given = GenerationConfig(max_new_tokens=3)
+    assert tokens_of(paged.generate(PROMPTS, generation_config=given)) == expected
+    assert tokens_of(paged.generate(PROMPTS, max_new_tokens=3, use_cache=True)) == expected
+
+
+def test_a_custom_generate_is_refused():
+    paged = PagedModel(build("llama"))
+    paged.model.generate = paged.model.generate  # as `from_pretrained` installs one
+    with pytest.raises(InvalidArgument, match="custom generate"):
+        paged.generate(PROMPTS)
+
+
 def test_ending_tokens_may_be_a_tensor():
     paged, options = wrap(), {"max_new_tokens": 10, "pad_token_id": None}
     completions = paged.generate(PROMPTS, eos_token_id=torch.tensor(ENDS), **options)
@@ -287,7 +303,17 @@ def test_a_failing_logits_processor_leaks_nothing():
         ([PREFIX], {"max_length": 18}, InvalidArgument, "no room within max_length=18"),
         ([[1]], {"num_return_sequences": 2}, InvalidArgument, "num_return_sequences"),
         ([[1]], {"max_tokens": 3}, InvalidArgument, "does not take max_tokens"),
-        ([[1]], {"attention_mask": [[1]]}, InvalidArgument, "does not take attention_mask"),
+        ([[1]], {"attention_mask": [[1], [1]]}, InvalidArgument, "2 rows for 1 prompts"),
+        ([[1]], {"attention_mask": [[1, 1]]}, InvalidArgument, "for each of 1 tokens"),
+        ([[1]], {"attention_mask": [[2]]}, InvalidArgument, "a 0 or a 1"),
+        ([[1]], {"attention_mask": torch.ones(1)}, InvalidArgument, "row 0 of attention_mask"),
+        ([[1]], {"attention_mask": 1}, InvalidArgument, "a list of rows"),
+        ([[1], [2]], {"attention_mask": [[1], [0]]}, InvalidTokens, "prompt 1 .* all padding"),
+        ([[1]], {"input_ids": [[1]]}, InvalidArgument, "not both"),
+        (None, {"input_ids": []}, InvalidTokens, "no rows"),
+        ([[1]], {"token_type_ids": [[0]]}, InvalidArgument, "does not take token_type_ids"),
+        ([[1]], {"position_ids": [[3]]}, InvalidArgument, "does not take position_ids"),
+        ([[1]], {"cache_implementation": "quantized"}, InvalidArgument, "a quantized cache"),
         ([[1]], {"guidance_scale": 2.0}, InvalidArgument, "guidance_scale"),
         ([[1]], {"prompt_lookup_num_tokens": 2}, InvalidArgument, "assisted generation"),
         ([[1]], {"generation_config": {}}, InvalidArgument, "GenerationConfig"),

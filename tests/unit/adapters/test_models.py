@@ -162,6 +162,44 @@ def position_blind():
     return model
 
 
+def token_mixing():
+    model = build("llama")
+    model.model.norm.register_forward_hook(lambda _, args, states: states.cumsum(1))
+    return model
+
+
+def with_attention_argument():
+    model = build("llama")
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"indices": torch.zeros(1)}), with_kwargs=True
+    )
+    return model
+
+
+def llama4(**changes):
+    """Its layers without rope scale queries from position 8,191 on."""
+    unchunked = {"attention_chunk_size": None, "layer_types": ["full_attention"] * 2}
+    sizes = {"intermediate_size_mlp": 8, "num_local_experts": 2, "head_dim": 8, **SMALL}
+    return build("llama4_text", no_rope_layer_interval=2, **unchunked, **sizes, **changes)
+
+
+def phimoe(long_mscale):
+    rope = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    rope |= {"rope_theta": 1e4, "short_mscale": 1.0, "long_mscale": long_mscale}
+    return build("phimoe", rope_parameters=rope, num_local_experts=2, **SMALL)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_effect_of_length_is_refused_only_while_it_is_switched_on(dtype):
+    small = {"initializer_range": 0.02}
+    with pytest.raises(UnsupportedModel, match="positions from the length of its own cache"):
+        PagedModel(llama4(**small).to(dtype), CONFIG)
+    with pytest.raises(UnsupportedModel, match="depend on the length of its prompt"):
+        PagedModel(phimoe(1.05).to(dtype), CONFIG)
+    for model in llama4(attn_temperature_tuning=False, **small), phimoe(1.0):
+        assert PagedModel(model.to(dtype), CONFIG).pool.dtype == dtype
+
+
 T5 = {"vocab_size": VOCABULARY, "d_model": 8, "d_ff": 8, "num_layers": 1}
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 REFUSED = {
@@ -171,7 +209,9 @@ REFUSED = {
     "BertLMHeadModel .* not causal": lambda: build("bert", intermediate_size=8),
     "LlamaForCausalLM .* dynamic rope": lambda: build("llama", rope_parameters=DYNAMIC),
     "LlamaForCausalLM .* sliding_window": lambda: build("llama", sliding_window=4),
-    "GPT2LMHeadModel .* logits change": position_blind,
+    "GPT2LMHeadModel .* its own cache": position_blind,
+    "LlamaForCausalLM .* logits change": token_mixing,
+    "LlamaForCausalLM .* takes indices": with_attention_argument,
     "T5ForConditionalGeneration .* encoder-decoder": lambda: AutoModelForSeq2SeqLM.from_config(
         AutoConfig.for_model("t5", **T5)
     ),

@@ -1,0 +1,86 @@
+"""The prompts of a call to `generate`, parted from their padding."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from kvstate.adapters.transformers.options import Options
+from kvstate.adapters.transformers.runner import Runner
+from kvstate.errors import InvalidArgument, InvalidTokens
+from kvstate.manager.arguments import pack_prompt
+from kvstate.model import unpack_tokens
+
+
+class Prompt(NamedTuple):
+    given: list[int]  # with its padding, wherever that was
+    tokens: list[int]  # what the model sees
+    padding: list[int]
+
+
+def read_prompts(rows: Any, masks: Any, options: Options, runner: Runner) -> list[Prompt]:
+    """Without masks, an array's padding is found as transformers finds it, and a list has none."""
+    is_array = isinstance(rows, Tensor | np.ndarray)
+    rows = _rows_of(rows, InvalidTokens, "prompts must be a list of token lists")
+    if masks is not None:
+        masks = _rows_of(masks, InvalidArgument, "attention_mask must be a list of rows")
+        if len(masks) != len(rows):
+            raise InvalidArgument(f"attention_mask has {len(masks)} rows for {len(rows)} prompts")
+    pad = options.pad_token
+    evident_pad = pad if is_array and pad not in options.end_tokens else None
+    prompts = []
+    for index, row in enumerate(rows):
+        try:
+            given = unpack_tokens(pack_prompt(row, runner.cache.config.max_tokens))
+            if masks is None:
+                mask = [token != evident_pad for token in given]
+            else:
+                mask = _checked_mask(masks[index], index, len(given))
+            tokens = [token for token, is_seen in zip(given, mask) if is_seen]
+            if not tokens:
+                raise InvalidTokens("it is all padding")
+            runner.check_tokens(tokens, len(tokens))
+        except InvalidTokens as error:
+            raise InvalidTokens(f"prompt {index} of the list of prompts: {error}") from None
+        padding = [token for token, is_seen in zip(given, mask) if not is_seen]
+        prompts.append(Prompt(given, tokens, padding))
+    if masks is None and _look_padded([prompt.tokens for prompt in prompts], pad):
+        warnings.warn(
+            f"these prompts look padded with token {pad}, which the model will attend to; "
+            "give their attention_mask",
+            stacklevel=3,
+        )
+    return prompts
+
+
+def _rows_of(batch: Any, error: type[Exception], rule: str) -> list[Any]:
+    batch = _on_host(batch)
+    if not isinstance(batch, Iterable) or getattr(batch, "ndim", 1) == 0:
+        raise error(f"{rule}, not {batch!r:.60}")
+    return [_on_host(row) for row in batch]
+
+
+def _on_host(values: Any) -> Any:
+    return values.cpu() if isinstance(values, Tensor) else values
+
+
+def _checked_mask(row: Any, index: int, length: int) -> list[bool]:
+    mask = row.tolist() if isinstance(row, Tensor | np.ndarray) else row
+    if not (
+        isinstance(mask, list | tuple)
+        and len(mask) == length
+        and all(flag in (0, 1) for flag in mask)
+    ):
+        raise InvalidArgument(
+            f"row {index} of attention_mask must have a 0 or a 1 for each of {length} tokens"
+        )
+    return list(map(bool, mask))
+
+
+def _look_padded(rows: list[list[int]], pad: int | None) -> bool:
+    """Rows of one length, of which some but not all begin or end with the padding token."""
+    return len(set(map(len, rows))) == 1 and any(
+        len({row[edge] == pad for row in rows}) == 2 for edge in (0, -1)
+    )
