@@ -5,8 +5,9 @@ READY := $(VENV)/.ready
 
 INTEROP := .venv-interop
 PEERS := .venv-peers
+LOWEST := .venv-lowest
 
-.PHONY: demo test test-cuda test-slow interop specs plants fuzz soak mutate generate bench bench-peers test-peers lint format clean
+.PHONY: demo test test-cuda test-slow test-lowest interop specs plants fuzz soak mutate generate bench bench-peers test-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
@@ -18,9 +19,13 @@ test: $(READY)
 test-cuda: $(READY)
 	$(BIN)/pytest -m cuda tests/cuda tests/benchmarks/test_pool.py --benchmark-enable -s $(ARGS)
 
-# Downloaded models, and the long fuzzing of the file readers.
+# Downloaded models, every family of transformers, and the long fuzzing of the file readers.
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --ignore tests/benchmarks $(ARGS)
+
+# The tests, on the oldest version of each dependency that pyproject.toml allows, except torch.
+test-lowest: $(LOWEST)/.ready
+	$(LOWEST)/bin/pytest $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -73,6 +78,12 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvstate needs Python 3.11 or later: run make PYTHON=/path/to/python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(LOWEST)/.ready: pyproject.toml constraints.txt tests/lowest_versions.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) tests/lowest_versions.py > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/lowest.txt --editable '.[dev]'
 	touch $@
 
 # Dynamo's runtime caps pydantic, so it gets an environment of its own, without torch.
