@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from socket import gethostname
 from typing import Final
+from weakref import WeakSet
 
 from xxhash import xxh3_64_hexdigest
 
@@ -29,8 +30,7 @@ class Numbering:
             try:
                 self._open(path)
             except (OSError, ValueError) as error:
-                if self._file is not None:
-                    os.close(self._file)
+                self.let_go()
                 cause = "another publisher has it" if isinstance(error, BlockingIOError) else error
                 raise ConfigError(
                     f"cannot keep sequence numbers in {path}: {cause}; "
@@ -48,14 +48,20 @@ class Numbering:
             try:
                 self._promise(self.next)
             finally:
-                os.close(self._file)
-                self._file = None
+                self.let_go()
+
+    def let_go(self) -> None:
+        """Close the file without writing to it."""
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
 
     def _open(self, path: Path) -> None:
         import fcntl  # not on every platform that the rest of the package runs on
 
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        _with_files.add(self)
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if content := os.pread(self._file, 100, 0):
             record = _RECORD.fullmatch(content)
@@ -69,6 +75,19 @@ class Numbering:
         os.pwrite(self._file, b"kvstate sequence %019d\n" % number, 0)
         os.fsync(self._file)
         self._promised = number
+
+
+_with_files: WeakSet[Numbering] = WeakSet()
+
+
+def _leave_files_to_parent() -> None:
+    """A child that kept a file open would keep its lock from the parent's successor."""
+    for numbering in _with_files:
+        numbering.let_go()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_files_to_parent)
 
 
 def default_sequence_file(endpoint: str, topic: bytes) -> Path:

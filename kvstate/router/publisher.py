@@ -3,10 +3,11 @@
 import logging
 import math
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Final, Self
 
@@ -103,6 +104,8 @@ class RouterPublisher:
 
     def flush(self) -> int:
         """Wait until all changes so far are handed to ZMQ. Returns the latest batch's number."""
+        if self._sink.is_inherited:
+            raise PluginError("a forked process cannot use its parent's publisher; make a new one")
         sender, done = self._sink.sender, threading.Event()
         sender.flushes.append(done)
         self._sink.handover.wake()
@@ -140,14 +143,21 @@ class _Sink:
     sender: Sender
     numbering: Numbering
     failure_was_raised: bool = False
+    process: int = field(default_factory=os.getpid)
+
+    @property
+    def is_inherited(self) -> bool:
+        """A forked child has no publishing thread, and the sockets are its parent's."""
+        return os.getpid() != self.process
 
     @property
     def backlog(self) -> int:
         return self.handover.num_events
 
     def __call__(self, events: Sequence[Event]) -> None:
-        self.require_health()
-        self.handover.put(events)
+        if not self.is_inherited:
+            self.require_health()
+            self.handover.put(events)
 
     def require_health(self) -> None:
         if (failure := self.sender.failure) is not None:
@@ -155,6 +165,8 @@ class _Sink:
             raise PluginError(f"the publisher has stopped: {failure!r}") from failure
 
     def close(self) -> None:
+        if self.is_inherited:
+            return
         self.sender.stopping = True
         self.handover.wake()
         self.sender.join()
@@ -172,7 +184,7 @@ def _interval(name: str, seconds: float | None) -> float:
         return math.inf
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise InvalidArgument(f"{name} must be a positive number or None, not {seconds!r:.60}")
-    return seconds
+    return float(min(seconds, sys.float_info.max))
 
 
 def _numbering(

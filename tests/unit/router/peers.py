@@ -4,6 +4,8 @@ import base64
 import json
 import os
 import time
+from contextlib import contextmanager
+from multiprocessing import Pipe, get_context
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,28 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.002)
+
+
+@contextmanager
+def forked(work):
+    """A child process does the work, and then stays alive for the length of the block."""
+    ours, theirs = Pipe()
+
+    def run():
+        work()
+        theirs.send("done")
+        theirs.recv()
+
+    child = get_context("fork").Process(target=run, daemon=True)
+    child.start()
+    theirs.close()
+    try:
+        assert ours.poll(PATIENCE_SECONDS)
+        assert ours.recv() == "done"
+        yield
+    finally:
+        child.kill()
+        child.join()
 
 
 def stored(hashes, parent, tokens, **more):

@@ -15,7 +15,7 @@ from kvstate.router.outlet import MAX_REPLAYS, QUEUED_BATCHES
 from kvstate.router.sockets import check_endpoint, is_local
 from kvstate.router.stream import MAX_BATCHES_AT_ONCE, MAX_FILLERS, Stream
 from tests.helpers import make_cache, run, span
-from tests.unit.router.peers import ANY_PORT, address, answer, ask, wait_until
+from tests.unit.router.peers import ANY_PORT, address, answer, ask, forked, wait_until
 from tests.unit.router.support import (
     StrictRouter,
     events_of,
@@ -243,6 +243,30 @@ def test_the_file_is_always_ahead_of_the_numbers_in_use(tmp_path):
         assert survivor.take() > last
         survivor.close()
     numbering.close()
+
+
+def test_a_forked_child_leaves_the_file_and_the_sockets_alone(cache, peers, tmp_path):
+    path = tmp_path / "numbers"
+    publisher = publish(cache, sequence_file=path)
+    subscriber, promised = peers.subscriber(publisher), path.read_bytes()
+
+    def child():
+        run(cache, span(21, 29))
+        with pytest.raises(PluginError, match="forked"):
+            publisher.flush()
+        cache.close()
+
+    with forked(child):
+        assert path.read_bytes() == promised
+        run(cache, span(1, 9))
+        router = read_all(StrictRouter(), receive_until(subscriber, publisher.flush()))
+        assert router.blocks() == full_blocks(cache)
+        publisher.close()
+        assert publish(cache, sequence_file=path).flush() > publisher.flush()  # it holds no lock
+
+
+def test_an_interval_too_long_for_a_float_means_never(cache):
+    assert publish(cache, heartbeat_seconds=10**400, resync_seconds=10**400).flush() == 0
 
 
 def test_a_sequence_file_is_never_shared_and_never_another_file(cache, tmp_path):
