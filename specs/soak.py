@@ -78,6 +78,9 @@ class Soak:
     def _follow_feed(self) -> None:
         batch = self.feed.drain()
         for message in self._decode(batch)[1] if batch else ():
+            if message.type == "AllBlocksCleared":
+                self.announced.clear()
+                continue
             hashes, before = message.block_hashes, len(self.announced)
             if message.type == "BlockStored":
                 self.announced.update(hashes)

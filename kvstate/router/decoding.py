@@ -3,12 +3,15 @@
 Tokens are most of a batch and many readers only count them, so they stay encoded until asked for.
 """
 
+from itertools import pairwise
 from typing import Annotated, Any, Final, TypeAlias
 
-from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, msgpack
+from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, convert, msgpack
 
 from kvstate.errors import UnreadableInput
+from kvstate.router.encoding import TAGGED_SALT
 
+FULL_KINDS: Final = frozenset([None, "full_attention", "mla_attention", "sink_full_attention"])
 _MASK: Final = (1 << 64) - 1
 _NO_TOKENS: Final = Raw(b"\x90")
 _MOST_ITEMS: Final = Meta(max_length=1 << 21)  # a byte of msgpack can become a Python object
@@ -26,12 +29,17 @@ class BlockStored(Struct, frozen=True, gc=False):
     block_size: int
     medium: str | None  # as sent; None means the device
     lora: str | None
-    salt: str | None  # only from a field of its own; vLLM puts it in `extra_keys`
+    salt: str | None  # only if it is marked as one; vLLM puts it bare in `extra_keys`
     extra_keys: list[list[Any] | None] | None
     group: int | None
     kind: str | None
     window: int | None
     encoded_tokens: Raw
+    owner: str | None  # the offload tier that sent it, where several share a medium
+    origin: str | None  # "NEW", or "REUSED" if it only reports a hit
+    lookahead: list[list[int]] | None  # for each block, the later tokens that its hash covers
+    media_lengths: list[int] | None  # this and the next are kvstate's additions
+    num_groups: int | None
 
     def tokens(self) -> list[int] | None:
         """The token ids, or None if they are something else, such as EAGLE's pairs."""
@@ -40,11 +48,21 @@ class BlockStored(Struct, frozen=True, gc=False):
         except ValidationError:
             return None
 
+    def paired_tokens(self) -> list[int] | None:
+        """The tokens, one more than the pairs, if each came paired with the next."""
+        try:
+            pairs = _decode_pairs(self.encoded_tokens)
+        except ValidationError:
+            return None
+        tokens = [first for first, _ in pairs[:1]] + [second for _, second in pairs]
+        return tokens if list(pairwise(tokens)) == pairs else None
+
 
 class BlockRemoved(Struct, frozen=True, gc=False):
     hashes: list[int]
     medium: str | None
     group: int | None
+    owner: str | None = None
 
 
 class AllBlocksCleared(Struct, frozen=True, gc=False):
@@ -111,11 +129,19 @@ class _StoredMap(Struct):
 
 
 class _StoredArray(_StoredMap, array_like=True):
-    pass
+    spare: Any = None
+    additions: Any = None  # kvstate's, as a map
 
 
-class _SaltedMap(_StoredMap):
+class _NewerMap(_StoredMap):
+    """With the fields that have no place in an array."""
+
     cache_salt: str | None = None
+    ownership: str | None = None
+    origin: str | None = None
+    lookahead_token_ids: Annotated[list[list[int]], _MOST_ITEMS] | None = None
+    media_lengths: Annotated[list[int], _MOST_ITEMS] | None = None
+    num_groups: int | None = None
 
 
 class _RemovedMap(Struct):
@@ -129,12 +155,18 @@ class _RemovedArray(_RemovedMap, array_like=True):
     pass
 
 
+class _OwnedRemovedMap(_RemovedMap):
+    ownership: str | None = None
+
+
 _decode_batch = msgpack.Decoder(_Batch).decode
 _decode_tokens = msgpack.Decoder(list[int]).decode
+_decode_pairs = msgpack.Decoder(list[tuple[int, int]]).decode
+_NO_NEWER_FIELDS: Final = _NewerMap("", [])
 # Each is indexed by whether the event is a map.
 _TAG = (msgpack.Decoder(_TagArray), msgpack.Decoder(_TagMap))
-_STORED = (msgpack.Decoder(_StoredArray), msgpack.Decoder(_SaltedMap))
-_REMOVED = (msgpack.Decoder(_RemovedArray), msgpack.Decoder(_RemovedMap))
+_STORED = (msgpack.Decoder(_StoredArray), msgpack.Decoder(_NewerMap))
+_REMOVED = (msgpack.Decoder(_RemovedArray), msgpack.Decoder(_OwnedRemovedMap))
 
 
 def _decode_event(raw: Raw) -> WireEvent:
@@ -144,12 +176,19 @@ def _decode_event(raw: Raw) -> WireEvent:
         return _stored(_STORED[is_map].decode(raw))
     if name == "BlockRemoved":
         fields = _REMOVED[is_map].decode(raw)
-        return BlockRemoved(_unsigned(fields.block_hashes), fields.medium, fields.group_idx)
+        owner = getattr(fields, "ownership", None)
+        return BlockRemoved(_unsigned(fields.block_hashes), fields.medium, fields.group_idx, owner)
     return AllBlocksCleared() if name == "AllBlocksCleared" else UnknownEvent(name)
 
 
 def _stored(fields: _StoredMap) -> BlockStored:
-    lora, salt = fields.lora_name, getattr(fields, "cache_salt", None)
+    newer = fields if isinstance(fields, _NewerMap) else _NO_NEWER_FIELDS
+    if isinstance(fields, _StoredArray) and isinstance(fields.additions, dict):
+        newer = convert({**fields.additions, "type": "", "block_hashes": []}, _NewerMap)
+    lora, salt = fields.lora_name, newer.cache_salt
+    for key in (fields.extra_keys and fields.extra_keys[0]) or ():
+        if newer.cache_salt is None and isinstance(key, str) and key.startswith(TAGGED_SALT):
+            salt = key.removeprefix(TAGGED_SALT)
     if isinstance(lora, dict):
         salt = lora.get("cache_salt")
         lora = None
@@ -170,6 +209,11 @@ def _stored(fields: _StoredMap) -> BlockStored:
         fields.kv_cache_spec_kind,
         fields.kv_cache_spec_sliding_window,
         fields.token_ids if num_tokens else _NO_TOKENS,
+        newer.ownership,
+        newer.origin,
+        newer.lookahead_token_ids,
+        newer.media_lengths,
+        newer.num_groups,
     )
 
 

@@ -14,7 +14,7 @@ from msgspec import Raw, msgpack
 from numpy.typing import NDArray
 
 from kvstate.errors import InvalidArgument
-from kvstate.model.terms import TOKEN_BYTES, Layout, ReuseScope, Tier
+from kvstate.model.terms import TOKEN_BYTES, Layout, Media, ReuseScope, Tier
 from kvstate.router.hashes import Hashes
 
 EventShape: TypeAlias = Literal["map", "array"]
@@ -52,8 +52,9 @@ class EventEncoder:
         tokens: bytes,
         scope: ReuseScope,
         extra_keys: ExtraKeys | None,
+        media: Sequence[Media],
     ) -> bytes:
-        """`tokens` may end in part of a block, which is left out."""
+        """`tokens` may end in part of a block, which is left out. `media` start in these blocks."""
         num_bytes = len(hashes) * self._block_size * TOKEN_BYTES
         token_ids: list[int] | Raw
         if num_bytes <= _FEW_TOKEN_BYTES:
@@ -81,7 +82,16 @@ class EventEncoder:
                 extra_keys = [[*(first or ()), *keys], *rest]
         if extra_keys is not None:
             fields["extra_keys"] = extra_keys
-        return self._encode(fields if self._as_map else list(map(fields.get, _STORED_FIELDS)))
+        additions: dict[str, object] = {}  # what a mirror needs beyond vLLM's fields
+        if media:
+            additions["media_lengths"] = [item.end - item.start for item in media]
+        if parent is None and len(self._group_fields) > 1:
+            additions["num_groups"] = len(self._group_fields)
+        if self._as_map:
+            return self._encode(fields | additions)
+        # The nil keeps them out of the place where a reader may look for vLLM's next field.
+        trailer = [None, additions] if additions else []
+        return self._encode([*map(fields.get, _STORED_FIELDS), *trailer])
 
     def removed(self, group: int, tier: Tier, hashes: Hashes) -> bytes:
         fields = {

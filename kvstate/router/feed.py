@@ -15,7 +15,7 @@ _MIN_DEFAULT_BACKLOG_BYTES: Final = 16 << 20
 
 
 class RouterFeed:
-    """The cache's changes as vLLM's KV events, beginning with what it holds now.
+    """The cache's changes as vLLM's KV events, beginning with a clear and what it holds now.
 
     Use it on the thread that drives the cache. If more than `max_backlog_bytes` wait undrained,
     they are dropped, and the next batch is a clear followed by the contents. The default is 16 MiB
@@ -35,13 +35,13 @@ class RouterFeed:
         self._limit = backlog_limit(cache.layout, max_backlog_bytes)
         self._encoder = EventEncoder(cache.layout, shape, rank)
         self._projection = Projection(cache.layout, self._encoder)
-        self._start_over(clear=False)
+        self._start_over()
         cache.subscribe(self._follow)
 
     def drain(self) -> bytes | None:
         """All that changed since the last call, as one msgpack batch; None if nothing did."""
         if self._overflowed:
-            self._start_over(clear=True)
+            self._start_over()
         if not self._projection.pending:
             return None
         return self._encoder.batch(self._projection.take())
@@ -50,9 +50,9 @@ class RouterFeed:
         """Stop following the cache. What has gathered can still be drained."""
         self._cache.unsubscribe(self._follow)
 
-    def _start_over(self, *, clear: bool) -> None:
+    def _start_over(self) -> None:
         snapshot = self._cache.snapshot()
-        self._projection.start_from(snapshot, clear=clear)
+        self._projection.start_from(snapshot)
         # An earlier sink may drain, and so take a snapshot, before this one has seen the command.
         self._covered = snapshot.last_event
         self._overflowed = False

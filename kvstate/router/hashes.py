@@ -45,7 +45,7 @@ class BlockHasher:
         self._block_bytes = tokens_per_block * TOKEN_BYTES
         self._unpack = Struct(f"<{tokens_per_block}I").unpack_from
         self._few = min(_FEW_BLOCKS, _FEW_TOKENS // tokens_per_block)
-        self._weights = _mix_all(_golden_steps(tokens_per_block)) | 1
+        self._weights = mix_all(_golden_steps(tokens_per_block)) | 1
         self._weight_list: list[int] = self._weights.tolist()
         self._by_depth = _golden_steps(0)
 
@@ -66,7 +66,7 @@ class BlockHasher:
         sums += self._by_depth[start : start + count]
         if media:
             sums[:1] += _media_hash(media)
-        terms = _mix_all(sums)
+        terms = mix_all(sums)
         terms[0] = (terms.item(0) + parent) & _MASK
         np.add.accumulate(terms, out=terms)
         terms |= _TOP_BIT_ARRAY
@@ -95,7 +95,7 @@ def _golden_steps(count: int) -> NDArray[np.uint64]:
     return np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_GOLDEN)
 
 
-def _mix_all(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mix_all(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser, in place."""
     values ^= values >> _SHIFTS[0]
     values *= _FACTORS[0]

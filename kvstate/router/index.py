@@ -1,186 +1,291 @@
-"""One worker's blocks, as its events tell them.
+"""One worker's blocks, as its events tell them."""
 
-Engines hash in ways of their own, so, like a router, the index computes its own key for each block
-from the tokens and uses the engine's hash only as a handle. Copies are counted, since vLLM stores
-and removes each physical copy of a block.
-"""
-
-from array import array
-from collections import Counter
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Final
+from math import inf, lcm
+from typing import Final
 
-from msgspec import msgpack
-from xxhash import xxh3_64_intdigest
-
-from kvstate.model.terms import TOKEN_BYTES, GroupLayout, Media
+from kvstate.model.terms import TOKEN_BYTES
 from kvstate.router.decoding import BlockRemoved, BlockStored
-from kvstate.router.encoding import TAGGED_SALT
+from kvstate.router.groups import DEVICE_MEDIUM, Certainty, Group, Match, Span, TierBlocks
+from kvstate.router.prefixes import Keys, Position, Prompt, chain_keys, chain_tokens
 
-DEVICE_MEDIUM: Final = "GPU"
-HOST_MEDIUM: Final = "CPU"
-_MEDIUM_ALIASES: Final = {"": DEVICE_MEDIUM, "CPU_PINNED": HOST_MEDIUM}
-_FULL_KINDS: Final = frozenset([None, "full_attention", "mla_attention", "sink_full_attention"])
-_WINDOW_KINDS: Final = frozenset(["sliding_window", "sliding_window_mla"])
+MAX_DOUBTFUL_BLOCKS: Final = 200_000
+MIN_REMEMBERED_BLOCKS: Final = 4096
 
 
-class _Group:
-    def __init__(self, event: BlockStored) -> None:
-        self.is_full = event.kind in _FULL_KINDS
-        self.window = event.window if event.kind in _WINDOW_KINDS else None
-        self.block_size = 0
-        self.copies: dict[str, Counter[int]] = {}  # by medium, then by the engine's hash
+class Positions:
+    """The prefix that each of an engine's hashes stands for, in every group and on every tier."""
 
-    def has(self, handle: int | None) -> bool:
-        return any(handle in copies for copies in self.copies.values())
+    def __init__(self) -> None:
+        self.of: dict[int, Position] = {}
+        self.lookahead = 0  # the tokens past a block's end that its hash covers, as with EAGLE
+        self._handles: dict[int, tuple[int, ...]] = {}  # by lookup key; a tier may hash otherwise
+        self._ends: list[int] = []  # every one that has occurred, in order
+
+    def put(self, handle: int, position: Position) -> None:
+        self.forget(handle)
+        self.of[handle], key = position, position.lookup_key
+        self._handles[key] = (*self._handles.get(key, ()), handle)
+        at = bisect_left(self._ends, position.end)
+        if at == len(self._ends) or self._ends[at] != position.end:
+            self._ends.insert(at, position.end)
+
+    def forget(self, handle: int) -> None:
+        if (position := self.of.pop(handle, None)) is not None:
+            handles = self._handles.pop(position.lookup_key)
+            if len(handles) > 1:
+                self._handles[position.lookup_key] = tuple(h for h in handles if h != handle)
+
+    def matches(self, keys: Keys, widest_gap: float = inf) -> list[Match]:
+        """The known prefixes of a prompt, shortest first, up to the first gap that is too wide."""
+        found: list[Match] = []
+        ahead, last = keys[self.lookahead :].data, 0
+        for end in self._ends:
+            if end >= len(ahead) or end - last > widest_gap:
+                break
+            for handle in self._handles.get(ahead[end], ()):
+                found.append((last := end, handle))
+        return found
 
 
 class BlockIndex:
     """`store` and `remove` return what is wrong with the event, or None."""
 
-    def __init__(self) -> None:
-        self._groups: dict[int, _Group] = {}
-        self._num_copies: Counter[int] = Counter()  # over all groups and media
-        self._key_of: dict[int, int] = {}
-        self._handle_of: dict[int, int] = {}
+    def __init__(self, reports_hits: bool | None) -> None:
+        self._reports_hits = reports_hits
+        self._groups: dict[int, Group] = {}
+        self._is_vllm = False  # whose device always sends extra keys, and offload layers do not
+        self.clear()
+
+    def clear(self) -> None:
+        self._positions = Positions()
+        self._removed: deque[int] = deque()  # an offload layer may name these later, by hash alone
+        self._num_groups = 0  # if the worker states it
+        self._states_lengths = False
+        for group in self._groups.values():
+            group.clear()
 
     @property
     def num_blocks(self) -> int:
-        return sum(len(copies) for g in self._groups.values() for copies in g.copies.values())
-
-    @property
-    def has_unplaced_window(self) -> bool:
-        """Whether blocks hang below tokens that no full-attention group could have told of."""
-        unplaced = len(self._key_of) < len(self._num_copies)
-        return unplaced and not any(group.is_full for group in self._groups.values())
+        return sum(len(tier.copies) for tier in self._tiers())
 
     def most_in(self, medium: str) -> int:
         """The number of distinct blocks in the fullest group."""
-        return max((len(g.copies.get(medium, ())) for g in self._groups.values()), default=0)
+        return max((len(t.copies) for t in self._tiers() if t.medium == medium), default=0)
 
-    def clear(self) -> None:
-        for table in (self._num_copies, self._key_of, self._handle_of):
-            table.clear()
-        for group in self._groups.values():
-            group.copies.clear()
+    def why_unplaced(self) -> str | None:
+        """Why some block might belong to any prompt. Full groups tell the others' prefixes."""
+        full = [group for group in self._groups.values() if group.is_full]
+        tiers = (tier for group in full or self._groups.values() for tier in group.tiers.values())
+        return next((reason for tier in tiers for reason in tier.unplaced.values()), None)
 
     def store(self, event: BlockStored) -> str | None:
-        if (event.group or 0) not in self._groups:
-            self._groups[event.group or 0] = _Group(event)
-        group = self._groups[event.group or 0]
-        group.block_size = max(group.block_size, event.block_size)  # a short page has a smaller one
-        group.copies.setdefault(_medium(event.medium), Counter()).update(event.hashes)
-        self._num_copies.update(event.hashes)
-        if not event.num_tokens or all(handle in self._key_of for handle in event.hashes):
-            return None  # a placeholder, or further copies of known blocks
-        problem = self._place(event)
-        return problem if group.is_full else None  # a window's head goes first, and is skipped
-
-    def remove(self, event: BlockRemoved) -> str | None:
-        group, problem = self._groups.get(event.group or 0), None
-        copies = (group and group.copies.get(_medium(event.medium))) or Counter()
-        for handle in event.hashes:
-            if handle not in copies:
-                problem = f"block {handle} was removed but never stored"
-                continue
-            _count_down(copies, handle)
-            if not _count_down(self._num_copies, handle) and handle in self._key_of:
-                key = self._key_of.pop(handle)
-                if self._handle_of.get(key) == handle:
-                    del self._handle_of[key]
-        return problem
-
-    def overlap(
-        self, tokens: bytes, lora: str | None, salt: str | None, media: Sequence[Media]
-    ) -> int:
-        """How many of the tokens lie in whole blocks that every group can serve."""
-        groups = [g for g in self._groups.values() if g.block_size and (g.is_full or g.window)]
-        if not groups:
-            return 0
-        size = max(groups, key=lambda group: group.is_full).block_size
-        groups = [group for group in groups if group.block_size == size]
-        full, handles = [group for group in groups if group.is_full], []
-        for key in _keys(_root(lora, salt), tokens, size, _media_keys(media, size)):
-            handle = self._handle_of.get(key)
-            if not all(group.has(handle) for group in full):
-                break
-            handles.append(handle)
-        windows = [(g, GroupLayout(0, 0, g.window)) for g in groups if not g.is_full]
-        length = len(handles)
-        while gaps := [
-            index
-            for group, layout in windows
-            for index in range(layout.first_needed_block(length * size, size), length)
-            if not group.has(handles[index])
-        ]:
-            length = min(gaps)
-        return length * size
-
-    def _place(self, event: BlockStored) -> str | None:
-        try:
-            tokens = array("i", event.tokens() or ()).tobytes()
-        except OverflowError:
-            tokens = b""
-        if not tokens or len(tokens) != len(event.hashes) * event.block_size * TOKEN_BYTES:
-            return "a stored event's tokens do not make up its blocks"
-        extras, salt = _split_extra_keys(event)
-        if event.parent is None:
-            parent = _root(event.lora, salt)
-        elif event.parent in self._key_of:
-            parent = self._key_of[event.parent]
-        else:
-            return f"blocks were stored below {event.parent}, which is not known"
-        keys = list(_keys(parent, tokens, event.block_size, extras))
-        self._key_of.update(zip(event.hashes, keys, strict=True))
-        self._handle_of.update(zip(keys, event.hashes, strict=True))
+        group = self._group_of(event)
+        tier = group.tier(event)
+        group.describe(event, tier)
+        tokens = chain_tokens(event)
+        keys, reason = self._place(event, tokens, tier)
+        is_report = self._is_report(event, tokens, keys, tier)
+        size = max(0, event.block_size)
+        if tier.medium != DEVICE_MEDIUM or size >= group.block_size:
+            tier.block_sizes.add(size)
+            tier.unplaced.update((h, reason) for h in event.hashes if h not in self._positions.of)
+        if self._is_vllm and tier.medium != DEVICE_MEDIUM and len(event.hashes) > 1:
+            tier.chunk_tokens = max(tier.chunk_tokens, event.num_tokens)
+        if group.is_recurrent and tokens and len(event.hashes) == 1:
+            tier.last_tokens[event.hashes[0]] = tokens[: size * TOKEN_BYTES]
+        if is_report is False:
+            tier.copies.update(event.hashes)
+            tier.sizes.update((h, max(size, tier.sizes.get(h, 0))) for h in event.hashes)
+            return None
+        self._take_report(event, group, tier, is_sure=bool(is_report))
+        if len(tier.doubtful_copies) > MAX_DOUBTFUL_BLOCKS:
+            self._drop_doubts(tier)
+            return "too many stores may only have reported hits; add it with reports_hits"
         return None
 
+    def remove(self, event: BlockRemoved) -> str | None:
+        group, problem = self._groups.get(event.group or 0) or Group(), None
+        tier = group.tier(event)
+        tier.reports_removals = True
+        for handle in event.hashes:
+            if handle in tier.sizes:
+                tier.remove(handle)
+                self._removed.append(handle)
+            elif not (self._reports_hits and tier.medium == DEVICE_MEDIUM):
+                problem = f"block {handle} was removed but never stored"
+        self._forget_old_positions()
+        return problem
 
-def _medium(name: str | None) -> str:
-    name = (name or "").upper()
-    return _MEDIUM_ALIASES.get(name, name)
+    def overlap(self, prompt: Prompt) -> tuple[int, bool]:
+        """How many tokens lie in whole blocks that every group can serve, and if that is exact."""
+        groups = self._groups.values()
+        if not groups or len(groups) < self._num_groups:
+            return 0, True
+        keys = prompt.keys(self._alignment(), self._states_lengths)
+        matches = self._positions.matches(keys, self._widest_gap())
+        likely = self._longest(matches, Certainty.LIKELY)
+        if self._may_misread(prompt) or (likely and max(self._groups) >= len(groups)):
+            return likely, False
+        if any(group.leaves_doubt(is_alone=len(groups) == 1) for group in groups):
+            bounds = (self._longest(matches, c) for c in (Certainty.SURELY, Certainty.POSSIBLY))
+            if any(bound != likely for bound in bounds):
+                return likely, False
+        reach = (matches[-1][0] if matches else 0) + self._alignment()
+        return likely, not self._may_have_state(prompt.tokens, likely, reach)
 
+    def _tiers(self) -> Iterator[TierBlocks]:
+        return (tier for group in self._groups.values() for tier in group.tiers.values())
 
-def _count_down(counts: Counter[int], handle: int) -> int:
-    left = counts.pop(handle) - 1
-    if left:
-        counts[handle] = left
-    return left
+    def _alignment(self) -> int:
+        return lcm(*(group.block_size or 1 for group in self._groups.values()))
 
+    def _block_sizes(self) -> set[int]:
+        return set().union(*(tier.block_sizes for tier in self._tiers()))
 
-def _root(lora: str | None, salt: str | None) -> int:
-    return xxh3_64_intdigest(msgpack.encode((lora, salt)))
+    def _has_several_sizes(self) -> bool:
+        return len(self._block_sizes()) > 1
 
+    def _widest_gap(self) -> float:
+        """A full group needs every token, so a hit ends where no block could bridge a gap."""
+        sizes, groups = self._block_sizes(), self._groups.values()
+        needs_all = any(g.is_full and (g.kind or len(groups) == 1) for g in groups)
+        return max(sizes, default=0) if needs_all and 0 not in sizes else inf
 
-def _keys(key: int, tokens: bytes, size: int, extras: dict[int, list[Any]]) -> Iterator[int]:
-    step = size * TOKEN_BYTES
-    for index in range(len(tokens) // step):
-        key = xxh3_64_intdigest(tokens[index * step : (index + 1) * step], key)
-        if index in extras:
-            key = xxh3_64_intdigest(msgpack.encode(extras[index]), key)
-        yield key
+    def _group_of(self, event: BlockStored) -> Group:
+        """The event's group. Those of an earlier process go, once this one says what it has."""
+        is_lone = event.group is None and event.medium in (None, DEVICE_MEDIUM)
+        if count := event.num_groups or int(is_lone):
+            self._num_groups = count
+            self._groups = {i: g for i, g in self._groups.items() if i < count or g.is_current}
+        index = event.group or 0
+        return self._groups.get(index) or self._groups.setdefault(index, Group())
 
+    def _place(
+        self, event: BlockStored, tokens: bytes | None, tier: TierBlocks
+    ) -> tuple[Keys | None, str]:
+        """Learn which prefixes the event's hashes stand for. Says why some may stay unknown."""
+        positions = self._positions
+        if not event.num_tokens:
+            return None, "blocks were stored without tokens, and none were announced for them"
+        lookahead = len(tokens or b"") // TOKEN_BYTES - event.num_tokens
+        if tokens is None or (lookahead != positions.lookahead and positions.of):
+            return None, "a stored event's tokens do not make up its blocks"
+        parent = None if event.parent is None else positions.of.get(event.parent)
+        if event.parent is not None and parent is None:
+            return None, f"blocks were stored below {event.parent}, which is not known"
+        positions.lookahead = lookahead
+        self._states_lengths |= event.media_lengths is not None
+        if parent is None and tier.medium == DEVICE_MEDIUM:
+            self._is_vllm = bool(event.extra_keys) and not (event.salt or self._states_lengths)
+        is_bare = self._is_vllm and tier.medium != DEVICE_MEDIUM and not event.extra_keys
+        keys, size = chain_keys(event, tokens, parent), event.block_size
+        end = 0 if parent is None else parent.end
+        own, ahead = keys[size::size].tolist(), keys[size + lookahead :: size].tolist()
+        for handle, key, lookup_key in zip(event.hashes, own, ahead):
+            end += size
+            if not (is_bare and handle in positions.of):
+                positions.put(handle, Position(end, key, lookup_key))
+                tier.omits_keys |= is_bare
+        for other in self._tiers():
+            for handle in event.hashes if other.unplaced else ():
+                other.unplaced.pop(handle, None)
+        return keys, ""
 
-def _media_keys(media: Sequence[Media], size: int) -> dict[int, list[Any]]:
-    keys: dict[int, list[Any]] = {}
-    for item in media:
-        for index in range(item.start // size, -(-item.end // size)):
-            keys.setdefault(index, []).append((item.digest.hex(), item.start - index * size))
-    return keys
+    def _is_report(
+        self, event: BlockStored, tokens: bytes | None, keys: Keys | None, tier: TierBlocks
+    ) -> bool | None:
+        """Whether the event only tells of a hit, and so has no removal to match. None: perhaps.
 
+        vLLM lists a hit from its first block on, in the same form as a prefix that it computed.
+        """
+        if event.origin is not None:
+            return event.origin == "REUSED"
+        if self._reports_hits is False or event.parent is not None or not tokens or keys is None:
+            return False
+        length = event.num_tokens
+        could_hit = self._may_have_state(tokens, length - event.block_size, length) or (
+            event.hashes[-1] in tier.sizes
+            and self._longest(self._positions.matches(keys), Certainty.POSSIBLY) >= length
+        )
+        return self._reports_hits if could_hit else False
 
-def _split_extra_keys(event: BlockStored) -> tuple[dict[int, list[Any]], str | None]:
-    """Each block's keys without the adapter and the salt, which vLLM mixes in; and that salt."""
-    extras, salt = {}, event.salt
-    for index, listed in enumerate(event.extra_keys or ()):
-        keys = list(listed or ())
-        if keys and event.lora is not None and keys[0] == event.lora:
-            del keys[0]
-        if index == 0 and (names := [key for key in keys if isinstance(key, str)]):
-            if salt is None and (event.parent is None or names[-1].startswith(TAGGED_SALT)):
-                salt = names[-1].removeprefix(TAGGED_SALT)
-            if salt is not None:
-                keys = [key for key in keys if key not in (salt, TAGGED_SALT + salt)]
-        if keys:
-            extras[index] = keys
-    return extras, salt
+    def _take_report(
+        self, event: BlockStored, group: Group, tier: TierBlocks, *, is_sure: bool
+    ) -> None:
+        """Copy or report, what the hit needs is there. A report also lists what it does not."""
+        size, length = event.block_size, event.num_tokens
+        needed = group.first_needed(length, Certainty.POSSIBLY, is_alone=len(self._groups) == 1)
+        is_whole = not any(other.last_tokens for other in self._tiers())  # else it may end early
+        for number, handle in enumerate(event.hashes, 1):
+            is_there = number * size > needed and (is_whole or number * size < length)
+            if is_there and handle not in tier.copies:
+                tier.copies[handle] = 1
+            elif not is_sure:
+                tier.doubtful_copies[handle] += 1
+            elif handle not in tier.sizes:
+                tier.unplaced.pop(handle, None)
+                tier.last_tokens.pop(handle, None)
+                self._removed.append(handle)
+                continue
+            tier.sizes[handle] = size
+
+    def _drop_doubts(self, tier: TierBlocks) -> None:
+        doubted = [handle for handle in tier.doubtful_copies if handle not in tier.copies]
+        tier.doubtful_copies.clear()
+        for handle in doubted:
+            tier.remove(handle)
+        self._removed.extend(doubted)
+
+    def _forget_old_positions(self) -> None:
+        for _ in range(len(self._removed) - max(MIN_REMEMBERED_BLOCKS, self.num_blocks)):
+            handle = self._removed.popleft()
+            if not any(handle in tier.sizes for tier in self._tiers()):
+                self._positions.forget(handle)
+
+    def _longest(self, matches: Sequence[Match], certainty: Certainty) -> int:
+        step, is_alone = self._alignment(), len(self._groups) == 1
+        length = matches[-1][0] // step * step if matches else 0
+        is_generous = certainty is Certainty.POSSIBLY
+        held: list[tuple[Group, list[Span]]] = [
+            (group, group.spans(matches, certainty))
+            for group in self._groups.values()
+            if not (is_generous and self._may_have_more(group))
+        ]
+        before = None
+        while length != before:
+            before = length
+            for group, spans in held:
+                while length:
+                    while spans and spans[-1][0] >= length:
+                        spans.pop()
+                    start, end = spans[-1] if spans else (0, 0)
+                    needed = group.first_needed(length, certainty, is_alone=is_alone)
+                    if needed >= length or (start <= needed and length <= end):
+                        break
+                    length = end // step * step if end < length else length - step
+        return length
+
+    def _may_have_more(self, group: Group) -> bool:
+        """With one block size, a block that no full group has told of is part of no hit."""
+        return any(tier.unplaced for tier in group.tiers.values()) and self._has_several_sizes()
+
+    def _may_misread(self, prompt: Prompt) -> bool:
+        """Whether blocks of the prompt may have been announced in a form that has other keys."""
+        if prompt.media and (self._positions.lookahead or self._has_several_sizes()):
+            return True
+        is_marked = bool(prompt.media) or prompt.scope.salt is not None
+        return is_marked and any(tier.omits_keys for tier in self._tiers())
+
+    def _may_have_state(self, tokens: bytes, after: int, until: int) -> bool:
+        """Whether a recurrent state might end inside a block. Only its last tokens are told."""
+        step = self._alignment()
+        endings = set().union(*(tier.last_tokens.values() for tier in self._tiers()))
+        return any(
+            tokens[(end - size) * TOKEN_BYTES : end * TOKEN_BYTES] in endings
+            for size in {len(ending) // TOKEN_BYTES for ending in endings}
+            if size < step
+            for end in range(after + size, min(until, len(tokens) // TOKEN_BYTES) + 1, size)
+        )

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Final, NamedTuple, Self
 
@@ -13,12 +13,15 @@ from kvstate.model import Media, ReuseScope
 from kvstate.model.terms import check_count, check_name
 from kvstate.router.decoding import (
     AllBlocksCleared,
+    Batch,
     BlockRemoved,
     BlockStored,
     WireEvent,
     decode_batch,
 )
-from kvstate.router.index import DEVICE_MEDIUM, HOST_MEDIUM, BlockIndex
+from kvstate.router.groups import DEVICE_MEDIUM, HOST_MEDIUM
+from kvstate.router.index import BlockIndex
+from kvstate.router.prefixes import Prompt
 from kvstate.router.sockets import MAX_NUMBER, require_zmq
 
 if TYPE_CHECKING:
@@ -37,8 +40,10 @@ class Overlap(NamedTuple):
 class _Worker:
     name: str
     capacities: dict[str, int]  # by medium
-    subscription: "Subscription | None" = None
-    index: BlockIndex = field(default_factory=BlockIndex)
+    subscription: "Subscription | None"
+    index: BlockIndex
+    rank: int | None = None
+    other_rank: int | None = None  # whose batches came too
     next_number: int | None = None
     problem: str | None = None  # the first since the last clear
     is_leaking: bool = False
@@ -51,17 +56,28 @@ class _Worker:
             return "it is catching up; poll again"
         if link is not None and self.next_number is None:
             return _NOTHING_HEARD
-        if self.problem is None and self.index.has_unplaced_window:
-            return "it has window blocks whose earlier tokens were never announced"
-        return self.problem
+        if self.other_rank is not None:
+            return f"it mixes ranks {self.rank} and {self.other_rank}; add each rank by itself"
+        return self.problem or self.index.why_unplaced()
+
+    def overlap(self, prompt: Prompt) -> Overlap:
+        num_tokens, is_exact = self.index.overlap(prompt)
+        return Overlap(num_tokens, is_exact and self.why_out_of_step() is None)
 
     def apply(self, payload: bytes, number: int | None) -> None:
-        problem = None if number is None else self._advance(number)
+        problem = None
         try:
-            events = decode_batch(payload).events
+            batch = decode_batch(payload)
         except UnreadableInput as error:
-            events, problem = [], problem or str(error)
-        for event in events:
+            batch, problem = Batch(0.0, [], None), str(error)
+        if self.rank is None:
+            self.rank = batch.rank
+        elif batch.rank not in (None, self.rank):  # of another cache, whose clear mends nothing
+            self.other_rank = batch.rank
+            return
+        if number is not None:
+            problem = self._advance(number) or problem
+        for event in batch.events:
             if isinstance(event, AllBlocksCleared):
                 self._start_afresh()
                 problem = None
@@ -121,14 +137,18 @@ class Mirror:
         topic: str = "",
         capacity: int | None = None,
         host_capacity: int | None = None,
+        reports_hits: bool | None = None,
     ) -> None:
         """Follow a worker at `endpoint`, or without one take its batches through `apply`.
 
         The capacities are the blocks in one attention group. Each rank is a worker of its own.
+        `reports_hits` says whether the worker announces a prefix again when a request hits it.
         """
         check_name("worker", worker)
         if worker in self._workers:
             raise InvalidArgument(f"worker {worker!r} was added already; remove it first")
+        if reports_hits is not None and not isinstance(reports_hits, bool):
+            raise InvalidArgument(f"reports_hits must be a bool or None, not {reports_hits!r:.60}")
         capacities = {}
         if capacity is not None:
             capacities[DEVICE_MEDIUM] = check_count("capacity", capacity, 1, MAX_NUMBER)
@@ -143,7 +163,7 @@ class Mirror:
             subscription = self._links.add(endpoint, replay_endpoint, topic)
         elif replay_endpoint is not None:
             raise InvalidArgument("replay_endpoint needs an endpoint")
-        self._workers[worker] = _Worker(worker, capacities, subscription)
+        self._workers[worker] = _Worker(worker, capacities, subscription, BlockIndex(reports_hits))
 
     def remove(self, worker: str) -> None:
         subscription = self._worker(worker).subscription
@@ -168,6 +188,7 @@ class Mirror:
         deadline, count = monotonic() + timeout, 0
         links = {w.subscription: w for w in self._workers.values() if w.subscription is not None}
         while self._links is not None and links:
+            self._links.require_own_process()
             for link, worker in links.items():
                 for message in link.receive():
                     worker.apply(message.payload, message.number)
@@ -184,18 +205,12 @@ class Mirror:
     ) -> dict[str, Overlap]:
         """How much of the prompt each worker holds, as of the last `poll` or `apply`."""
         prompt, scope = pack_tokens(tokens, MAX_QUERY_TOKENS), check_scope(scope)
-        items = check_media(media, prompt)
-        return {
-            name: Overlap(
-                worker.index.overlap(prompt, scope.lora, scope.salt, items),
-                worker.why_out_of_step() is None,
-            )
-            for name, worker in self._workers.items()
-        }
+        query = Prompt(prompt, scope, check_media(media, prompt))
+        return {name: worker.overlap(query) for name, worker in self._workers.items()}
 
     @property
     def out_of_step(self) -> dict[str, str]:
-        """The workers whose contents are not known exactly, each with the reason."""
+        """The workers of which no answer can be trusted, each with the reason."""
         reasons = {name: worker.why_out_of_step() for name, worker in self._workers.items()}
         return {name: reason for name, reason in reasons.items() if reason is not None}
 

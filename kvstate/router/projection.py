@@ -70,11 +70,10 @@ class Projection:
         events, self.pending, self.pending_bytes = self.pending, [], 0
         return events
 
-    def start_from(self, snapshot: Snapshot, *, clear: bool) -> None:
-        """Replace what is pending with the snapshot's contents, parents first."""
+    def start_from(self, snapshot: Snapshot) -> None:
+        """Replace what is pending with a clear and the snapshot's contents, parents first."""
         self.take()
-        if clear:
-            self._emit(self._encoder.cleared())
+        self._emit(self._encoder.cleared())
         for group in self._groups:
             group.media_in.clear()
         ends: list[tuple[int, Sequence[Media]]] = []  # by run: last hash, and the items it ends in
@@ -135,7 +134,9 @@ class Projection:
             )
             above = parent if run.start else None
             self._emit(
-                self._encoder.stored(run.group, tier, hashes, above, run.tokens, run.scope, keys)
+                self._encoder.stored(
+                    run.group, tier, hashes, above, run.tokens, run.scope, keys, run.media
+                )
             )
 
     def _withdraw(self, group: int, tier: Tier, blocks: Blocks) -> None:

@@ -56,7 +56,7 @@ class Stream:
         """A clear and the contents. With a snapshot, the stream goes on from there."""
         if snapshot is not None:
             self._state = LiveState.restore(snapshot)
-        self._projection.start_from(snapshot or self._state.snapshot(), clear=True)
+        self._projection.start_from(snapshot or self._state.snapshot())
         self._forget_history()
         self._history_is_whole = True
         return self.flush()
@@ -83,7 +83,7 @@ class Stream:
 
     def _stand_ins(self, first: int) -> list[Numbered]:
         end = self._numbering.next
-        self._projection.start_from(self._state.snapshot(), clear=True)
+        self._projection.start_from(self._state.snapshot())
         payloads = self._batches(self._projection.take(), min(MAX_BATCHES_AT_ONCE, end - first))
         # These numbers now mean two things. Whoever resumes among them must get a clear again.
         self._forget_history()

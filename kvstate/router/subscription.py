@@ -1,5 +1,6 @@
 """Following publishers: each one's messages in order, with gaps filled from its replay socket."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import count
@@ -10,7 +11,7 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from kvstate.errors import ConfigError, UnreadableInput
-from kvstate.router.decoding import AllBlocksCleared, decode_batch
+from kvstate.router.decoding import AllBlocksCleared, WireEvent, decode_batch
 from kvstate.router.sockets import (
     END_OF_REPLAY,
     NUMBER_BYTES,
@@ -40,12 +41,18 @@ class Subscriptions:
     """They share one ZMQ context, since each context costs two threads and five files."""
 
     def __init__(self) -> None:
+        self._process = os.getpid()
         self._open: list[Subscription] = []
         self._context: Context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._context.setsockopt(zmq.LINGER, 0)
 
+    def require_own_process(self) -> None:
+        if os.getpid() != self._process:
+            raise ConfigError("a forked process cannot use its parent's sockets; make a new Mirror")
+
     def add(self, endpoint: str, replay_endpoint: str | None, topic: str) -> "Subscription":
+        self.require_own_process()
         try:
             self._open.append(Subscription(self._context, endpoint, replay_endpoint, topic))
         except zmq.ZMQError as error:
@@ -53,6 +60,7 @@ class Subscriptions:
         return self._open[-1]
 
     def remove(self, subscription: "Subscription") -> None:
+        self.require_own_process()
         self._open.remove(subscription)
         subscription.close()
 
@@ -65,6 +73,8 @@ class Subscriptions:
         poller.poll(int(max(0, min(seconds, _MAX_WAIT_SECONDS)) * 1000) + 1)
 
     def close(self) -> None:
+        if os.getpid() != self._process:
+            return
         while self._open:
             self._open.pop().close()
         self._context.term()
@@ -88,6 +98,8 @@ class Subscription:
         self._replay_endpoint = replay_endpoint
         self._next: int | None = None  # the number after the last that was passed on
         self._last_live = -1
+        self._last_payload = b""  # of the last that was passed on
+        self._may_have_restarted = False
         self._held: Message | None = None  # the live message that showed a gap
         self._dealer: Socket | None = None  # one for each replay, so that no late answer strays in
         self._replay_deadline = 0.0
@@ -122,6 +134,7 @@ class Subscription:
             self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             self.has_connected |= self._connected
             self.is_cut_off |= self.has_connected and not self._connected
+            self._may_have_restarted |= self.is_cut_off
         for _ in range(_READS_PER_TURN):
             try:
                 message = self._read_live() if self._dealer is None else self._read_replay()
@@ -131,7 +144,7 @@ class Subscription:
                 self.replay_failed = True
                 message = self._end_replay()
             if message is not None and (self._next is None or message.number >= self._next):
-                self._next = message.number + 1
+                self._next, self._last_payload = message.number + 1, message.payload
                 yield message
         self._has_unread = True
 
@@ -154,13 +167,23 @@ class Subscription:
         if message.number <= self._last_live:  # the publisher restarted
             self._next = None
         self._last_live, wanted = message.number, self._next or 0
+        if self._may_have_restarted and wanted:
+            wanted -= 1  # a new process may have passed our number; its batch there would differ
+        self._may_have_restarted = self.is_cut_off
         if self._replay_endpoint is None or message.number <= wanted or _clears(message.payload):
             return message
-        self._held, self._dealer = message, self._context.socket(zmq.DEALER)
-        attach(self._dealer, self._replay_endpoint, bind=False)
-        self._dealer.send_multipart([b"", wanted.to_bytes(NUMBER_BYTES)])
-        self._replay_deadline = monotonic() + REPLAY_TIMEOUT_SECONDS
+        self._held = message
+        self._ask_from(wanted)
         return None
+
+    def _ask_from(self, first: int) -> None:
+        assert self._replay_endpoint is not None
+        if self._dealer is not None:
+            self._dealer.close()
+        self._dealer = self._context.socket(zmq.DEALER)
+        attach(self._dealer, self._replay_endpoint, bind=False)
+        self._dealer.send_multipart([b"", first.to_bytes(NUMBER_BYTES)])
+        self._replay_deadline = monotonic() + REPLAY_TIMEOUT_SECONDS
 
     def _read_replay(self) -> Message | None:
         assert self._dealer is not None
@@ -174,7 +197,16 @@ class Subscription:
             self.replay_failed = False
             return self._end_replay()
         topic = frames[1] if len(frames) == 4 else self._held.topic  # older engines send none
-        return Message(topic, int.from_bytes(frames[-2]), frames[-1])
+        message = Message(topic, int.from_bytes(frames[-2]), frames[-1])
+        if message.number + 1 == self._next and self._is_from_another_process(message.payload):
+            self._next = None
+            self._ask_from(0)
+            return None
+        return message
+
+    def _is_from_another_process(self, payload: bytes) -> bool:
+        """kvstate replays an empty batch or a clear in place of one that it no longer has."""
+        return payload != self._last_payload and bool(_events(payload)) and not _clears(payload)
 
     def _end_replay(self) -> Message | None:
         assert self._dealer is not None
@@ -185,7 +217,11 @@ class Subscription:
 
 def _clears(payload: bytes) -> bool:
     """Whether the batch makes all before it needless."""
+    return AllBlocksCleared() in _events(payload)
+
+
+def _events(payload: bytes) -> list[WireEvent]:
     try:
-        return AllBlocksCleared() in decode_batch(payload).events
+        return decode_batch(payload).events
     except UnreadableInput:
-        return False
+        return []

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from kvstate import AttentionGroup, ReuseScope
+from kvstate import AttentionGroup, Media, ReuseScope
 from kvstate.router import RouterPublisher
 from tests.interop.harness import (
     ANY_PORT,
@@ -230,6 +230,18 @@ def test_scopes_stay_apart_when_blocks_come_one_at_a_time(router, shape):
                 cache.commit(sequence, done * BLOCK)
         router.catch_up(cache)
         assert [router.scores(prompt, s)[0]["device_blocks"] for s in scopes] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("shape", ["map", "array"])
+def test_the_lengths_of_media_do_not_make_dynamo_drop_a_batch(router, shape):
+    prompt = np.arange(1000, 1000 + 4 * BLOCK)
+    with make_cache(1024) as cache:
+        publisher = RouterPublisher(cache, ANY_PORT, shape=shape)
+        router.follow(publisher.endpoint)
+        router.catch_up(cache)
+        cache.commit(cache.admit(prompt, media=[Media(2 * BLOCK + 1, 3 * BLOCK, b"image")]))
+        router.catch_up(cache)
+        assert router.scores(prompt[: 2 * BLOCK])[0]["device_blocks"] == 2
 
 
 def test_each_rank_has_an_index_of_its_own(router):

@@ -245,7 +245,7 @@ def test_20_a_very_deep_tree():
         cache.commit(sequence, length)
     cache.release(sequence)
     assert cache.match(span(1, 5001)) == cache.stats().groups[0].idle == 5000
-    stored = [value for event in events_of(feed.drain()) for value in event["block_hashes"]]
+    stored = [value for event in events_of(feed.drain())[1:] for value in event["block_hashes"]]
     cache.release(cache.admit(span(10_001, 16_000)))
     assert (cache.clear(), cache.clear()) == (0, 0)
     removed = [value for event in events_of(feed.drain()) for value in event["block_hashes"]]

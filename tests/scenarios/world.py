@@ -37,7 +37,7 @@ class World:
         batch = self.feed.drain()
         for event in msgpack.decode(batch)[1] if batch else ():
             hashes = self.stored if event["type"] == "BlockStored" else self.removed
-            hashes += event["block_hashes"]
+            hashes += event.get("block_hashes", ())
         self.router.read(batch)
         assert self.router.blocks() == full_blocks(self.cache)
         assert self.held + self.available == sum(g.num_blocks for g in self.cache.layout.groups)

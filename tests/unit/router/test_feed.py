@@ -42,7 +42,7 @@ def test_every_feed_mirrors_the_cached_full_blocks():
         router.read(prompt.drain())
         lagger.read(lagging.drain())
         assert router.live == lagger.live == {}
-        assert router.num_clears == 0
+        assert router.num_clears == 1
     kinds = ["Stored", "LeafFreed", "Evicted", "SubtreeReleased", "Moved"]
     assert seen >= {("Stored", True), *((kind, False) for kind in kinds)}
 
@@ -50,7 +50,7 @@ def test_every_feed_mirrors_the_cached_full_blocks():
 def test_a_batch_has_vllms_fields_and_only_full_blocks():
     cache = make_cache()
     feed = RouterFeed(cache, rank=3)
-    assert feed.drain() is None
+    assert events_of(feed.drain()) == [{"type": "AllBlocksCleared"}]
     run(cache, span(1, 9), ReuseScope(lora="adapter", salt="tenant"))
     time, [event], rank = msgpack.decode(feed.drain())
     assert (type(time), rank, len(event.pop("block_hashes"))) == (float, 3, 2)
@@ -73,7 +73,7 @@ def test_array_events_list_the_fields_in_vllms_order():
     feed = RouterFeed(cache, shape="array")
     run(cache, span(1, 4), ReuseScope(lora="adapter"))
     cache.clear()
-    stored, removed = events_of(feed.drain())
+    _, stored, removed = events_of(feed.drain())
     hashes, group = stored[1], [0, "sliding_window", 64]
     assert stored == [
         "BlockStored",
@@ -95,7 +95,7 @@ def test_long_runs_keep_their_tokens_and_leave_children_first():
     feed, tokens = RouterFeed(cache), [0, 127, 128, 65_536, 2**31 - 1] * 14_001
     run(cache, tokens)
     cache.clear()
-    stored, removed = events_of(feed.drain())
+    _, stored, removed = events_of(feed.drain())
     assert stored["token_ids"] == tokens[:70_000]
     assert removed["block_hashes"] == stored["block_hashes"][::-1]
 
@@ -104,7 +104,7 @@ def test_an_offload_is_stored_on_the_host_before_it_is_removed_from_the_device()
     cache = make_cache(2, host_blocks=4)
     feed = RouterFeed(cache)
     run(cache, span(1, 8))
-    first, second = events_of(feed.drain())[0]["block_hashes"]
+    first, second = events_of(feed.drain())[1]["block_hashes"]
     cache.admit(span(21, 24))
     stored, removed = events_of(feed.drain())
     assert (stored["medium"], stored["block_hashes"]) == ("CPU", [second])
@@ -118,7 +118,7 @@ def test_every_block_of_an_image_names_it_however_it_was_committed():
     sequence = cache.admit([1, 2, *[0] * 8, *span(3, 8)], media=[Media(2, 10, b"\xab")])
     for length in (4, 8, 16):
         cache.commit(sequence, length)
-    keys = [event.get("extra_keys") for event in events_of(feed.drain())]
+    keys = [event.get("extra_keys") for event in events_of(feed.drain())[1:]]
     assert keys == [[[["ab", 2]]], [[["ab", -2]]], [[["ab", -6]], None]]
 
 
@@ -143,7 +143,7 @@ def test_an_earlier_sink_may_drain():
     cache.commit(sequence, 596)  # overflows
     cache.commit(sequence)  # is in the snapshot before the feed hears of it
     assert feed.drain() is None
-    assert (router.num_clears, router.blocks()) == (1, full_blocks(cache))
+    assert (router.num_clears, router.blocks()) == (2, full_blocks(cache))
     cache.close()
 
 
@@ -153,7 +153,7 @@ def test_a_closed_feed_keeps_what_it_had_and_hears_no_more():
     run(cache, span(1, 4))
     feed.close()
     run(cache, span(5, 8))
-    assert [event["token_ids"] for event in events_of(feed.drain())] == [span(1, 4)]
+    assert [event["token_ids"] for event in events_of(feed.drain())[1:]] == [span(1, 4)]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 import random
 import resource
 import socket
+from itertools import permutations
 
 import psutil
 import pytest
 import zmq
+from msgspec import msgpack
 
 from kvstate import AttentionGroup, ConfigError, InvalidArgument, InvalidTokens, Media, ReuseScope
 from kvstate.router import Mirror, RouterFeed, RouterPublisher
@@ -14,6 +16,7 @@ from tests.unit.router.peers import (
     CLEARED,
     address,
     batch,
+    forked,
     real_capture,
     removed,
     send,
@@ -61,10 +64,10 @@ def test_scopes_and_images_stay_apart(mirror, cache, shape):
     run(cache, prompt, scope, media=image)
     mirror.add("w")
     mirror.apply("w", feed.drain())
-    queries = [(scope, image), (scope, other), (scope, [])]
+    queries = [(scope, image), (scope, other), (scope, []), (scope, [Media(5, 11, b"p")])]
     queries += [(ReuseScope(lora="x"), image), (ReuseScope(salt="x"), image), (None, image)]
     found = [mirror.overlap(prompt, s, media=m)["w"].num_tokens for s, m in queries]
-    assert found == [12, 4, 4, 0, 0, 0]
+    assert found == [12, 4, 4, 4, 0, 0, 0]
 
 
 def test_a_window_whose_earlier_tokens_were_never_seen_is_out_of_step(mirror):
@@ -77,13 +80,99 @@ def test_a_window_whose_earlier_tokens_were_never_seen_is_out_of_step(mirror):
     assert mirror.overlap(span(1, 16))["w"] == (8, False)
 
 
-def test_copies_are_counted(mirror):
-    mirror.add("w", capacity=1)
+@pytest.mark.parametrize("shape", ["map", "array"])
+def test_a_group_that_holds_nothing_rules_out_every_hit(mirror, shape):
+    cache = make_cache(groups=[AttentionGroup(), AttentionGroup(window=4, num_blocks=2)])
+    run(cache, span(1, 8))
+    cache.admit(span(21, 28))
+    mirror.add("w")
+    mirror.apply("w", RouterFeed(cache, shape=shape).drain())
+    assert (cache.match(span(1, 9)), mirror.num_blocks("w")) == (0, 2)
+    assert mirror.overlap(span(1, 9))["w"] == (0, True)
+
+
+def test_a_new_managers_feed_replaces_the_old_ones_blocks_and_layout(mirror):
+    mirror.add("w")
+    old = make_cache(groups=[AttentionGroup(window=4), AttentionGroup()])
+    for cache, prompt in (old, span(1, 8)), (make_cache(tokens_per_block=3), span(21, 29)):
+        feed = RouterFeed(cache)
+        run(cache, prompt)
+        mirror.apply("w", feed.drain())
+    assert [mirror.overlap(p)["w"] for p in (span(1, 8), span(21, 29))] == [(0, True), (9, True)]
+
+
+@pytest.mark.parametrize(
+    ("reports_hits", "after_one_removal"),
+    [(None, (0, False)), (False, (4, True)), (True, (0, True))],
+)
+def test_a_prefix_stored_twice_is_a_copy_or_a_report(mirror, reports_hits, after_one_removal):
+    mirror.add("w", capacity=1, reports_hits=reports_hits)
     found = []
     for payload in (CHAIN[0], CHAIN[0], batch(removed([1])), batch(removed([1], medium="GPU"))):
         mirror.apply("w", payload)
         found.append(mirror.overlap(span(1, 4))["w"])
-    assert found == [(4, True)] * 3 + [(0, True)]
+    assert found == [(4, True), (4, True), after_one_removal, (0, True)]
+
+
+def test_a_later_block_stored_twice_is_a_copy(mirror):
+    mirror.add("w")
+    for payload in (CHAIN[0], CHAIN[1], CHAIN[1], batch(removed([2]))):
+        mirror.apply("w", payload)
+    assert mirror.overlap(span(1, 8))["w"] == (8, True)
+
+
+def test_doubts_do_not_pile_up_in_silence(mirror, monkeypatch):
+    monkeypatch.setattr("kvstate.router.index.MAX_DOUBTFUL_BLOCKS", 5)
+    mirror.add("w", capacity=1)
+    for number in range(1, 7):
+        assert not mirror.out_of_step
+        mirror.apply("w", batch(*[stored([number], None, [number] * 4)] * 2, removed([number])))
+    assert "reports_hits" in mirror.out_of_step["w"]
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))))
+def test_a_block_offloaded_by_hash_alone_counts_in_any_order(mirror, order):
+    placeholder = stored([1], None, [], block_size=0, medium="CPU")
+    events = [stored([1], None, span(1, 4)), removed([1]), placeholder]
+    mirror.add("w")
+    mirror.apply("w", batch(*(events[index] for index in order)))
+    assert mirror.overlap(span(1, 4))["w"] == (4, order.index(0) < order.index(1))
+
+
+def test_host_chunks_and_device_blocks_make_up_one_prefix(mirror):
+    chunk = stored([77], None, span(1, 8), block_size=8, medium="CPU")
+    mirror.add("w")
+    for payload in (*CHAIN, batch(chunk, removed([1, 2]))):
+        mirror.apply("w", payload)
+    assert [mirror.overlap(span(1, n))["w"] for n in (7, 8, 14)] == [
+        (0, True),
+        (8, True),
+        (12, True),
+    ]
+
+
+def test_a_tier_that_has_never_told_of_a_removal_is_not_trusted(mirror):
+    mirror.add("w")
+    mirror.apply("w", batch(stored([1, 2], None, span(1, 8), medium="STORAGE")))
+    assert mirror.overlap(span(1, 8))["w"] == (8, False)
+    mirror.apply("w", batch(removed([2], medium="STORAGE")))
+    assert mirror.overlap(span(1, 8))["w"] == (4, True)
+
+
+def test_an_entry_for_part_of_a_block_does_no_harm(mirror):
+    mirror.add("w")
+    for payload in (batch(stored([9], 8, [7], block_size=1)), *CHAIN, batch(removed([9]))):
+        mirror.apply("w", payload)
+    mirror.apply("w", batch(stored([7], 6, [18], block_size=1)))
+    assert mirror.overlap(span(1, 18))["w"] == (16, True)
+
+
+def test_another_ranks_batches_are_not_mixed_in(mirror):
+    mirror.add("w")
+    mirror.apply("w", CHAIN[0])
+    mirror.apply("w", msgpack.encode([1.0, [CLEARED, stored([1, 2], None, span(1, 8))], 1]))
+    assert mirror.overlap(span(1, 8))["w"] == (4, False)
+    assert "ranks 0 and 1" in mirror.out_of_step["w"]
 
 
 @pytest.mark.parametrize(
@@ -177,6 +266,34 @@ def test_a_gap_is_filled_from_the_replay_socket(mirror, engine, topic):
     assert mirror.overlap(span(1, 16))["w"] == (12, True)
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_restart_behind_a_lost_connection_is_told_from_a_gap(mirror, engine, peers, restarts):
+    (live, replay), other = engine, batch(stored([9], None, [9] * 4))
+    send(live, 0, other if restarts else CHAIN[0])
+    poll_until(mirror, lambda: mirror.last_sequence("w") == 0)
+    endpoint = address(live)
+    live.close(linger=0)
+    poll_until(mirror, lambda: mirror.out_of_step)
+    live = peers.socket(zmq.XPUB)
+    live.bind(endpoint)
+    poll_until(mirror, lambda: live.poll(0))
+    send(live, 3, CHAIN[3])
+    assert [serve_replay(mirror, replay, [b""]) for _ in range(1 + restarts)][-1] == 0
+    poll_until(mirror, lambda: not mirror.out_of_step)
+    assert [mirror.overlap(p)["w"] for p in (span(1, 16), [9] * 4)] == [(16, True), (0, True)]
+
+
+def test_a_forked_child_leaves_the_sockets_alone(mirror, engine):
+    def child():
+        with pytest.raises(ConfigError, match="forked"):
+            mirror.poll()
+        mirror.close()
+
+    with forked(child):
+        send(engine[0], 0, CHAIN[0])
+        poll_until(mirror, lambda: mirror.overlap(span(1, 4))["w"] == (4, True))
+
+
 def test_a_replay_that_times_out_is_asked_for_again(mirror, engine, monkeypatch):
     live, replay = engine
     with monkeypatch.context() as patch:
@@ -248,6 +365,7 @@ def test_mistakes_are_named(mirror):
     for call, cause in [
         (lambda: mirror.add("w"), "already"),
         (lambda: mirror.add("v", capacity=0), "capacity"),
+        (lambda: mirror.add("v", reports_hits="yes"), "reports_hits"),
         (lambda: mirror.add("v", "5557"), "tcp://HOST:PORT"),
         (lambda: mirror.add("v", ANY_PORT), "for binding"),
         (lambda: mirror.apply("v", b""), "no worker 'v'"),
