@@ -53,13 +53,13 @@ def audit_capture(
         capacity = check_count("capacity", capacity, 1, _MAX_CAPACITY)
     progress = progress or (lambda share: None)
     if path != "-" and os.path.isdir(path):
-        return _conclude(_read_log(path, capacity, progress))
+        return _conclude(_read_log(path, capacity, progress), capacity)
     with Source(path) as source:
         if not source.head.startswith(SIGNATURE):
-            return _conclude(_read_json(source, capacity, progress))
+            return _conclude(_read_json(source, capacity, progress), capacity)
         if path != "-" and source.size is not None and _is_plain_log(path):
-            return _conclude(_read_log(path, capacity, progress))
-        return _conclude(_read_streamed_log(source, capacity, progress))
+            return _conclude(_read_log(path, capacity, progress), capacity)
+        return _conclude(_read_streamed_log(source, capacity, progress), capacity)
 
 
 def _read_json(source: Source, capacity: int | None, progress: Progress) -> _Reading:
@@ -79,6 +79,8 @@ def _read_json(source: Source, capacity: int | None, progress: Progress) -> _Rea
             if source.size and source.position != position:
                 position = source.position
                 progress(position / source.size)
+        for stream in streams.by_name.values():
+            stream.ledger.settle()
     except CutOff as error:
         warnings.append(f"{error}; all before it was audited")
     return _Reading(name, streams, warnings)
@@ -136,7 +138,7 @@ def _copy_until_damaged(source: Source, copy: Path) -> None:
                     return
 
 
-def _conclude(reading: _Reading) -> Audit:
+def _conclude(reading: _Reading, capacity: int | None) -> Audit:
     streams = [stream for _, stream in sorted(reading.streams.by_name.items())]
     found = [pair for stream in streams for pair in findings_of(stream)]
     found.sort(key=lambda pair: (pair[1].level != "proof", pair[0].order, pair[0].event))
@@ -146,6 +148,11 @@ def _conclude(reading: _Reading) -> Audit:
     pools = [pool for summary in summaries for pool in summary.pools]
     if any(pool.tier == DEVICE and pool.capacity is None for pool in pools):
         warnings.append("the capture states no capacity; a leak is proven only with --capacity")
+    if capacity is None and any(stream.ledger.states_estimates for stream in streams):
+        warnings.append(
+            "layer groups share their memory, so the stated capacity is an estimate; "
+            "a leak is proven only with --capacity"
+        )
     if stated := sorted(set().union(*(stream.ledger.overruled for stream in streams))):
         warnings.append(f"--capacity replaces the {stated[-1]:,} blocks that the capture states")
     return Audit(

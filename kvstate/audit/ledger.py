@@ -52,6 +52,8 @@ class Group:
     is_windowed: bool = False  # so a parent may go before its children
     window: int = 0
     block_size: int = 0
+    layer_group: int | None = None
+    has_partial_entries: bool = False
     lineage: Lineage = field(default_factory=Lineage)
     shelves: dict[str, Shelf] = field(default_factory=dict)
 
@@ -90,6 +92,7 @@ class Ledger:
         self.is_complete = True  # every event since the cache was last empty has been seen
         self.num_clears = 0
         self.overruled: set[int] = set()  # stated capacities that the user's replaced
+        self.states_estimates = False  # so exceeding a stated capacity proves nothing
         self._capacity = capacity
         self._overfull: dict[Subject, tuple[Pool, Place]] = {}  # within the current message
 
@@ -119,7 +122,7 @@ class Ledger:
         *,
         doubted: bool = False,
     ) -> None:
-        """`doubted` blocks may share a slot with others, so they prove nothing."""
+        """`doubted` blocks may have no slot of their own, so they prove nothing."""
         shelf = self._shelf(group, tier)
         repeated = shelf.repeated_stores
         shelf.store(blocks, counts_copies=self.dialect.counts_copies, doubted=doubted)
@@ -185,7 +188,9 @@ class Ledger:
         num_live = pool.num_live
         pool.peak = max(pool.peak, num_live)
         if pool.capacity is not None and num_live > pool.capacity:
-            kind: Kind = "leak" if pool.num_certain > pool.capacity else "over_capacity"
+            is_given = pool.tier == DEVICE and self._capacity is not None
+            is_proven = pool.num_certain > pool.capacity and (is_given or not self.states_estimates)
+            kind: Kind = "leak" if is_proven else "over_capacity"
             self._overfull.setdefault(Subject(kind, pool.group, pool.tier), (pool, self.place))
 
     def _shelf(self, group: Group, tier: str) -> Shelf:

@@ -30,6 +30,9 @@ class Shelf:
     def __contains__(self, block: int) -> bool:
         return block in self.copies or block in self.stale
 
+    def is_certain(self, block: int) -> bool:
+        return block in self.copies and block not in self.doubted
+
     def store(self, blocks: list[int], *, counts_copies: bool, doubted: bool) -> None:
         copies, stale = self.copies, self.stale
         for block in blocks:

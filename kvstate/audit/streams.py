@@ -44,11 +44,12 @@ class Stream:
             self._last = number
         return True
 
-    def end(self) -> None:
+    def end(self, *, settle: bool = True) -> None:
         if self._is_straggler:  # later messages may already have undone it
             self.ledger.lose_track()
             self._is_straggler = False
-        self.ledger.settle()
+        if settle:
+            self.ledger.settle()
 
     def start_late(self, number: int) -> None:
         self.starts_mid_stream = True

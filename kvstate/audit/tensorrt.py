@@ -56,7 +56,8 @@ def read_message(record: Record, streams: Streams) -> None:
     if stream.begin(event.event_id, hash(record.text), place):
         _apply(event.data, stream.ledger, _group(event, stream.ledger))
         streams.count(stream)
-        stream.end()
+        # An offload is told before the removal that made room for it. Both precede the next store.
+        stream.end(settle=event.data.type == "stored")
 
 
 def _group(event: _Envelope, ledger: Ledger) -> Group:
@@ -66,7 +67,9 @@ def _group(event: _Envelope, ledger: Ledger) -> Group:
     is_new = name not in ledger.groups
     group = ledger.group(name)
     if is_new:
-        group.window = event.window_size or 0
+        group.window, group.layer_group = event.window_size or 0, event.layer_group_id
+        # The V2 manager states one figure for all its layer groups, which share their memory.
+        ledger.states_estimates = len({g.layer_group for g in ledger.groups.values()}) > 1
         largest = max(other.window for other in ledger.groups.values())
         for other in ledger.groups.values():
             other.is_windowed = other.window < largest
@@ -92,7 +95,8 @@ def _apply(data: _Data, ledger: Ledger, group: Group) -> None:
         if data.cache_level is not None:
             tier = _tier(data.cache_level.new_value)
             if block not in group.shelves.get(tier, ()):
-                _put(ledger, group, tier, [block], None)
+                was_stored = any(shelf.is_certain(block) for shelf in group.shelves.values())
+                _put(ledger, group, tier, [block], None, doubted=not was_stored)
     elif data.type == "created":
         sizes = _required(data.num_blocks_per_cache_level, "num_blocks_per_cache_level")
         group.clear()
@@ -103,9 +107,17 @@ def _apply(data: _Data, ledger: Ledger, group: Group) -> None:
         ledger.lose_track()
 
 
-def _put(ledger: Ledger, group: Group, tier: str, blocks: list[int], parent: int | None) -> None:
+def _put(
+    ledger: Ledger,
+    group: Group,
+    tier: str,
+    blocks: list[int],
+    parent: int | None,
+    *,
+    doubted: bool = False,
+) -> None:
     """A block is on one tier at a time."""
-    ledger.store(group, tier, blocks, parent)
+    ledger.store(group, tier, blocks, parent, doubted=doubted)
     for name, shelf in group.shelves.items():
         if name != tier and (moved := [block for block in set(blocks) if block in shelf]):
             ledger.remove(group, {name: moved})

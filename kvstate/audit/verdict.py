@@ -11,7 +11,7 @@ _PROOFS: Final = ("leak", "broken_rule")
 _MESSAGES: Final[dict[Kind, str]] = {
     "leak": "{detail}, with no event missing since they were stored; the excess peaks at {count:,}",
     "broken_rule": "{detail}",
-    "over_capacity": "{detail}, but some may have gone in a gap, be repeats or share a slot",
+    "over_capacity": "{detail}, but the capacity is an estimate, or some may hold no slot",
     "orphans": "a block is {detail} ({count:,} in all); routers cannot reach what is below it",
     "repeated_stores": "a block that is still live is stored again ({count:,} in all)",
     "unknown_removals": "a block that is not live is removed ({count:,} in all)",

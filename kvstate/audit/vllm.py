@@ -4,11 +4,12 @@ from typing import Annotated, Final
 
 from msgspec import Meta, Struct, json
 
-from kvstate.audit.ledger import DEVICE, HOST, BadRecord, Dialect, Ledger, Place, Subject
+from kvstate.audit.ledger import DEVICE, HOST, BadRecord, Dialect, Group, Ledger, Place, Subject
 from kvstate.audit.streams import Streams
 from kvstate.errors import UnreadableInput
 from kvstate.files import Record
 from kvstate.router.decoding import (
+    FULL_KINDS,
     AllBlocksCleared,
     BlockRemoved,
     BlockStored,
@@ -18,7 +19,6 @@ from kvstate.router.decoding import (
 
 DIALECT: Final = Dialect(counts_copies=True, groups_share_pool=True, has_lineage=True, unit="batch")
 _TIERS: Final = {"gpu": DEVICE, "cpu": HOST, "cpu_pinned": HOST}
-_FULL_KINDS: Final = (None, "full_attention", "mla_attention", "sink_full_attention")
 
 
 class _Line(Struct):
@@ -63,13 +63,29 @@ def _apply(event: WireEvent, ledger: Ledger) -> None:
 def _store(event: BlockStored, ledger: Ledger) -> None:
     """An entry for part of a block can share that block's slot, so only whole ones are certain."""
     group, tier = ledger.group(str(event.group or 0)), _tier(event.medium)
-    group.is_windowed |= event.kind not in _FULL_KINDS or event.window is not None
+    group.is_windowed |= event.kind not in FULL_KINDS or event.window is not None
     if tier == DEVICE and event.block_size > group.block_size:
+        group.has_partial_entries |= group.block_size > 0
         group.block_size = event.block_size
         if (shelf := group.shelves.get(DEVICE)) is not None:
             shelf.doubted.update(shelf.copies)
     is_partial = tier == DEVICE and event.block_size < group.block_size
-    ledger.store(group, tier, event.hashes, event.parent, doubted=is_partial)
+    group.has_partial_entries |= is_partial
+    doubted = is_partial or _may_list_absent_blocks(event, group, ledger)
+    ledger.store(group, tier, event.hashes, event.parent, doubted=doubted)
+
+
+def _may_list_absent_blocks(event: BlockStored, group: Group, ledger: Ledger) -> bool:
+    """vLLM's report of a hit lists every block from the first to the one that the hit ends in.
+
+    That includes blocks behind a window, and a whole last block where only a part was hit.
+    """
+    if event.parent is not None or not event.hashes or event.origin == "NEW":
+        return False
+    if any(other.has_partial_entries for other in ledger.groups.values()):
+        return True
+    could_hit = not ledger.is_complete or event.hashes[-1] in group.shelves.get(DEVICE, ())
+    return group.is_windowed and could_hit
 
 
 def _tier(medium: str | None) -> str:

@@ -157,6 +157,30 @@ def test_tensorrt_blocks_move_between_tiers_and_leave_from_either(tmp_path):
     assert (proof.kind, proof.tier, proof.event) == ("leak", "host", 4)
 
 
+def test_tensorrt_tells_of_an_offload_before_the_removal_that_made_room(tmp_path):
+    data = [created(2, 1), stored(None, 1), stored(None, 2), moved(1, 0, 1), moved(2, 0, 1)]
+    assert audit(tmp_path, numbered([*data, removed(1), stored(None, 3)])).findings == ()
+    assert audit(tmp_path, numbered([*data, stored(None, 3), removed(1)])).first_bad_event == 4
+
+
+def test_the_move_of_a_block_that_was_never_stored_proves_nothing(tmp_path):
+    assert audit(tmp_path, numbered([created(2, 1), moved(1, 0, 1), moved(2, 0, 1)])).ok
+
+
+def test_the_capacity_stated_for_several_layer_groups_is_an_estimate(tmp_path):
+    data = numbered([created(2), created(2), stored(None, 1, 2, 3)])
+    events = [{**event, "layer_group_id": event["event_id"] % 2} for event in data]
+    result = audit(tmp_path, events)
+    assert (kinds(result), "estimate" in result.warnings[0]) == (["over_capacity"], True)
+    assert kinds(audit(tmp_path, events, capacity=2)) == ["leak"]
+
+
+def test_a_reported_hit_lists_blocks_behind_the_window_that_are_not_there(tmp_path):
+    report = block_stored(None, 1, 2, kv_cache_spec_kind="sliding_window")
+    records = batches(report, block_removed(1), {**report, "block_hashes": [3]}, report)
+    assert kinds(audit(tmp_path, records, capacity=2)) == ["over_capacity"]
+
+
 def test_hashes_may_be_signed_hexadecimal_or_bytes(tmp_path):
     data = [created(2), stored(None, -1, "ab" * 32), removed("AB" * 32, (1 << 64) - 1)]
     events = [block_stored(None, -1, b"\1" * 32), block_removed(b"\1" * 32, (1 << 64) - 1)]
