@@ -176,11 +176,13 @@ def with_attention_argument():
     return model
 
 
-def llama4(**changes):
+def llama4():
     """Its layers without rope scale queries from position 8,191 on."""
     unchunked = {"attention_chunk_size": None, "layer_types": ["full_attention"] * 2}
     sizes = {"intermediate_size_mlp": 8, "num_local_experts": 2, "head_dim": 8, **SMALL}
-    return build("llama4_text", no_rope_layer_interval=2, **unchunked, **sizes, **changes)
+    return build(
+        "llama4_text", no_rope_layer_interval=2, **unchunked, initializer_range=0.02, **sizes
+    )
 
 
 def phimoe(long_mscale):
@@ -190,14 +192,12 @@ def phimoe(long_mscale):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_effect_of_length_is_refused_only_while_it_is_switched_on(dtype):
-    small = {"initializer_range": 0.02}
+def test_an_effect_of_length_is_refused_however_late_it_begins(dtype):
     with pytest.raises(UnsupportedModel, match="positions from the length of its own cache"):
-        PagedModel(llama4(**small).to(dtype), CONFIG)
+        PagedModel(llama4().to(dtype), CONFIG)
     with pytest.raises(UnsupportedModel, match="depend on the length of its prompt"):
         PagedModel(phimoe(1.05).to(dtype), CONFIG)
-    for model in llama4(attn_temperature_tuning=False, **small), phimoe(1.0):
-        assert PagedModel(model.to(dtype), CONFIG).pool.dtype == dtype
+    assert PagedModel(phimoe(1.0).to(dtype), CONFIG).pool.dtype == dtype
 
 
 T5 = {"vocab_size": VOCABULARY, "d_model": 8, "d_ff": 8, "num_layers": 1}
