@@ -7,7 +7,7 @@ INTEROP := .venv-interop
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
-.PHONY: demo test test-cuda test-slow test-lowest interop specs plants fuzz soak mutate generate bench bench-peers test-peers lint format clean
+.PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate bench bench-peers test-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
@@ -40,8 +40,12 @@ interop: $(INTEROP)/.ready
 specs: $(READY)
 	$(BIN)/python -m specs.explore $(ARGS)
 
+# The Hypothesis state machine for long, on fresh seeds.
+machine: $(READY)
+	$(BIN)/python -m specs.machine $(ARGS)
+
 plants: $(READY)
-	$(BIN)/python -m specs.plants
+	$(BIN)/python -m specs.plants $(ARGS)
 
 fuzz: $(READY)
 	$(BIN)/python -m specs.fuzz $(ARGS)

@@ -37,10 +37,11 @@ class Coverage:
         self._calls: set[tuple[bool, str]] = set()
         self._events: set[tuple[type, str, Tier]] = set()
         self._rare: set[str] = set()
-        self.num_events = 0
+        self.num_steps = self.num_events = 0
 
     def note(self, driver: Driver, step: Step) -> None:
         self._calls.add((driver.refused, step.command))
+        self.num_steps += 1
         self.num_events += len(driver.events)
         for event in driver.events:
             self._events.add((type(event), event.reason, event.tier))

@@ -215,18 +215,17 @@ class Workload:
         random, driver = self.random, self.driver
         width, drafts, short = random.randint(1, 3), random.randint(0, 3), random.randint(0, 1)
         self.do("expire")
-        edge = driver.cache.available_tokens(
-            beam_width=width, draft_tokens=drafts, beside=[1] * short
-        )
-        length = max(1, random.choice([edge, edge + 1, random.randint(1, 6)]))
-        before = len(driver.sequences)
-        self.do("add_dummies", lengths=[1] * short + [length], beam_width=width, drafts=drafts)
+        before, shape = len(driver.sequences), {"beam_width": width, "drafts": drafts}
+        self.do("add_dummies", lengths=[1] * short, excess=random.choice([0, 1, -3]), **shape)
         while len(driver.sequences) > before and not self.chance(8):
             self.do("release", sequence=len(driver.sequences) - 1)
 
     def pin(self) -> None:
         duration = self.random.choice([None, 1, 0])
-        self.do("pin", **self.prompt_arguments("tokens"), duration=duration)
+        if self.chance(4):
+            self.do("pin_prompts", prompts=[list(self.prompt(1)[0])], duration=duration)
+        else:
+            self.do("pin", **self.prompt_arguments("tokens"), duration=duration)
 
     def hold(self) -> None:
         self.do("hold", sequence=self.sequence())

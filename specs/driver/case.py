@@ -34,18 +34,27 @@ class Case:
                 return count, failure
         return len(self.steps), None
 
-    def __str__(self) -> str:
-        """A program that repeats the steps, to run from the root of the checkout."""
+    def lines(self) -> list[str]:
         settings = self.config.model_dump(exclude_defaults=True)
         fields = ", ".join(f"{name}={getattr(self.config, name)!r}" for name in settings)
         options = "".join(f", {name}=True" for name in ("interior", "bulk") if getattr(self, name))
-        return "\n".join(
-            [
-                "from kvstate import *",
-                "from specs.driver import Driver",
-                "",
-                f"driver = Driver(CacheConfig({fields}){options})",
-                *([f"driver.probes = {list(self.probes)}"] if self.probes else []),
-                *map(str, self.steps),
-            ]
-        )
+        return [
+            f"driver = Driver(CacheConfig({fields}){options})",
+            *([f"driver.probes = {list(self.probes)}"] if self.probes else []),
+            *map(str, self.steps),
+        ]
+
+    def __str__(self) -> str:
+        """A program that repeats the steps, to run from the root of the checkout."""
+        imports = ["from kvstate import *", "from specs.driver import Driver", ""]
+        return "\n".join(imports + self.lines())
+
+
+class Counterexample(Exception):
+    def __init__(self, case: Case, failure: CheckFailed) -> None:
+        super().__init__(case, failure)
+        self.case = case
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return f"{self.failure}\n\n{self.case}"

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvstate import Snapshot
-from kvstate.manager.reservations import room
 from kvstate.model import (
     NO_BLOCK,
     Detached,
@@ -18,6 +17,8 @@ from kvstate.model import (
     check_state,
     expected_hit,
 )
+from kvstate.model.events import blocks_freed, blocks_taken
+from specs.driver import internals, needs
 from specs.driver.failures import Check, require
 from specs.driver.labels import LabelledRun, cached_labels, label_runs
 from specs.driver.rig import Prompt, Rig
@@ -34,13 +35,17 @@ def check_step(rig: Rig) -> None:
     expected = rig.model.snapshot()
     require(snapshot == expected, Check.LIVE_EQUALS_MODEL, "{}\nmodel: {}", snapshot, expected)
     before, rig.runs = rig.runs, label_runs(snapshot)
+    rig.priorities.compare(snapshot)
     _check_pins(rig)
     _check_handles(rig)
     _check_bytes(rig)
     _check_new_labels(rig, before)
     if rig.is_dropped is not None:
         _check_drop(rig, before)
-    _check_blank_first(rig)
+    elif rig.events:
+        _check_losses(rig, before)
+    if not rig.ended:  # `pin_prompts` evicts, and may then free blocks
+        _check_blank_first(rig)
     for observer in rig.observers:
         observer.follow(rig.events, snapshot)
 
@@ -64,41 +69,50 @@ def check_match(rig: Rig, prompt: Prompt) -> int:
     return expected
 
 
+def check_none_due(rig: Rig) -> None:
+    """After a call that applies deadlines, and does nothing else."""
+    rig.catch_up()
+    rig.priorities.require_none_due(rig.model, rig.clock.now)
+    for pin in rig.pins:
+        overdue = pin.deadline is not None and pin.deadline <= rig.clock.now
+        require(pin.handle.is_released or not overdue, Check.HOLDS_STAY, "{} is due", pin.handle)
+
+
 def check_empty(rig: Rig, snapshot: Snapshot) -> None:
-    core, pool_size = rig.cache._core, sum(group.num_blocks for group in rig.layout.groups)
-    left = (snapshot.runs, snapshot.sequences, core.running, core.reservations, core.pins)
+    left = (snapshot.runs, snapshot.sequences, rig.cache.pins)
     require(not any(left), Check.ENDS_EMPTY, "there is left {}", left)
-    available = rig.cache.num_available_blocks
-    require(available == pool_size, Check.ENDS_EMPTY, "{} blocks are available", available)
-    for group, model in zip(core.groups, rig.model.groups, strict=True):
-        tree = group.tree
-        litter = (tree.roots, tree._runs, tree.deadlines, group.extra_holders, model.edge_of)
-        require(not any(litter), Check.ENDS_EMPTY, "indexes keep {}", litter)
-        blanks = sorted(block for tier in group.blanks for block in tier.peek(tier.count))
-        require(blanks == list(range(len(model.phase))), Check.ENDS_EMPTY, "blank: {}", blanks)
+    blank = [(group.blank, group.host_blank) for group in rig.cache.stats().groups]
+    sizes = [(group.num_blocks, group.host_blocks) for group in rig.layout.groups]
+    require(blank == sizes, Check.ENDS_EMPTY, "{} blocks are blank", blank)
+    litter = [*internals.indexes(rig.cache), *(group.edge_of for group in rig.model.groups)]
+    require(not any(litter), Check.ENDS_EMPTY, "indexes keep {}", litter)
 
 
 def _check_counts(rig: Rig) -> None:
     available = cached = 0
-    for group, model in zip(rig.cache._core.groups, rig.model.groups, strict=True):
-        size, tree = model.layout.num_blocks, group.tree
-        for tier, phases in enumerate((model.phase[:size], model.phase[size:])):
-            blank, idle, active = map(phases.count, (Phase.BLANK, Phase.IDLE, Phase.ACTIVE))
-            counted = (group.blanks[tier].count, tree.num_idle[tier], tree.num_cached[tier])
-            detail = "blank, idle and cached are {} in tier {}, and the model has {}"
-            agree = counted == (blank, idle, idle + active)
-            require(agree, Check.BLOCKS_ADD_UP, detail, counted, tier, phases)
-            available += 0 if tier else blank + idle
-            cached += idle + active
-    told = (rig.cache.num_available_blocks, rig.cache.num_cached_blocks)
-    require(told == (available, cached), Check.BLOCKS_ADD_UP, "available and cached are {}", told)
+    for told, model in zip(rig.cache.stats().groups, rig.model.groups, strict=True):
+        device, host = (
+            model.phase[: model.layout.num_blocks],
+            model.phase[model.layout.num_blocks :],
+        )
+        shown = (told.blank, told.private, told.active, told.idle, told.host_blank, told.host_idle)
+        counted = (
+            *map(device.count, (Phase.BLANK, Phase.PRIVATE, Phase.ACTIVE, Phase.IDLE)),
+            *map(host.count, (Phase.BLANK, Phase.IDLE)),
+        )
+        require(shown == counted, Check.BLOCKS_ADD_UP, "{}, and the model has {}", told, counted)
+        available += told.blank + told.idle
+        cached += told.active + told.idle + told.host_idle
+    totals = (rig.cache.num_available_blocks, rig.cache.num_cached_blocks)
+    agree = totals == (available, cached)
+    require(agree, Check.BLOCKS_ADD_UP, "available and cached are {}", totals)
 
 
 def _check_claims(rig: Rig) -> None:
-    core = rig.cache._core
-    for group in core.groups if core.reservations else ():
-        left = room(core, group)
-        require(0 <= left <= group.num_available, Check.RESERVATION_HOLDS, "the room is {}", left)
+    owed = needs.blocks_owed(rig)
+    for group in rig.model.groups if owed else ():
+        kept = group.layout.window is not None or owed <= needs.num_available(group)
+        require(kept, Check.RESERVATION_HOLDS, "the {} blocks owed are not available", owed)
 
 
 def _check_pins(rig: Rig) -> None:
@@ -114,6 +128,10 @@ def _check_pins(rig: Rig) -> None:
         padding = [0] * max([1, *(item.end - len(pin.tokens) for item in media)])
         hit = rig.cache.match(pin.tokens + padding, pin.scope, media=media)
         require(hit >= len(pin.tokens), Check.HOLDS_STAY, "{} hits {} tokens", pin.handle, hit)
+    for index, group in enumerate(rig.layout.groups) if rig.pins else ():
+        held = {block for pin in rig.pins for block in rig.tables(pin)[index]} - {NO_BLOCK}
+        within = len(held) <= group.num_blocks * rig.config.pin_budget
+        require(within, Check.PINS_WITHIN_BUDGET, "pins hold {} of group {}", held, index)
 
 
 def _lost_a_block(rig: Rig, shadow: Shadow) -> bool:
@@ -147,7 +165,7 @@ def _check_handles(rig: Rig) -> None:
 
 def _check_bytes(rig: Rig) -> None:
     size = rig.layout.tokens_per_block
-    for group, layout in enumerate(rig.layout.groups):
+    for group in range(len(rig.layout.groups)):
         wanted: list[tuple[Sequence[int], list[int]]]
         wanted = [
             (run.blocks, own) for run, _, own in rig.runs if run.group == group and run.blocks
@@ -156,10 +174,8 @@ def _check_bytes(rig: Rig) -> None:
             table = rig.tables(shadow)[group]
             first = table.count(NO_BLOCK)
             wanted.append((table[first:], shadow.labels[first * size :]))
-        _read_back(rig.list_store, group, wanted, size)
-        for store in rig.device_stores:
-            on_device = [pair for pair in wanted if pair[0][0] < layout.num_blocks]
-            _read_back(store, group, on_device, size)
+        for store in rig.stores:
+            _read_back(store, group, wanted, size)
 
 
 def _read_back(
@@ -205,6 +221,34 @@ def _check_drop(rig: Rig, before: list[LabelledRun]) -> None:
             prefix = path[: index * size]
             spared = rig.is_dropped(run.scope, prefix) or (run.group, prefix[-1]) in cached
             require(spared, Check.DROP_IS_EXACT, "block {} of {} went too", index - 1, run)
+
+
+def _check_losses(rig: Rig, before: list[LabelledRun]) -> None:
+    # A policy may name a whole subtree, and `load` replaces host copies by blocks that it discards.
+    excused = {
+        event.group
+        for event in rig.events
+        if (type(event), event.reason) in ((SubtreeReleased, "pressure"), (Evicted, "window"))
+    }
+    cached = cached_labels(rig.runs)
+    for run, _, own in before:
+        if run.blocks and run.group not in excused and (run.group, own[-1]) not in cached:
+            full = _tiers_filled(rig, run.group)
+            too_low = run.priority < rig.config.offload_min_priority
+            needed = Tier.DEVICE in full and (Tier.HOST in full or too_low)
+            require(needed, Check.LOSS_IS_NEEDED, "{} lost tokens; full were {}", run, full)
+
+
+def _tiers_filled(rig: Rig, index: int) -> set[Tier]:
+    """Those that had no blank block at some moment of the step."""
+    group = rig.model.groups[index]
+    blank = {block for block, phase in enumerate(group.phase) if phase is Phase.BLANK}
+    always = set(map(group.layout.tier_of, blank))
+    for event in reversed(rig.events):
+        if event.group == index:
+            blank = blank - set(blocks_freed(event)) | set(blocks_taken(event))
+            always &= set(map(group.layout.tier_of, blank))
+    return set(Tier) - always
 
 
 def _check_blank_first(rig: Rig) -> None:

@@ -15,11 +15,11 @@ from kvstate import (
 )
 from kvstate.model import SubtreeReleased
 from specs.driver import needs
-from specs.driver.checks import check_empty, check_match
+from specs.driver.checks import check_empty, check_match, check_none_due
 from specs.driver.failures import Check, must_refuse, require
 from specs.driver.labels import labels_of
 from specs.driver.rig import Rig
-from specs.driver.serving import UNSCOPED
+from specs.driver.serving import UNSCOPED, prefill
 from specs.driver.shadow import Shadow
 
 
@@ -37,11 +37,54 @@ def pin(
         require(
             isinstance(error, InvalidArgument) == (not hit), Check.HIT_EQUALS_MODEL, "{}", error
         )
-        rig.refused = True
+        _refuse_pins(rig, error, [labels_of(scope, tokens[:hit], media)], cached=True)
         return
-    deadline = None if duration is None else rig.clock.now + duration
-    rig.pins.append(shadow := Shadow(handle, scope, media, num_committed=hit, deadline=deadline))
-    shadow.add(tokens[:hit])
+    _add_pin(rig, Shadow(handle, scope, media), tokens[:hit], duration)
+
+
+def pin_prompts(
+    rig: Rig,
+    prompts: Sequence[Sequence[int]],
+    scope: ReuseScope = UNSCOPED,
+    duration: float | None = None,
+    chunk_tokens: int | None = None,
+) -> None:
+    def compute(handle: SequenceHandle) -> None:
+        rig.catch_up()
+        shadow = Shadow(handle, scope, num_committed=handle.num_committed_tokens, may_store=True)
+        shadow.add(handle.tokens)
+        prefill(rig, shadow)
+        shadow.num_committed = len(shadow.tokens)
+        rig.ended.append(shadow)
+
+    unit = 1 if rig.config.partial_reuse else rig.layout.tokens_per_block
+    kept = [prompt[: len(prompt) - len(prompt) % unit] for prompt in prompts]
+    try:
+        pins = rig.cache.pin_prompts(
+            prompts, compute, scope, duration=duration, chunk_tokens=chunk_tokens
+        )
+    except (OutOfBlocks, PinBudgetExceeded, InvalidArgument) as error:
+        valid = isinstance(error, InvalidArgument) != all(kept)
+        require(valid, Check.REFUSAL_IS_NEEDED, "{}", error)
+        _refuse_pins(rig, error, [labels_of(scope, tokens, ()) for tokens in kept], cached=False)
+        rig.refused = not rig.ended  # what was computed before a later prompt failed stays cached
+        return
+    for handle, tokens in zip(pins, kept, strict=True):
+        _add_pin(rig, Shadow(handle, scope), tokens, duration)
+
+
+def _add_pin(rig: Rig, shadow: Shadow, tokens: Sequence[int], duration: float | None) -> None:
+    shadow.add(tokens)
+    shadow.num_committed = len(tokens)
+    shadow.deadline = None if duration is None else rig.clock.now + duration
+    rig.pins.append(shadow)
+
+
+def _refuse_pins(rig: Rig, error: Exception, labels: list[list[int]], *, cached: bool) -> None:
+    if isinstance(error, PinBudgetExceeded):
+        needed = needs.pins_are_too_many(rig, labels, cached=cached)
+        require(needed, Check.PINS_WITHIN_BUDGET, "they would fit: {}", error)
+    rig.refused = True
 
 
 def unpin(rig: Rig, index: int) -> None:
@@ -90,6 +133,7 @@ def tick(rig: Rig) -> None:
 
 def expire(rig: Rig) -> None:
     rig.cache.expire()
+    check_none_due(rig)
 
 
 def rejoin(rig: Rig) -> None:
@@ -152,4 +196,5 @@ def _dropped(rig: Rig, count: int, is_dropped: Callable[[ReuseScope, Sequence[in
 def _emptied(rig: Rig) -> None:
     rig.catch_up()
     rig.sequences, rig.holds, rig.pins = [], [], []
+    rig.is_dropped = lambda scope, path: True
     check_empty(rig, rig.cache.snapshot())

@@ -18,15 +18,20 @@ class Check(StrEnum):
     COMMITTED_IS_CACHED = "committed-is-cached"
     DROP_IS_EXACT = "drop-is-exact"
     HOLDS_STAY = "holds-stay"
+    PINS_WITHIN_BUDGET = "pins-within-budget"
+    PRIORITY_AS_ASKED = "priority-as-asked"
     BLANK_FIRST = "blank-first"
+    LOSS_IS_NEEDED = "loss-is-needed"
     REFUSAL_CHANGES_NOTHING = "refusal-changes-nothing"
     REFUSAL_IS_NEEDED = "refusal-is-needed"
+    TOO_LARGE_IS_EXACT = "too-large-is-exact"
     ASKING_AGREES = "asking-agrees"
     RESERVATION_HOLDS = "reservation-holds"
     CALLS_RETURN = "calls-return"
     ENDS_EMPTY = "ends-empty"
     LOG_REBUILDS_LIVE = "log-rebuilds-live"
     CHECKPOINT_RESUMES = "checkpoint-resumes"
+    TABLES_AGREE = "tables-agree"
     MIRROR_IS_EXACT = "mirror-is-exact"
 
 
@@ -53,23 +58,42 @@ MEANING: dict[Check, str] = {
         "A hold's blocks never move. A pin's tokens hit on the device until it is removed, "
         "dropped or due, and no longer."
     ),
+    Check.PINS_WITHIN_BUDGET: (
+        "The blocks that pins hold, each counted once, are within `pin_budget`, and "
+        "`PinBudgetExceeded` means that they would not be."
+    ),
+    Check.PRIORITY_AS_ASKED: (
+        "Each cached block has the priority and duration that the requests asked for. It expires "
+        "when the block has been idle for that long, and no sooner."
+    ),
     Check.BLANK_FIRST: "Blocks are evicted only for as many as are not blank.",
+    Check.LOSS_IS_NEEDED: (
+        "Unless it is dropped, a cached token is lost only when the device is full and the host "
+        "is full too or may not take it."
+    ),
     Check.REFUSAL_CHANGES_NOTHING: (
         "An invalid call is refused. A refused call, or a question, changes and emits nothing, "
         "except that deadlines which are due take effect."
     ),
     Check.REFUSAL_IS_NEEDED: "Without reservations, `OutOfBlocks` means that blocks are short.",
+    Check.TOO_LARGE_IS_EXACT: (
+        "`RequestTooLarge` means that an empty pool could not serve the request, whose beams are "
+        "its forks, whatever the request ids. A lone sequence that no wait can help gets it."
+    ),
     Check.ASKING_AGREES: "`can_admit`, `can_append` and `available_tokens` foretell the calls.",
     Check.RESERVATION_HOLDS: (
-        "Claims fit the pool, and a reserved request is never refused within its `Budget`."
+        "The blocks that reserved requests may still ask for are available, and such a request "
+        "is never refused within its `Budget`."
     ),
     Check.CALLS_RETURN: "A call ends, and raises nothing but its documented refusals.",
     Check.ENDS_EMPTY: "Releasing everything and clearing, or closing, leaves only blank blocks.",
     Check.LOG_REBUILDS_LIVE: "The events, encoded and decoded, rebuild the manager's snapshot.",
     Check.CHECKPOINT_RESUMES: "A model or live state restored from a snapshot follows on equal.",
+    Check.TABLES_AGREE: "Each array of `BatchTables` follows from the model's tables.",
     Check.MIRROR_IS_EXACT: (
-        "A router's mirror of the feed holds exactly the cached full blocks. Each is announced "
-        "after its parent and removed once, before its parent."
+        "A router's mirror of the feed holds exactly the cached full blocks, with the extra keys "
+        "of their salt and media. Each is announced after its parent and removed once, before "
+        "its parent."
     ),
 }
 

@@ -23,7 +23,7 @@ def admission_is_short(rig: Rig, prompt: Prompt, hit: int, length: int) -> bool:
         first = group.layout.first_needed_block(hit, size)
         shared = sum(bool(group.holders[group.block_at[position]]) for position in path[first:])
         never_fits = group.layout.window is None and len(tokens) > group.layout.num_blocks * size
-        if never_fits or -(-length // size) - first - shared > _available(group):
+        if never_fits or -(-length // size) - first - shared > num_available(group):
             return True
     return False
 
@@ -39,7 +39,7 @@ def growth_is_short(rig: Rig, members: Sequence[Shadow], count: int) -> bool:
             group.phase[block] is Phase.PRIVATE and group.holders[block] == number
             for block, number in writers.items()
         )
-        if count and num_new + writers.total() - keepers > _available(group):
+        if count and num_new + writers.total() - keepers > num_available(group):
             return True
     return False
 
@@ -57,5 +57,55 @@ def growth_is_promised(rig: Rig, members: Sequence[Shadow], count: int) -> bool:
     return True
 
 
-def _available(group: GroupModel) -> int:
+def growth_never_fits(rig: Rig, members: Sequence[Shadow], count: int, index: int) -> bool:
+    """Whether the beams of one request, grown and committed, would overflow a group alone."""
+    size, group = rig.layout.tokens_per_block, rig.layout.groups[index]
+    for family in {member.family for member in members}:
+        filled, num_own = set[int](), 0
+        for beam in (member for member in members if member.family == family):
+            length = len(beam.tokens)
+            filled.update(
+                rig.tables(beam)[index][group.first_needed_block(length, size) : length // size]
+            )
+            num_own += -(-(length + count) // size) - length // size
+        if len(filled) + num_own > group.num_blocks:
+            return True
+    return False
+
+
+def blocks_owed(rig: Rig) -> int:
+    """The least that reserved requests may still ask of a group without a window."""
+    size, owed = rig.layout.tokens_per_block, 0
+    for promise in {shadow.promise for shadow in rig.sequences if shadow.promise is not None}:
+        beams = [(s.num_committed, len(s.tokens)) for s in rig.sequences if s.promise is promise]
+        if promise.covers(beams, windowed=False):
+            budget, lengths = promise.budget, sorted(length for _, length in beams)
+            final = promise.prompt_length + budget.max_new_tokens + budget.lookahead
+            lengths += [max(lengths[0], promise.prompt_length)] * (budget.beam_width - len(beams))
+            owed += sum(-(-final // size) + (-length // size) for length in lengths)
+    return owed
+
+
+def pins_are_too_many(rig: Rig, added: Sequence[Sequence[int]], *, cached: bool) -> bool:
+    """Whether more pins, on these labels, might exceed the budget. Only whole blocks are shared.
+
+    For prompts that are not `cached` yet, the manager's estimate shares nothing within a window,
+    nor with a pin that has media.
+    """
+    size = rig.layout.tokens_per_block
+    standing = [pin for pin in rig.pins if not pin.handle.is_released]
+    for group in rig.layout.groups:
+        shares = cached or (group.window is None and not any(pin.media for pin in standing))
+        whole, num_partial = set[tuple[int, int]](), 0
+        for number, labels in enumerate([*(pin.labels for pin in standing), *added]):
+            first = group.first_needed_block(len(labels), size)
+            ends = labels[(first + 1) * size - 1 :: size]
+            whole.update((0 if shares else number, label) for label in ends)
+            num_partial += bool(len(labels) % size)
+        if len(whole) + num_partial > group.num_blocks * rig.config.pin_budget:
+            return True
+    return False
+
+
+def num_available(group: GroupModel) -> int:
     return group.holders[: group.layout.num_blocks].count(0)

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from kvstate import KVCacheManager, Snapshot
+from kvstate import Snapshot
 from kvstate.gpu import BlockPool
 from kvstate.log import decode_events, decode_snapshot, encode_events, encode_snapshot
 from kvstate.model import Event, ModelState, Phase, check_state, fold
 from kvstate.state import LiveState
 from specs.driver.failures import Check, require
 from specs.driver.mirror import Mirror
-from specs.driver.rig import Observer
+from specs.driver.rig import Observer, Rig
+from specs.driver.tables import TableWatcher
 
 EVENTS_PER_RECORD = 8
 
@@ -72,7 +73,8 @@ class PoolWatcher:
             require(in_use == expected, Check.BLOCKS_ADD_UP, "the pool has {} in use", in_use)
 
 
-def all_observers(cache: KVCacheManager, model: ModelState) -> list[Observer]:
+def all_observers(rig: Rig) -> list[Observer]:
+    cache = rig.cache
     assert isinstance(cache.pool, BlockPool)
-    start = cache.snapshot()
-    return [LogReader(start), Resumer(), Mirror(cache), PoolWatcher(cache.pool, model)]
+    watchers: list[Observer] = [PoolWatcher(cache.pool, rig.model), TableWatcher(rig)]
+    return [LogReader(cache.snapshot()), Resumer(), Mirror(cache), *watchers]

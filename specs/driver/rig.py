@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvstate import (
     CacheConfig,
     KVCacheManager,
@@ -17,6 +20,7 @@ from kvstate.model import Event, ModelState, Tier, fold
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state.run import Run
 from specs.driver.labels import LabelledRun
+from specs.driver.priorities import Priorities
 from specs.driver.shadow import Shadow
 from specs.driver.stores import ListStore, Store
 
@@ -70,13 +74,14 @@ class Rig:
         self.layout = config.layout
         self.clock = Clock()
         self.list_store = ListStore(self.layout)
-        self.device_stores: list[Store] = []
+        self.stores: list[Store] = [self.list_store]
+        self.priorities = Priorities(self.layout)
         self.observers: list[Observer] = []
         pool = None
         if not light:
             from specs.driver.torch_store import TorchStore
 
-            self.device_stores.append(store := TorchStore(config))
+            self.stores.append(store := TorchStore(config))
             pool = store.pool
         policy = (lambda group, size: ParentOfOldest()) if interior else None
         self.cache = KVCacheManager(config, pool, log, policy=policy, clock=self.clock)
@@ -88,7 +93,7 @@ class Rig:
         if not light:
             from specs.driver.observers import all_observers
 
-            self.observers = all_observers(self.cache, self.model)
+            self.observers = all_observers(self)
         self.sequences: list[Shadow] = []
         self.holds: list[Shadow] = []
         self.pins: list[Shadow] = []
@@ -100,6 +105,7 @@ class Rig:
         self.events: list[Event] = []
         self.ended: list[Shadow] = []
         self.refused = False
+        self.appended: tuple[list[Shadow], NDArray[np.int64]] | None = None  # who, and their slots
         self.is_dropped: Callable[[ReuseScope, Sequence[int]], bool] | None = None
 
     @property
@@ -113,10 +119,11 @@ class Rig:
         return self.model.sequences[shadow.handle.id].tables
 
     def catch_up(self) -> None:
-        """Give the events that have arrived to the model and the list store."""
+        """Give the events that have arrived to the model, the list store and the oracle."""
         arrived = self.inbox[:]
         self.inbox.clear()
         for event in arrived:
             fold(self.model, event)
             self.list_store.apply(event)
+            self.priorities.apply(event, self.model, self.clock.now)
         self.events += arrived

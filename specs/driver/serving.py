@@ -9,13 +9,22 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate import Budget, Media, OutOfBlocks, Retention, ReuseScope, SequenceHandle
+from kvstate import (
+    Budget,
+    KVCacheManager,
+    Media,
+    OutOfBlocks,
+    RequestTooLarge,
+    Retention,
+    ReuseScope,
+    SequenceHandle,
+)
 from kvstate.model.terms import TOKEN_BYTES
 from specs.driver import needs
-from specs.driver.checks import check_match
+from specs.driver.checks import check_match, check_none_due
 from specs.driver.failures import Check, must_refuse, require
 from specs.driver.rig import Rig
-from specs.driver.shadow import Promise, Shadow
+from specs.driver.shadow import Handle, Promise, Shadow
 
 T = TypeVar("T")
 UNSCOPED = ReuseScope()
@@ -33,15 +42,21 @@ def admit(
 ) -> None:
     cache, prompt = rig.cache, (tuple(tokens), scope, media)
     shape: dict[str, Any] = {"media": media, "chunk_tokens": chunk_tokens, "reserve": reserve}
+    name: dict[str, Any] = {"request_id": "same"} if len(tokens) % 2 else {}  # ids may repeat
     hit = check_match(rig, prompt)
     rig.recent = [*rig.recent[-2:], ((*tokens, 0), scope, media)]
     length = min(len(tokens), hit + (chunk_tokens or len(tokens)))
+    rig.priorities.next_retention = retention
     handle = _as_foretold(
         rig,
         cache.can_admit(tokens, scope, **shape),
-        lambda: cache.admit(tokens, scope, retention=retention, store=store, **shape),
+        lambda: cache.admit(tokens, scope, retention=retention, store=store, **shape, **name),
     )
-    if handle is None:
+    rig.priorities.next_retention = None
+    if isinstance(handle, OutOfBlocks):
+        never_fits = not KVCacheManager(rig.config).can_admit(tokens, scope, **shape)
+        helped = hit and any(group.window for group in rig.layout.groups)  # it may fit by its hit
+        _check_kind(handle, may=never_fits, must=never_fits and not helped)
         if reserve is None and not needs.has_reservations(rig):
             short = needs.admission_is_short(rig, prompt, hit, length)
             require(short, Check.REFUSAL_IS_NEEDED, "the prompt fits")
@@ -58,7 +73,12 @@ def admit(
     shadow = Shadow(handle, scope, media, prompt[0], [], [], hit, store, promise)
     shadow.add(tokens[:length])
     rig.sequences.append(shadow)
-    _write(rig, [(shadow, hit)], _own_slots(rig, handle))
+    prefill(rig, shadow)
+
+
+def prefill(rig: Rig, shadow: Shadow) -> None:
+    """Write the labels of the uncommitted tokens."""
+    _write(rig, [(shadow, shadow.num_committed)], _own_slots(rig, shadow.handle))
 
 
 def commit(rig: Rig, sequence: int, num_tokens: int | None = None) -> None:
@@ -97,7 +117,9 @@ def commit_all(rig: Rig, batch: Sequence[int]) -> None:
 
 def append(rig: Rig, batch: Sequence[int], tokens: Sequence[int]) -> None:
     handles = rig.handles(batch)
-    _grow(rig, batch, [[token] for token in tokens], lambda: rig.cache.append(handles, tokens))
+    each = [[token] for token in tokens]
+    if (slots := _grow(rig, batch, each, lambda: rig.cache.append(handles, tokens))) is not None:
+        rig.appended = [rig.sequences[index] for index in batch], slots
 
 
 def extend(rig: Rig, sequence: int, tokens: Sequence[int]) -> None:
@@ -131,10 +153,20 @@ def release(rig: Rig, sequence: int) -> None:
     rig.ended.append(rig.sequences.pop(sequence))
 
 
-def add_dummies(rig: Rig, lengths: Sequence[int], beam_width: int = 1, drafts: int = 0) -> None:
+def add_dummies(
+    rig: Rig,
+    lengths: Sequence[int],
+    beam_width: int = 1,
+    drafts: int = 0,
+    excess: int | None = None,
+) -> None:
+    """With `excess`, there is one more prompt: so much longer than the longest that fits."""
     cache, size = rig.cache, rig.layout.tokens_per_block
     shape = {"beam_width": beam_width, "draft_tokens": drafts // 2, "extra_tokens": -(-drafts // 2)}
-    longest = cache.available_tokens(beside=lengths[:-1], **shape)
+    longest = cache.available_tokens(beside=lengths[: -1 if excess is None else None], **shape)
+    check_none_due(rig)
+    if excess is not None:
+        lengths = [*lengths, max(1, longest + excess)]
     beams = cache.add_dummy_sequences(lengths, **shape)
     rig.catch_up()
     rig.refused = beams is None
@@ -146,7 +178,8 @@ def add_dummies(rig: Rig, lengths: Sequence[int], beam_width: int = 1, drafts: i
         require(whole, Check.HANDLES_AGREE, "the dummies are {}", beams)
     for index, beam in enumerate(beams or ()):
         length, is_first = lengths[index // beam_width], index % beam_width == 0
-        rig.sequences.append(shadow := Shadow(beam, UNSCOPED))
+        family = -1 if is_first else rig.sequences[-1].family
+        rig.sequences.append(shadow := Shadow(beam, UNSCOPED, family=family))
         shadow.add([0] * (length + drafts))
         shared = length - length % size
         slots = _own_slots(rig, beam)
@@ -162,20 +195,23 @@ def _beam_of(parent: Shadow, handle: SequenceHandle) -> Shadow:
     return parent.twin(handle)
 
 
-def _as_foretold(rig: Rig, foretold: bool, call: Callable[[], T]) -> T | None:
-    rig.catch_up()
+def _as_foretold(rig: Rig, foretold: bool, call: Callable[[], T]) -> T | OutOfBlocks:
+    check_none_due(rig)
     caused = [event for event in rig.events if event.reason != "expire"]
     require(not caused, Check.REFUSAL_CHANGES_NOTHING, "asking emitted {}", caused)
+    result: T | OutOfBlocks
     try:
         result = call()
-    except OutOfBlocks:
-        result, rig.refused = None, True
+    except OutOfBlocks as refusal:
+        result, rig.refused = refusal, True
     rig.catch_up()
     require(foretold != rig.refused, Check.ASKING_AGREES, "the answer was {}", foretold)
-    for pin in rig.pins:
-        overdue = pin.deadline is not None and pin.deadline <= rig.clock.now
-        require(pin.handle.is_released or not overdue, Check.HOLDS_STAY, "{} is due", pin.handle)
     return result
+
+
+def _check_kind(refusal: OutOfBlocks, *, may: bool, must: bool) -> None:
+    right = may if isinstance(refusal, RequestTooLarge) else not must
+    require(right, Check.TOO_LARGE_IS_EXACT, "it raised {!r}", refusal)
 
 
 def _grow(
@@ -183,22 +219,27 @@ def _grow(
     batch: Sequence[int],
     tokens: Sequence[Sequence[int]],
     call: Callable[[], NDArray[np.int64]],
-) -> None:
+) -> NDArray[np.int64] | None:
     members, count = [rig.sequences[index] for index in batch], len(tokens[0])
     slots = _as_foretold(rig, rig.cache.can_append(rig.handles(batch), count), call)
-    if slots is None:
+    if isinstance(slots, OutOfBlocks):
+        alone = len(members) == 1 and needs.growth_never_fits(rig, members, count, slots.group)
+        _check_kind(
+            slots, may=needs.growth_never_fits(rig, members, count, slots.group), must=alone
+        )
         promised = needs.growth_is_promised(rig, members, count)
         require(not promised, Check.RESERVATION_HOLDS, "it was refused within its budget")
         justified = needs.has_reservations(rig) or needs.growth_is_short(rig, members, count)
         require(justified, Check.REFUSAL_IS_NEEDED, "the tokens fit")
-        return
+        return None
     starts = [(member, len(member.tokens)) for member in members]
     for member, added in zip(members, tokens, strict=True):
         member.add(added)
     _write(rig, starts, [slots.tolist()] if len(rig.layout.groups) == 1 else slots.tolist())
+    return slots
 
 
-def _own_slots(rig: Rig, handle: SequenceHandle) -> list[list[int]]:
+def _own_slots(rig: Rig, handle: Handle) -> list[list[int]]:
     return [handle.slots(group=group).tolist() for group in range(len(rig.layout.groups))]
 
 
@@ -220,5 +261,5 @@ def _write(rig: Rig, starts: list[tuple[Shadow, int]], given: list[list[int]]) -
 
 
 def _put(rig: Rig, group: int, slots: list[int], labels: list[int]) -> None:
-    for store in (rig.list_store, *rig.device_stores):
+    for store in rig.stores:
         store.write(group, slots, labels)

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
-from kvstate import Budget, Media, ReuseScope
-from kvstate.manager.sequence import BlockHolder
+from kvstate import Budget, Hold, Media, Pin, ReuseScope, SequenceHandle
 from specs.driver.labels import labels_after, root_label
+
+Handle: TypeAlias = SequenceHandle | Hold | Pin
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +42,7 @@ class Promise:
 class Shadow:
     """A sequence, hold or pin."""
 
-    handle: BlockHolder
+    handle: Handle
     scope: ReuseScope
     media: tuple[Media, ...] = ()
     prompt: tuple[int, ...] = ()
@@ -51,6 +53,14 @@ class Shadow:
     promise: Promise | None = None
     fixed_tables: list[list[int]] | None = None  # of a hold
     deadline: float | None = None  # of a pin
+    family: int = -1  # the id of the sequence that it descends from by forks, or its own
+
+    def __post_init__(self) -> None:
+        if self.family < 0:
+            self.family = self.handle.id
+
+    def __repr__(self) -> str:
+        return repr(self.handle)
 
     @property
     def shortest(self) -> int:
@@ -63,5 +73,5 @@ class Shadow:
         self.labels += labels_after(before, len(self.tokens), tokens, self.media)
         self.tokens += tokens
 
-    def twin(self, handle: BlockHolder) -> "Shadow":
+    def twin(self, handle: Handle) -> "Shadow":
         return replace(self, handle=handle, tokens=self.tokens[:], labels=self.labels[:])

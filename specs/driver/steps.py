@@ -14,11 +14,12 @@ from specs.driver.rig import Rig
 from specs.driver.thresholds import lowered_thresholds
 
 _ALL: tuple[Callable[..., None], ...] = (
-    *(serving.admit, serving.commit, serving.commit_all, serving.append, serving.extend),
-    *(serving.truncate, serving.fork, serving.reorder, serving.release, serving.add_dummies),
-    *(control.pin, control.unpin, control.hold, control.release_hold, control.release_subtree),
-    *(control.release_scopes, control.clear, control.tick, control.expire, control.mistake),
-    *(control.release_twice, control.drain, control.close, serving.load, control.rejoin),
+    *(serving.admit, serving.commit, serving.load, serving.commit_all, serving.append),
+    *(serving.extend, serving.truncate, serving.fork, serving.reorder, serving.release),
+    *(serving.add_dummies, control.pin, control.pin_prompts, control.unpin, control.hold),
+    *(control.release_hold, control.release_subtree, control.release_scopes, control.clear),
+    *(control.tick, control.expire, control.rejoin, control.mistake, control.release_twice),
+    *(control.drain, control.close),
 )
 COMMANDS = {command.__name__: command for command in _ALL}
 CPU_SECONDS_PER_STEP = 3.0  # a step takes about a millisecond
@@ -62,7 +63,8 @@ class Driver(Rig):
         """Raises `CheckFailed`, with the name of the rule or check."""
         with self._thresholds(), named_failures():
             self.transition(Step(command, arguments))
-            check_standing(self)
+            if self.events:  # a change without one has failed `live-equals-model` by now
+                check_standing(self)
 
     def has_holders_for(self, step: Step) -> bool:
         """False if the step names a sequence, pin or hold that is not there."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from kvstate import CacheConfig
@@ -33,6 +34,8 @@ class TorchStore:
         self.pool.write(group, torch.tensor(slots), keys, values)
 
     def read(self, group: int, blocks: Sequence[int]) -> list[int]:
-        keys, values = self.pool.gather(group, list(blocks), len(blocks) * self.size)
-        pairs = zip(keys.flatten().tolist(), values.flatten().tolist(), strict=True)
-        return [int(high) << _HALF | int(low) for high, low in pairs]
+        layout = self.pool.layout.groups[group]
+        everything = self.pool.read_blocks(range(layout.num_blocks + layout.host_blocks), group)
+        halves = everything.numpy().reshape(-1, 2, self.size)[list(blocks)].astype(np.int64)
+        labels: list[int] = (halves[:, 0] << _HALF | halves[:, 1]).ravel().tolist()
+        return labels

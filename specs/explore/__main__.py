@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from specs.explore.search import Counterexample, Search
+from specs.driver import Counterexample
+from specs.explore.search import Search
 from specs.explore.worlds import WORLDS
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from kvstate import Budget, CacheConfig, Media, ReuseScope
+from kvstate import Budget, CacheConfig, Media, Retention, ReuseScope
 from kvstate.model import GroupLayout, Layout, Phase, Tier
 from specs.driver import Driver
 
 MOST_BLOCKS = 24  # longer runs are indexed through a numpy view, which a copy would not share
 _IMMUTABLE = frozenset(
     (str, FunctionType, BuiltinFunctionType, np.dtypes.Int32DType, np.dtypes.Int64DType)
-) | {CacheConfig, Layout, GroupLayout, ReuseScope, Media, Budget, Phase, Tier}
+) | {CacheConfig, Layout, GroupLayout, ReuseScope, Media, Budget, Retention, Phase, Tier}
 
 
 class Copier:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from specs.coverage import Coverage
-from specs.driver import Case, Check, CheckFailed, Driver, Step
+from specs.driver import Case, Check, CheckFailed, Counterexample, Driver, Step
 from specs.driver.checks import check_standing
 from specs.driver.labels import label_runs
 from specs.driver.steps import named_failures
@@ -16,13 +16,6 @@ from specs.explore.worlds import World
 STATES_PER_REPLAY = 1000
 DRAIN = Step("drain", {})
 Path: TypeAlias = "tuple[Path, Step] | None"
-
-
-class Counterexample(Exception):
-    def __init__(self, case: Case, failure: CheckFailed) -> None:
-        super().__init__(f"{failure}\n\n{case}")
-        self.case = case
-        self.failure = failure
 
 
 @dataclass

@@ -1,61 +1,42 @@
+import time
 from typing import Annotated
-from unittest.mock import patch
 
 import typer
 
-from specs.driver import Case, CheckFailed
-from specs.fuzz import play
-from specs.plants import PLANTS, Plant, first_catch, planted
-from specs.plants.planting import MOST_SEEDS
-from specs.shrink import shrink
-
-_SECONDS_TO_HANG = 0.2
-_MORE_SEEDS = 150
-_SHORT_ENOUGH = 25
+from specs.plants import PLANTS, Plant, first_catch
+from specs.plants.planting import SEEDS
 
 
 def main(
     names: Annotated[list[str] | None, typer.Argument(help="Plants; by default all.")] = None,
-    scripts: Annotated[bool, typer.Option(help="Print each shrunk failure as well.")] = False,
+    shrink: Annotated[bool, typer.Option(help="Shrinking takes most of the time.")] = True,
 ) -> None:
-    """Fuzz each planted bug until a check catches it, and print the table."""
+    """Run the state machine on each planted bug, and print what caught it and the calls."""
     known = {plant.name: plant for plant in PLANTS}
     if unknown := set(names or ()) - set(known):
         raise typer.BadParameter(f"no plant {min(unknown)!r}; there are {', '.join(known)}")
-    print("| Plant | The bug | Caught by | Steps, shrunk | Steps fuzzed |")
-    print("| --- | --- | --- | ---: | ---: |")
-    caught = [_report(known[name], scripts) for name in names or known]
+    caught = [_report(known[name], shrink) for name in names or known]
+    print(f"{sum(caught)} of {len(caught)} caught, in {time.process_time():.0f} CPU s")
     raise typer.Exit(not all(caught))
 
 
-def _report(plant: Plant, with_script: bool) -> bool:
-    catch = first_catch(plant)
-    if catch is None:
-        print(f"| {plant.name} | {plant.about} | **nothing** | | |")
-        return False
-    num_steps, (case, failure) = catch
-    assert failure is not None
-    with planted(plant), patch("specs.driver.steps.CPU_SECONDS_PER_STEP", _SECONDS_TO_HANG):
-        short = shrink(_short_start(plant, case, failure), failure)
-    if short.run(light=not plant.needs_observers)[1] is not None:
-        print(f"| {plant.name} | {plant.about} | **it fails without the plant too** | | |\n{short}")
-        return False
-    cells = (plant.name, plant.about, f"`{failure.name}`", len(short.steps), f"{num_steps:,}")
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-    if with_script:
-        print(f"\n{short}\n")
-    return True
-
-
-def _short_start(plant: Plant, case: Case, failure: CheckFailed) -> Case:
-    """Shrinking a long run costs more than looking for a short one."""
-    for seed in range(MOST_SEEDS, MOST_SEEDS + _MORE_SEEDS):
-        if len(case.steps) <= _SHORT_ENOUGH:
+def _report(plant: Plant, shrink: bool) -> bool:
+    start = time.process_time()
+    for seed in SEEDS:
+        if found := first_catch(plant, [seed]):
             break
-        other, outcome = play(seed, light=not plant.needs_observers)
-        if outcome is not None and outcome.name == failure.name:
-            case = min(case, other, key=lambda run: len(run.steps))
-    return case
+    seconds = time.process_time() - start
+    if found is not None and shrink:
+        found = first_catch(plant, [seed], shrink=True)
+    if found is None:
+        print(f"{plant.name}: MISSED in {seconds:.1f} CPU s", flush=True)
+        return False
+    is_real = found.case.run(light=not plant.needs_observers)[1] is None
+    verdict = f"caught by {found.failure.name}" if is_real else "FAILS WITHOUT THE PLANT TOO"
+    print(f"{plant.name}: {verdict} on seed {seed}, after {seconds:.1f} CPU s", flush=True)
+    if shrink or not is_real:
+        print(*(f"    {line}" for line in found.case.lines()), sep="\n", flush=True)
+    return is_real
 
 
 typer.run(main)

@@ -35,7 +35,7 @@ _EVENTS = (
         "            num_dropped += release_subtrees(core, group, [root], 0, None, reason)\n"
         "            del group.tree.roots[root.scope]",
         _KEEP_EMPTY_ROOT,
-    ),
+    )._replace(hangs=True),
     Plant("empty-scopes", "The roots of empty scopes pile up", (_KEEP_EMPTY_ROOT,)),
     _plant(
         "duplicate-removal",
@@ -164,6 +164,13 @@ _HOLDERS = (
         "pass",
     ),
     _plant(
+        "pin-keeps-fast-path",
+        "`append` keeps its shortcut into a block that a new pin shares",
+        "manager.pinning:place",
+        "core.next_slots.look_again_at_all()",
+        "pass",
+    ),
+    _plant(
         "short-copy",
         "A partial copy lacks its last token",
         "manager.growth:copy_last_block",
@@ -190,6 +197,23 @@ _HOLDERS = (
         "manager.pinning:place",
         "core.has_deadlines = True",
         "pass",
+    ),
+)
+
+_RETENTION = (
+    _plant(
+        "recompute-loses-priority",
+        "A block that is computed again loses the priority of its copy on the host",
+        "manager.storing:_emit_stored",
+        "existing.priority",
+        "DEFAULT_PRIORITY",
+    ),
+    _plant(
+        "priority-expires-late",
+        "A priority outlasts the moment at which it is due",
+        "manager.expiry:expire",
+        "[0] <= journal.now",
+        "[0] < journal.now",
     ),
 )
 
@@ -254,6 +278,27 @@ _OUTSIDE = (
         "return waves[::-1]",
     ),
     _plant(
+        "copy-ignores-gaps",
+        "Consecutive blocks are copied as one stretch, though their targets have gaps",
+        "gpu.copies:stretches",
+        " | (targets[1:] != targets[:-1] + 1)",
+        "",
+    ),
+    _plant(
+        "forks-keep-old-rows",
+        "`BatchTables` swaps a duplicate in one row, and not in those of its forks",
+        "gpu.rows:Rows._swap",
+        ".nonzero()[0].tolist():",
+        ".nonzero()[0].tolist()[:1]:",
+    ),
+    _plant(
+        "feed-drops-extra-keys",
+        "Routers are not told which blocks an image overlaps",
+        "router.encoding:EventEncoder.stored",
+        "if extra_keys is not None:",
+        "if scope.salt is not None and extra_keys is not None:",
+    ),
+    _plant(
         "feed-misses-take-over",
         "Routers are not told of a leaf that was taken over",
         "router.projection:Projection._removed",
@@ -290,4 +335,4 @@ _OUTSIDE = (
     ),
 )
 
-PLANTS = (*_EVENTS, *_HITS, *_HOLDERS, *_CAPACITY, *_OUTSIDE)
+PLANTS = (*_EVENTS, *_HITS, *_HOLDERS, *_RETENTION, *_CAPACITY, *_OUTSIDE)

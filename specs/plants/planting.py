@@ -7,10 +7,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from types import CodeType
 from typing import NamedTuple
+from unittest.mock import patch
 
-from specs.fuzz import Outcome, play
+from specs.driver import Counterexample, steps
+from specs.machine import run_machine
 
-MOST_SEEDS = 400
+SEEDS = range(100)
+_SECONDS_TO_HANG = 0.2
 
 
 class StalePlant(Exception):
@@ -27,6 +30,7 @@ class Plant(NamedTuple):
     name: str
     about: str
     edits: tuple[Edit, ...]
+    hangs: bool = False  # so there is no use in waiting long for a call
 
     @property
     def needs_observers(self) -> bool:
@@ -49,16 +53,15 @@ def planted(plant: Plant) -> Iterator[None]:
 
 
 def first_catch(
-    plant: Plant, seeds: Iterable[int] = range(MOST_SEEDS)
-) -> tuple[int, Outcome] | None:
-    """The fuzzer's first failing run, and its steps until then. It knows nothing of the plant."""
-    num_steps = 0
-    with planted(plant):
-        for seed in seeds:
-            outcome = play(seed, light=not plant.needs_observers)
-            num_steps += len(outcome.case.steps)
-            if outcome.failure is not None:
-                return num_steps, outcome
+    plant: Plant, seeds: Iterable[int] = SEEDS, *, shrink: bool = False
+) -> Counterexample | None:
+    """The state machine's first failing run. It knows nothing of the plant."""
+    patience = _SECONDS_TO_HANG if plant.hangs else steps.CPU_SECONDS_PER_STEP
+    with planted(plant), patch.object(steps, "CPU_SECONDS_PER_STEP", patience):
+        try:
+            run_machine(seeds, light=not plant.needs_observers, shrink=shrink)
+        except Counterexample as found:
+            return found
     return None
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kvstate.model import Copied, Evicted, Moved, Phase, Released, Tier
+from kvstate.model import Admitted, Copied, Evicted, Moved, Phase, Released, Tier
 from tests.stateful.histories import history
 
 
@@ -20,15 +20,20 @@ def uses_lru(driver):
 def test_each_victim_has_the_lowest_priority_and_has_been_idle_longest():
     contested = Counter()
     for seed in range(50):
-        let_go_at = {}
+        let_go_at, partial_hits = {}, set()
         for state, event in history(seed, 60, uses_lru):
             group = state.groups[event.group]
-            if isinstance(event, (Released, Copied)):
+            if isinstance(event, Admitted):
+                if event.num_reused_tokens % state.layout.tokens_per_block:
+                    partial_hits = {event.sequence}
+            elif isinstance(event, (Released, Copied)):
                 for block in event.blocks if isinstance(event, Released) else [event.source]:
                     let_go_at[event.group, group.position_of[block]] = event.number
             elif isinstance(event, (Evicted, Moved)) and event.reason == "pressure":
                 victim = event.blocks[-1]
                 tier = group.layout.tier_of(victim)
+                if tier is Tier.DEVICE and event.sequence in partial_hits:
+                    continue  # the partly matching block may have to make way for its own copy
                 rank = {
                     block: (
                         group.retention[block][0],

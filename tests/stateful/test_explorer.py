@@ -5,12 +5,12 @@ from random import Random
 
 import pytest
 
-from specs.driver import CheckFailed, Driver, Step
+from specs.driver import CheckFailed, Counterexample, Driver, Step
 from specs.driver.labels import label_runs
 from specs.explore.copies import Copier
 from specs.explore.fields import LEFT_OUT, READ, fields_within
 from specs.explore.key import state_key
-from specs.explore.search import Counterexample, Search
+from specs.explore.search import Search
 from specs.explore.worlds import WORLDS
 from specs.plants import PLANTS, planted
 

@@ -1,86 +1,28 @@
-"""The Hypothesis stateful suite. KVSTATE_FUZZ=long runs it for long, on fresh seeds."""
+"""The Hypothesis state machine, on fixed seeds. `make machine` runs it for long, on fresh ones."""
 
-import os
-
-from hypothesis import HealthCheck, note, seed, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-
+from kvstate import KVCacheManager
 from specs.coverage import Coverage
-from specs.driver import CheckFailed
-from specs.workload import Workload
+from specs.machine import CacheMachine, run_machine
 
-QUICK = settings(
-    max_examples=200,
-    stateful_step_count=40,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-    report_multiple_bugs=False,
-)
-LONG = settings(QUICK, max_examples=10_000, stateful_step_count=100, print_blob=True)
+# These change no state, or none of the cache's. The driver asks them around its steps.
+QUESTIONS = "match can_admit can_append available_tokens blocks_needed snapshot stats flush"
+OTHERWISE = "subscribe unsubscribe close"  # in `subscribe_late`, and at the end of a run
 
 
-class CacheMachine(RuleBasedStateMachine):
-    """The checks are in `Driver.step`, so they follow every call and not only every rule."""
-
-    def __init__(self, coverage):
-        super().__init__()
-        self.coverage = coverage
-        self.workload = None
-        self.failed = False
-
-    @initialize(seed=st.integers())
-    def start(self, seed):
-        self.workload = Workload(seed)
-        self.workload.on_step = self.coverage.note
-
-    # Hypothesis switches some rules off in each run, so each of these keeps requests flowing.
-    @rule()
-    def serve(self):
-        self.play("arrive", "advance")
-
-    @rule()
-    def decode(self):
-        self.play("decode", "arrive", "advance")
-
-    @rule()
-    def branch(self):
-        self.play("branch", "advance", "arrive")
-
-    @rule()
-    def retain(self):
-        self.play("retain", "arrive", "advance")
-
-    @rule()
-    def disturb(self):
-        self.play("disturb", "arrive", "advance")
-
-    def play(self, *families):
-        self.checked(self.workload.play, self.workload.random.choice(families))
-
-    def teardown(self):
-        if self.workload is not None and not self.failed:
-            self.checked(self.workload.do, "close")
-
-    def checked(self, action, argument):
-        self.failed = True  # also if Hypothesis abandons the run
-        try:
-            action(argument)
-        except CheckFailed:
-            note(str(self.workload.case()))
-            raise
-        self.failed = False
-
-
-def test_every_check_holds_after_every_step_and_every_kind_of_event_occurs():
+def test_every_check_holds_after_every_call_and_every_situation_occurs():
     coverage = Coverage()
-
-    def machine():
-        return CacheMachine(coverage)
-
-    if os.environ.get("KVSTATE_FUZZ") == "long":
-        run_state_machine_as_test(machine, settings=LONG)
-    else:
-        run_state_machine_as_test(seed(0)(machine), settings=QUICK)
+    run_machine(coverage=coverage)
     assert coverage.missing() == []
+
+
+def test_every_command_of_the_manager_has_a_rule():
+    calls = {
+        name
+        for name in dir(KVCacheManager)
+        if not name.startswith("_") and callable(getattr(KVCacheManager, name))
+    }
+    assert calls - set(dir(CacheMachine)) == {*QUESTIONS.split(), *OTHERWISE.split()}
+
+
+def test_an_idle_suite_is_told_what_it_missed():
+    assert {"Evicted", "Moved HOST", "reason window", "call fork"} <= set(Coverage().missing())

@@ -7,17 +7,15 @@ from specs.driver import Check
 from specs.fuzz import play
 from specs.plants import PLANTS, Plant, StalePlant, first_catch, planted
 from specs.plants.planting import Edit
-from specs.shrink import shrink
 
 PLANT = {plant.name: plant for plant in PLANTS}
 
 
 @pytest.mark.parametrize("plant", PLANTS, ids=PLANT)
-def test_the_fuzzer_catches_the_plant_with_steps_that_pass_without_it(plant):
-    catch = first_catch(plant)
-    assert catch is not None
-    _, (case, _) = catch
-    assert case.run(light=not plant.needs_observers)[1] is None
+def test_the_machine_catches_the_plant_with_calls_that_pass_without_it(plant):
+    found = first_catch(plant)
+    assert found is not None
+    assert found.case.run(light=not plant.needs_observers)[1] is None
 
 
 @pytest.mark.parametrize(
@@ -36,16 +34,13 @@ def test_a_stale_plant_fails_loudly_and_leaves_nothing_planted(edit):
     assert all(play(seed, light=True).failure is None for seed in range(3))
 
 
-def test_a_failure_is_shrunk_to_a_few_steps():
-    plant = PLANT["skipped-copy-on-write"]
-    _, (case, failure) = first_catch(plant)
-    with planted(plant):
-        short = shrink(case, failure)
-        assert short.run(light=True)[1].name == failure.name == Check.ONE_WRITER
-    assert len(short.steps) <= 6
+def test_hypothesis_shrinks_a_failure_to_a_few_calls():
+    found = first_catch(PLANT["skipped-copy-on-write"], shrink=True)
+    assert found.failure.name == Check.ONE_WRITER
+    assert len(found.case.steps) <= 4
 
 
 def test_the_manual_lists_every_plant():
     manual = (Path(__file__).parents[2] / "docs" / "verification.md").read_text()
-    rows = re.findall(r"^\| ([a-z-]+) \| (.+?) \| `[a-z-]+` \| \d+ \| [\d,]+ \|$", manual, re.M)
+    rows = re.findall(r"^\| ([a-z][a-z-]+) \| ([^|]+) \|$", manual.partition("## Planted")[2], re.M)
     assert rows == [(plant.name, plant.about) for plant in PLANTS]

@@ -1,0 +1,46 @@
+"""Running the machine as many short searches, one for each seed.
+
+From its tenth run on, a search spends most runs on near copies of earlier ones. Fresh runs find
+faults in a cache sooner, so a search stops before that.
+"""
+
+from collections.abc import Iterable
+
+import hypothesis
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from specs.coverage import Coverage
+from specs.machine.rules import CacheMachine
+
+RUNS_PER_SEED = 9
+CI_SEEDS = range(20)
+CI_RULES = 30
+
+
+def run_machine(
+    seeds: Iterable[int] = CI_SEEDS,
+    *,
+    rules: int = CI_RULES,
+    light: bool = False,
+    shrink: bool = True,
+    coverage: Coverage | None = None,
+) -> None:
+    """Raises `Counterexample`. A seed gives the same runs, with the light driver or the full."""
+
+    def machine() -> CacheMachine:
+        return CacheMachine(light=light, coverage=coverage)
+
+    chosen = settings(
+        max_examples=RUNS_PER_SEED,
+        stateful_step_count=rules,
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+        deadline=None,
+        database=None,
+        derandomize=False,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+    )
+    for seed in seeds:
+        seeded = hypothesis.seed(seed)(machine)
+        run_state_machine_as_test(seeded, settings=chosen)  # type: ignore[arg-type]
