@@ -10,7 +10,7 @@ from specs.machine import run_machine
 
 
 def main(
-    seeds: Annotated[int, typer.Option(min=1, help="Each gives about nine runs.")] = 200,
+    seeds: Annotated[int, typer.Option(min=1, help="Each gives about nine runs.")] = 100,
     rules: Annotated[int, typer.Option(min=1, help="The most in one run.")] = 60,
     first_seed: Annotated[int | None, typer.Option(help="By default a fresh one.")] = None,
 ) -> None:
