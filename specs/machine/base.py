@@ -102,6 +102,10 @@ def has_scopes(machine: DrivenMachine) -> bool:
     return "scope" in machine.traffic.options
 
 
+def has_windows(machine: DrivenMachine) -> bool:
+    return any(group.window for group in machine.driver.layout.groups)
+
+
 def has_deadlines(machine: DrivenMachine) -> bool:
     timed = any(run.duration is not None for run, _, _ in machine.driver.runs)
     return timed or any(pin.deadline is not None for pin in machine.driver.pins)

@@ -32,6 +32,7 @@ from specs.machine.base import (
     has_room,
     has_scopes,
     has_sequences,
+    has_windows,
     is_in_use,
 )
 from specs.machine.strategies import (
@@ -134,6 +135,16 @@ class CacheMachine(DrivenMachine):
     @rule(sequence=sequences, unwritten=pick(0, 0, 1))
     def commit_within_windows(self, sequence: Shadow, unwritten: int) -> None:
         self.on(sequence, "load", num_tokens=len(sequence.tokens) - unwritten)
+
+    @precondition(has_blocks)
+    @precondition(has_windows)
+    @rule(target=sequences, request=REQUESTS)
+    def receive(self, request: Arguments) -> Holders:
+        """A prompt's KV is copied in, without the blocks behind its windows."""
+        admitted = self.arrive(request)
+        for sequence in admitted:
+            self.commit_within_windows(sequence, 0)
+        return multiple(*admitted)
 
     @rule(sequence=sequences, company=COMPANY)
     def commit_all(self, sequence: Shadow, company: str) -> None:

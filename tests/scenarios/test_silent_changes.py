@@ -30,7 +30,7 @@ def test_descendants_of_an_evicted_ancestor_are_announced_as_removed():
 
 
 def test_a_leaf_taken_over_by_partial_reuse_is_announced_as_removed():
-    world = World(8, partial_reuse=True)
+    world = World(2, partial_reuse=True)  # no room for a copy
     world.run(span(1, 8))
     sequence = world.cache.admit([*span(1, 6), 50, 51])
     world.sync()
