@@ -18,7 +18,7 @@ from kvstate.audit.verdict import findings_of, summary_of
 from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.files import CutOff, Record, Source, read_records
 from kvstate.log import LogReader
-from kvstate.log.records import SIGNATURE
+from kvstate.log.format.records import SIGNATURE
 from kvstate.model import InvariantViolation
 from kvstate.model.terms import check_count
 

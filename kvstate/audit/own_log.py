@@ -6,7 +6,7 @@ from typing import Final
 from kvstate.audit.ledger import DEVICE, HOST, Dialect, Ledger, Place, Subject
 from kvstate.audit.streams import Stream, Streams
 from kvstate.log import Checkpoint, Gap, LogReader, verify_log
-from kvstate.log.reader import Item
+from kvstate.log.reading.reader import Item
 from kvstate.model import Snapshot
 from kvstate.model import events as ev
 

@@ -15,7 +15,7 @@ from kvstate.inspection.reading import impossible, readable
 from kvstate.inspection.running import RunningPrompts
 from kvstate.inspection.tables import SCHEMA
 from kvstate.log import Checkpoint, Gap, LogReader, Replay, encode_snapshot
-from kvstate.log.replaying import IMPOSSIBLE
+from kvstate.log.reading.replaying import IMPOSSIBLE
 from kvstate.model import events as ev
 from kvstate.model.terms import TOKEN_BYTES
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from kvstate.errors import UnreadableInput
 from kvstate.log import Checkpoint, Gap, LogDamaged, LogReader, Replay
-from kvstate.log.replaying import IMPOSSIBLE
+from kvstate.log.reading.replaying import IMPOSSIBLE
 from kvstate.model import Event, InvariantViolation
 from kvstate.state import LiveState
 

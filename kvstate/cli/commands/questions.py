@@ -235,7 +235,7 @@ def _inspecting(
     log: Path, index: Path | None = None, *, follow: bool = False
 ) -> Iterator["Inspector"]:
     from kvstate.inspection import Inspector
-    from kvstate.log.reader import PATIENCE, LogReader
+    from kvstate.log.reading.reader import PATIENCE, LogReader
 
     shown = ""
 

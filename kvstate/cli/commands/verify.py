@@ -51,7 +51,7 @@ def _run(log: Path, follow: bool) -> "Verification":
     from rich.progress import Progress
 
     from kvstate.log import LogReader, Verification, verify_log
-    from kvstate.log.reader import PATIENCE
+    from kvstate.log.reading.reader import PATIENCE
 
     reader = LogReader(log, wait=PATIENCE * follow)
     latest, num_gaps, console = Verification(), 0, Console(stderr=True)

@@ -14,7 +14,7 @@ from kvstate import (
     Retention,
     ReuseScope,
 )
-from kvstate.log.records import FIRST_LINE, HEAD_BYTES, pack_record, unpack_head
+from kvstate.log.format.records import FIRST_LINE, HEAD_BYTES, pack_record, unpack_head
 
 SALT, DIGEST, TOKENS = "secret-salt", b"secret-digest", (0x11223344, 0x55667711)
 SCOPES = [ReuseScope(), ReuseScope(), ReuseScope(salt=SALT), ReuseScope("lora", SALT + "2")]

@@ -28,7 +28,7 @@ from kvstate.log import (
     encode_events,
     verify_log,
 )
-from kvstate.log.records import FIRST_LINE, Kind
+from kvstate.log.format.records import FIRST_LINE, RecordKind
 from kvstate.model import Reused
 from tests.unit.log.support import PLAIN, RICH, join, record, serve_many, split
 
@@ -45,7 +45,7 @@ def small(tmp_path_factory):
     with KVCacheManager(PLAIN, log=LogConfig(path, checkpoint_events=9)) as cache:
         serve_many(cache, [1, 4])
     heads = [head for head, _ in split(path.read_bytes())]
-    assert {head.kind for head in heads} == set(Kind)
+    assert {head.kind for head in heads} == set(RecordKind)
     return path.read_bytes(), heads, list(LogReader(path).events())
 
 
@@ -278,11 +278,11 @@ def forge(head, payload, rng):
     if rng.random() < 0.05:
         field = rng.choice(["kind", "next_event", "num_events"])
         return head._replace(**{field: rng.choice([0, 1, 2, 3, 4, 200])}), payload
-    if rng.random() < 0.1 or head.kind == Kind.END:
+    if rng.random() < 0.1 or head.kind == RecordKind.END:
         return head, mutate(payload or b"?", rng) if rng.random() < 0.5 else rng.randbytes(20)
-    if head.kind == Kind.HEADER:
+    if head.kind == RecordKind.HEADER:
         return head, msgspec.json.encode(mutate(json.loads(payload), rng))
-    if head.kind == Kind.CHECKPOINT:
+    if head.kind == RecordKind.CHECKPOINT:
         return head, msgspec.msgpack.encode(mutate(msgspec.msgpack.decode(payload), rng))
     end = 8 + int.from_bytes(payload[:8], "little")
     return head, body(mutate(msgspec.msgpack.decode(payload[8:end]), rng)) + payload[end:]
@@ -300,7 +300,7 @@ def test_nonsense_with_right_checksums_gives_clear_errors(tmp_path, seed):
         head, payload = forge(*records[index], rng)
         forged = [*records[:index], (head, payload if type(payload) is bytes else b"")]
         forged += records[index + 1 : index + 4]
-        if head.kind == Kind.CHECKPOINT and index and rng.random() < 0.7:
+        if head.kind == RecordKind.CHECKPOINT and index and rng.random() < 0.7:
             del forged[1:index]  # so that the model has to trust the checkpoint
         path.write_bytes(join(forged))
         with suppress(KVStateError):

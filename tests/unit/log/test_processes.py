@@ -10,7 +10,7 @@ import pytest
 
 from kvstate import KVCacheManager, replay
 from kvstate.log import LogConfig, LogReader, verify_log
-from kvstate.log import reader as reader_module
+from kvstate.log.reading import reader as reader_module
 from tests.unit.log.support import PLAIN, serve_many
 
 PRELUDE = """

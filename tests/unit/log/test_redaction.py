@@ -5,7 +5,7 @@ import pytest
 
 from kvstate import CacheConfig, KVCacheManager, ReuseScope, replay
 from kvstate.log import LogConfig, LogReader, verify_log
-from kvstate.log.redaction import _permute
+from kvstate.log.writing.redaction import _permute
 from kvstate.model import Admitted, unpack_tokens
 from tests.unit.log.support import DIGEST, SALT, TOKENS, record
 

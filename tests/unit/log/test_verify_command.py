@@ -4,7 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from kvstate import KVCacheManager
-from kvstate.log import LogConfig, LogWriter, verifying
+from kvstate.log import LogConfig, LogWriter
+from kvstate.log.reading import verifying
 from kvstate.model import Created, Evicted, Released, Stored, Tier, fold
 from tests.unit.log.support import PLAIN, join, record, serve_many, split
 

@@ -19,10 +19,10 @@ from msgspec.structs import astuple
 
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, UnreadableInput
+from kvstate.log.format.checks import check_snapshot
+from kvstate.log.format.records import Checkpoint, LogHeader
 from kvstate.log.format.upgrade import parse, read_struct, row_decoder, upgrade
 from kvstate.log.format.versions import KINDS
-from kvstate.log.records import Checkpoint, LogHeader
-from kvstate.log.soundness import check_snapshot
 from kvstate.model import events as ev
 from kvstate.model.snapshot import Snapshot
 from kvstate.model.terms import MAX_NAME_LENGTH, TOKEN_BYTES, Layout

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from kvstate.diagnostics import report
 from kvstate.log.errors import LogExists, LogWriteError
-from kvstate.log.records import SEGMENT_NAME
+from kvstate.log.format.records import SEGMENT_NAME
 
 _MOST_BUFFERS = 1024  # that one call of writev takes
 

@@ -28,14 +28,14 @@ _HASH_BYTES = 60_000  # xxhash gives up the GIL for more, and a busy thread is s
 HEAD_BYTES = _FIELDS.size + _HEAD_CHECKSUM_BYTES
 
 
-class Kind(IntEnum):
+class RecordKind(IntEnum):
     HEADER = 1
     EVENTS = 2
     CHECKPOINT = 3
     END = 4
 
 
-class Head(NamedTuple):
+class RecordHead(NamedTuple):
     offset: int
     kind: int
     num_bytes: int  # of the payload
@@ -108,13 +108,13 @@ def pack_record(
     return [fields + xxh32_intdigest(fields).to_bytes(_HEAD_CHECKSUM_BYTES, "little"), *payload]
 
 
-def unpack_head(raw: bytes, offset: int) -> Head | None:
+def unpack_head(raw: bytes, offset: int) -> RecordHead | None:
     """The head in these bytes, or None if its checksum is wrong."""
     fields, checksum = raw[: _FIELDS.size], raw[_FIELDS.size :]
     if xxh32_intdigest(fields) != int.from_bytes(checksum, "little"):
         return None
-    return Head(offset, *_FIELDS.unpack(fields))
+    return RecordHead(offset, *_FIELDS.unpack(fields))
 
 
-def is_intact(head: Head, payload: bytes) -> bool:
+def is_intact(head: RecordHead, payload: bytes) -> bool:
     return len(payload) == head.num_bytes and xxh3_64_intdigest(payload) == head.checksum

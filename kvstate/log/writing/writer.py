@@ -16,10 +16,10 @@ from kvstate.diagnostics import report
 from kvstate.errors import ConfigError
 from kvstate.log.config import LogConfig
 from kvstate.log.errors import LogWriteError
+from kvstate.log.format.records import Checkpoint, LogHeader
 from kvstate.log.format.versions import FORMAT
-from kvstate.log.recorder import Recorder
-from kvstate.log.records import Checkpoint, LogHeader
-from kvstate.log.spool import Spool
+from kvstate.log.writing.recorder import Recorder
+from kvstate.log.writing.thread import WritingThread
 from kvstate.model import EVENT_TYPES, Event, Snapshot
 
 _ITEM_BYTES = 128  # an event, run or sequence, without its tokens and blocks
@@ -58,7 +58,7 @@ class LogWriter:
             redacted=options.redact,
         )
         self._recorder = Recorder(options, header)
-        self._spool = Spool(self._recorder, options.flush_interval, options.queue_bytes)
+        self._thread = WritingThread(self._recorder, options.flush_interval, options.queue_bytes)
         self._snapshot = snapshot
         self._last: Event | None = None
         self._has_room = True
@@ -72,8 +72,8 @@ class LogWriter:
         return f"LogWriter({str(self._options.path)!r})"
 
     def __call__(self, events: Sequence[Event]) -> None:
-        if self._closed or self._spool.inherited:
-            if self._spool.inherited and all(event.reason == "close" for event in events):
+        if self._closed or self._thread.inherited:
+            if self._thread.inherited and all(event.reason == "close" for event in events):
                 return  # a forked child may leave through `with cache:`
             raise self._unusable()
         if not events:
@@ -91,7 +91,7 @@ class LogWriter:
                 size += _ID_BYTES * len(event.blocks)  # type: ignore[attr-defined]
             if kind in _WITH_TOKENS:
                 size += len(event.tokens)  # type: ignore[attr-defined]
-        self._has_room = self._spool.put(events, size)
+        self._has_room = self._thread.put(events, size)
         self._bytes_left -= size
         if self._bytes_left <= 0 or last.number >= self._checkpoint_event:
             self._checkpoint()
@@ -113,7 +113,7 @@ class LogWriter:
 
         An interrupted log is resumed first. Raises `LogWriteError` if that is still impossible.
         """
-        if self._spool.inherited:
+        if self._thread.inherited:
             raise self._unusable()
         if not self._closed:
             self._catch_up(sync=sync)
@@ -121,20 +121,20 @@ class LogWriter:
 
     def close(self) -> None:
         """Write the rest and sync it. Raises `LogWriteError` if the end of the log is missing."""
-        if self._closed or self._spool.inherited:
+        if self._closed or self._thread.inherited:
             return
         self._closed = True
         try:
             self._catch_up(sync=False)
         finally:
-            self._spool.close(complete=not self.backlog)
+            self._thread.close(complete=not self.backlog)
         self._require_written()
 
     def _obstacle(self) -> str | None:
         """Why a gap must begin, unless a full queue gets room in time."""
         if self._recorder.num_failures != self._num_failures:
             return self._recorder.failure or "a write failed"
-        if self._spool.wait_for_room(self._options.max_stall):
+        if self._thread.wait_for_room(self._options.max_stall):
             return None
         cause = "the disk did not keep up"
         report(logging.ERROR, "log interrupted", path=str(self._options.path), cause=cause)
@@ -143,7 +143,7 @@ class LogWriter:
     def _retry(self) -> None:
         """Offer a checkpoint to resume from, ever more rarely, since each costs a snapshot."""
         now = time.monotonic()
-        if now >= self._retry_at and self._spool.wait_for_room(0):
+        if now >= self._retry_at and self._thread.wait_for_room(0):
             is_same_trouble = now < self._retry_at + _LAST_RETRY
             self._retry_delay = (
                 min(2 * self._retry_delay, _LAST_RETRY) if is_same_trouble else _FIRST_RETRY
@@ -152,11 +152,11 @@ class LogWriter:
             self._checkpoint()
 
     def _catch_up(self, *, sync: bool) -> None:
-        self._spool.drain()
-        self._spool.check()
+        self._thread.drain()
+        self._thread.check()
         if self.backlog or self._recorder.failure:
             self._checkpoint()
-        self._spool.drain(sync=sync)
+        self._thread.drain(sync=sync)
 
     def _checkpoint(self) -> None:
         if self._last is None:
@@ -170,7 +170,7 @@ class LogWriter:
         )
         cause, self._gap_cause = self._gap_cause or "a command was cut short", None
         self._num_failures = self._recorder.num_failures
-        self._has_room = self._spool.put(Checkpoint(snapshot, self._last.time, cause), size)
+        self._has_room = self._thread.put(Checkpoint(snapshot, self._last.time, cause), size)
         self._plan_checkpoint(snapshot.last_event + 1, size, num_items)
 
     def _plan_checkpoint(self, next_event: int, num_bytes: int, num_items: int) -> None:
@@ -193,5 +193,5 @@ class LogWriter:
     def _unusable(self) -> LogWriteError:
         why = "was opened before a fork; open one in each process"
         return LogWriteError(
-            f"{self._options.path} {why if self._spool.inherited else 'is closed'}"
+            f"{self._options.path} {why if self._thread.inherited else 'is closed'}"
         )

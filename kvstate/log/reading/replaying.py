@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.log.reader import LogReader
-from kvstate.log.records import Checkpoint, Gap
-from kvstate.log.soundness import require_memory
+from kvstate.log.format.checks import require_memory
+from kvstate.log.format.records import Checkpoint, Gap
+from kvstate.log.reading.reader import LogReader
 from kvstate.model import Admitted, Event, Reused, Snapshot
 from kvstate.state import LiveState
 

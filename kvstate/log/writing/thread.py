@@ -12,17 +12,17 @@ import weakref
 from collections import deque
 from pathlib import Path
 
-from kvstate.log.recorder import Entry, Recorder
+from kvstate.log.writing.recorder import Entry, Recorder
 
 _WAKE_BYTES = 2 << 20
 _WRITE_BYTES = 8 << 20
 _EXIT_POLL_SECONDS = 0.1
 
 # Readers look here, so that a log that this process writes is always read up to date.
-_open_spools: "weakref.WeakValueDictionary[int, Spool]" = weakref.WeakValueDictionary()
+_open_logs: "weakref.WeakValueDictionary[int, WritingThread]" = weakref.WeakValueDictionary()
 
 
-class Spool:
+class WritingThread:
     def __init__(self, recorder: Recorder, flush_interval: float, max_bytes: int) -> None:
         self.recorder = recorder
         self.inherited = False  # whether this is a forked copy, which must not write
@@ -40,7 +40,7 @@ class Spool:
         self._progress = threading.Condition()
         self._writing = threading.RLock()
         self.path = recorder.files.path.resolve()
-        _open_spools[id(self)] = self  # not by path, which a moved log shares with the next
+        _open_logs[id(self)] = self  # not by path, which a moved log shares with the next
 
     def put(self, entry: Entry, num_bytes: int) -> bool:
         """Queue the entry. Returns whether there is room for another."""
@@ -80,7 +80,7 @@ class Spool:
         with self._writing:
             self.drain()
             self.recorder.finish(complete=complete)
-            _open_spools.pop(id(self), None)
+            _open_logs.pop(id(self), None)
         self._wake.set()
 
     def _write_some(self) -> None:
@@ -146,20 +146,20 @@ class Spool:
 def drain_if_open(path: Path) -> None:
     """If this process is writing the log, put its queued events on disk."""
     path = path.resolve()
-    for spool in _all_open():
-        if spool.path == path:
-            spool.drain()
+    for thread in _all_open():
+        if thread.path == path:
+            thread.drain()
 
 
-def _all_open() -> list[Spool]:
-    return [spool for ref in _open_spools.valuerefs() if (spool := ref()) is not None]
+def _all_open() -> list[WritingThread]:
+    return [thread for ref in _open_logs.valuerefs() if (thread := ref()) is not None]
 
 
 def _disown_after_fork() -> None:
-    for spool in _all_open():
-        spool.inherited = True
-        spool.recorder.files.close()
-    _open_spools.clear()
+    for thread in _all_open():
+        thread.inherited = True
+        thread.recorder.files.close()
+    _open_logs.clear()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

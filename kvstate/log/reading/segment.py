@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvstate.errors import UnreadableInput
-from kvstate.log.codec import decode_header
 from kvstate.log.errors import LogDamaged
-from kvstate.log.format.versions import FORMAT, FORMATS
-from kvstate.log.records import (
+from kvstate.log.format.checks import memory_limit
+from kvstate.log.format.codec import decode_header
+from kvstate.log.format.records import (
     HEAD_BYTES,
     SIGNATURE,
-    Head,
-    Kind,
     LogHeader,
+    RecordHead,
+    RecordKind,
     TornTail,
     is_intact,
     unpack_head,
 )
-from kvstate.log.soundness import memory_limit
+from kvstate.log.format.versions import FORMAT, FORMATS
 
 _CHUNK_BYTES = 1 << 20
 _MAX_HEADER_BYTES = 1 << 20
-_BODY_KINDS = frozenset({Kind.EVENTS, Kind.CHECKPOINT, Kind.END})
+_BODY_KINDS = frozenset({RecordKind.EVENTS, RecordKind.CHECKPOINT, RecordKind.END})
 _PACKED = {
     b"\x1f\x8b": "gzip",
     b"\xfd7zXZ": "xz",
@@ -41,7 +41,7 @@ class NoHeaderYet(UnreadableInput):
 class Segment:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.heads: list[Head] = []  # of the complete records after the header
+        self.heads: list[RecordHead] = []  # of the complete records after the header
         self.torn_tail: TornTail | None = None
         self.damage: LogDamaged | None = None  # a head past which no record can be found
         if not stat.S_ISREG(path.stat().st_mode):
@@ -56,7 +56,7 @@ class Segment:
 
     @property
     def ended(self) -> bool:
-        return bool(self.heads) and self.heads[-1].kind == Kind.END
+        return bool(self.heads) and self.heads[-1].kind == RecordKind.END
 
     def open(self) -> BinaryIO:
         return self.path.open("rb")
@@ -82,8 +82,8 @@ class Segment:
         is_torn = cause is None and self._end < size
         self.torn_tail = TornTail(self.path, self._end, size - self._end) if is_torn else None
 
-    def payload(self, file: BinaryIO, head: Head) -> bytes:
-        limit = _MAX_HEADER_BYTES if head.kind == Kind.HEADER else memory_limit()
+    def payload(self, file: BinaryIO, head: RecordHead) -> bytes:
+        limit = _MAX_HEADER_BYTES if head.kind == RecordKind.HEADER else memory_limit()
         if head.num_bytes > limit:
             raise UnreadableInput(
                 f"the record has {head.num_bytes:,} bytes; the limit is {limit:,}"
@@ -105,7 +105,9 @@ class Segment:
             head = unpack_head(raw, self._end)
             if head is None:
                 return None if _only_zeros(file, self._end) else "the record's head is corrupt"
-            if head.kind not in _BODY_KINDS or bool(head.num_events) != (head.kind == Kind.EVENTS):
+            if head.kind not in _BODY_KINDS or bool(head.num_events) != (
+                head.kind == RecordKind.EVENTS
+            ):
                 return f"a record cannot be of kind {head.kind} with {head.num_events} events"
             if head.end > size:
                 break
@@ -120,7 +122,7 @@ class Segment:
         if len(raw) < HEAD_BYTES or (head and head.end > os.fstat(file.fileno()).st_size):
             raise NoHeaderYet(f"{self.path} is torn inside its header, so it has no events")
         try:
-            if head is None or head.kind != Kind.HEADER:
+            if head is None or head.kind != RecordKind.HEADER:
                 raise UnreadableInput("the header's head is corrupt")
             header = decode_header(self.payload(file, head))
             if header.format != version:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvstate.log.errors import LogDamaged
-from kvstate.log.reader import PATIENCE, Item, LogReader
-from kvstate.log.records import Checkpoint, Gap, TornTail
-from kvstate.log.soundness import require_memory
+from kvstate.log.format.checks import require_memory
+from kvstate.log.format.records import Checkpoint, Gap, TornTail
+from kvstate.log.reading.reader import PATIENCE, Item, LogReader
 from kvstate.model import InvariantViolation, ModelState, Rule, Snapshot, check_state, fold
 
 _MODEL_BYTES_PER_BLOCK = 32

@@ -9,11 +9,19 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.log.codec import decode_checkpoint, decode_commands
 from kvstate.log.errors import LogDamaged
-from kvstate.log.records import SEGMENT_PATTERN, Checkpoint, Gap, Head, Kind, LogHeader, TornTail
-from kvstate.log.segment import NoHeaderYet, Segment
-from kvstate.log.spool import drain_if_open
+from kvstate.log.format.codec import decode_checkpoint, decode_commands
+from kvstate.log.format.records import (
+    SEGMENT_PATTERN,
+    Checkpoint,
+    Gap,
+    LogHeader,
+    RecordHead,
+    RecordKind,
+    TornTail,
+)
+from kvstate.log.reading.segment import NoHeaderYet, Segment
+from kvstate.log.writing.thread import drain_if_open
 from kvstate.model import Event, InvariantViolation, Rule
 
 Item: TypeAlias = list[Event] | Checkpoint | Gap
@@ -67,7 +75,7 @@ class LogReader:
             head.next_event - 1
             for segment in self._segments
             for head in segment.heads
-            if head.kind == Kind.CHECKPOINT
+            if head.kind == RecordKind.CHECKPOINT
         ]
 
     @property
@@ -128,13 +136,13 @@ class LogReader:
             if expected is None:
                 expected = head.next_event if head.next_event <= start else start
             try:
-                if head.kind == Kind.CHECKPOINT and head.next_event >= expected:
+                if head.kind == RecordKind.CHECKPOINT and head.next_event >= expected:
                     if checkpoints or head.next_event > expected:
                         yield from self._checkpoint(segment, file, head, expected, start)
                 elif head.next_event != expected:
                     detail = f"{segment.path} goes from event {expected - 1} to {head.next_event}"
                     raise InvariantViolation(Rule.EVENTS_IN_ORDER, detail)
-                elif head.kind == Kind.EVENTS:
+                elif head.kind == RecordKind.EVENTS:
                     commands = self._commands(segment, file, head)
                     yield from (command for command in commands if command[-1].number >= start)
             except UnreadableInput as error:
@@ -142,7 +150,7 @@ class LogReader:
             expected = head.next_event + head.num_events
 
     def _checkpoint(
-        self, segment: Segment, file: BinaryIO, head: Head, expected: int, start: int
+        self, segment: Segment, file: BinaryIO, head: RecordHead, expected: int, start: int
     ) -> Iterator[Item]:
         checkpoint = decode_checkpoint(segment.payload(file, head))
         snapshot = checkpoint.snapshot
@@ -152,7 +160,9 @@ class LogReader:
             yield Gap(max(expected, start), snapshot.last_event, checkpoint.gap_cause or _REMOVED)
         yield checkpoint
 
-    def _commands(self, segment: Segment, file: BinaryIO, head: Head) -> Iterator[list[Event]]:
+    def _commands(
+        self, segment: Segment, file: BinaryIO, head: RecordHead
+    ) -> Iterator[list[Event]]:
         commands = decode_commands(segment.payload(file, head), segment.header.layout)
         if sum(map(len, commands)) != head.num_events:
             raise UnreadableInput(
@@ -167,7 +177,7 @@ class LogReader:
                 number += 1
             yield command
 
-    def _records(self, start: int, follow: bool) -> Iterator[tuple[Segment, BinaryIO, Head]]:
+    def _records(self, start: int, follow: bool) -> Iterator[tuple[Segment, BinaryIO, RecordHead]]:
         """The records from the one that has event `start`, or from a checkpoint just before it."""
         if self._bad_start is not None and start < max(1, self.first_event):
             raise self._bad_start

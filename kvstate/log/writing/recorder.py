@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from kvstate.diagnostics import report
-from kvstate.log.codec import encode_checkpoint, encode_commands, encode_header
 from kvstate.log.config import LogConfig
-from kvstate.log.files import FileLost, LogFiles, cause_of
-from kvstate.log.records import FIRST_LINE, Checkpoint, Kind, LogHeader, pack_record
-from kvstate.log.redaction import Redactor
+from kvstate.log.format.codec import encode_checkpoint, encode_commands, encode_header
+from kvstate.log.format.records import FIRST_LINE, Checkpoint, LogHeader, RecordKind, pack_record
+from kvstate.log.writing.files import FileLost, LogFiles, cause_of
+from kvstate.log.writing.redaction import Redactor
 from kvstate.model import Admitted, Event
 
 Entry: TypeAlias = Sequence[Event] | Checkpoint
@@ -27,7 +27,7 @@ class Recorder:
         self._options = options
         self._layout = header.layout
         self._opening = b"".join(
-            [FIRST_LINE, *pack_record(Kind.HEADER, [encode_header(header)], 0)]
+            [FIRST_LINE, *pack_record(RecordKind.HEADER, [encode_header(header)], 0)]
         )
         self._redactor = Redactor(header.layout) if options.redact else None
         self._synced_at = time.monotonic()
@@ -72,7 +72,7 @@ class Recorder:
         """Close the log. Only one that accounts for every event is marked as ended."""
         try:
             if complete and self.failure is None:
-                self.files.append([pack_record(Kind.END, [], self.next_event)])
+                self.files.append([pack_record(RecordKind.END, [], self.next_event)])
             self.sync()
         except OSError as error:
             self.fail(error)
@@ -99,7 +99,9 @@ class Recorder:
         if (redactor := self._redactor) is not None:
             commands = [list(map(redactor.event, command)) for command in commands]
         payload = encode_commands(commands, self._layout)
-        return pack_record(Kind.EVENTS, payload, commands[0][0].number, sum(map(len, commands)))
+        return pack_record(
+            RecordKind.EVENTS, payload, commands[0][0].number, sum(map(len, commands))
+        )
 
     def _record_checkpoint(self, checkpoint: Checkpoint) -> None:
         if self.failure is None:
@@ -112,7 +114,7 @@ class Recorder:
             if self._redactor is not None:
                 snapshot = self._redactor.snapshot(snapshot)
             payload = encode_checkpoint(Checkpoint(snapshot, checkpoint.time, cause))
-            parts = pack_record(Kind.CHECKPOINT, [payload], next_event)
+            parts = pack_record(RecordKind.CHECKPOINT, [payload], next_event)
             if self._options.max_bytes is None:
                 self.files.append([parts])
             else:

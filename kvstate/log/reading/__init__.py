@@ -1,0 +1,1 @@
+"""From files back to events, to the state at any event, and to a verdict on them."""
