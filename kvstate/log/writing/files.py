@@ -9,11 +9,12 @@ import stat
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import accumulate, chain
 from pathlib import Path
 
 from kvstate.diagnostics import report
+from kvstate.io.atomic import replacing, sync_folder
 from kvstate.log.errors import LogExists, LogWriteError
 from kvstate.log.format.records import SEGMENT_NAME
 
@@ -75,16 +76,11 @@ class LogFiles:
         self._mend()
         self._make_room(size)
         path = self.path / SEGMENT_NAME.format(self._num_segments)
-        draft = path.with_suffix(".part")
-        file = _claim(draft, parts)
-        try:
-            os.fsync(self._file.fileno())
-            os.fsync(file.fileno())
-            draft.rename(path)
-        except OSError:
-            file.close()
-            draft.unlink(missing_ok=True)
-            raise
+        with ExitStack() as on_failure:
+            with replacing(path, durable=True) as draft:
+                file = on_failure.enter_context(_claim(draft, parts))
+                os.fsync(self._file.fileno())
+            on_failure.pop_all()
         previous, self._file = self._file, file
         self._older.append((self._current, self._size))
         self._current, self._size = path, size
@@ -107,12 +103,7 @@ class LogFiles:
     def sync(self) -> None:
         os.fsync(self._file.fileno())
         for folder in {self._current.parent, self.path.parent}:
-            with suppress(OSError):  # a folder may be unreadable, or not support it
-                descriptor = os.open(folder, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+            sync_folder(folder)
 
     def close(self) -> None:
         self._file.close()

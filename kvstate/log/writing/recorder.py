@@ -11,7 +11,6 @@ from kvstate.log.config import LogConfig
 from kvstate.log.format.codec import encode_checkpoint, encode_commands, encode_header
 from kvstate.log.format.records import FIRST_LINE, Checkpoint, LogHeader, RecordKind, pack_record
 from kvstate.log.writing.files import FileLost, LogFiles, cause_of
-from kvstate.log.writing.redaction import Redactor
 from kvstate.model import Admitted, Event
 
 Entry: TypeAlias = Sequence[Event] | Checkpoint
@@ -29,7 +28,11 @@ class Recorder:
         self._opening = b"".join(
             [FIRST_LINE, *pack_record(RecordKind.HEADER, [encode_header(header)], 0)]
         )
-        self._redactor = Redactor(header.layout) if options.redact else None
+        self._redactor = None
+        if options.redact:
+            from kvstate.log.writing.redaction import Redactor  # `cryptography` is slow to import
+
+            self._redactor = Redactor(header.layout)
         self._synced_at = time.monotonic()
         self.files = LogFiles(options.path, options.max_bytes, self._opening)
         self.next_event = 0  # the first one that the log does not account for

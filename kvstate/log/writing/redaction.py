@@ -15,14 +15,11 @@ from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
+from kvstate.log.writing.cipher import TokenCipher, Words
 from kvstate.model import events as ev
 from kvstate.model.snapshot import Piece, RunView, Snapshot, add_canonical_runs
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Layout, Media, ReuseScope
-
-Words = NDArray[np.uint64]
-_TOKEN_MASK = (1 << 31) - 1
 
 
 class Redactor:
@@ -31,7 +28,7 @@ class Redactor:
     def __init__(self, layout: Layout) -> None:
         self._block_size = layout.tokens_per_block
         self._key = secrets.token_bytes(32)
-        self._words = np.frombuffer(secrets.token_bytes(32), np.uint64)
+        self._cipher = TokenCipher()
         # By group and block: the history before the block's first token, and after its last.
         self._histories = [
             np.zeros((group.num_blocks + group.host_blocks, 2), np.uint64)
@@ -86,14 +83,13 @@ class Redactor:
 
     def _tokens(self, packed: bytes, start: int, history: np.uint64) -> tuple[bytes, Words]:
         """The pseudonyms, and the history before each token and after the last."""
-        tokens, words = np.frombuffer(packed, np.uint32), self._words
+        tokens = np.frombuffer(packed, np.uint32)
         first = start * self._block_size
         placed = np.arange(first, first + len(tokens), dtype=np.uint64) << np.uint64(32) | tokens
         histories = np.empty(len(tokens) + 1, np.uint64)
-        histories[0], histories[1:] = history, _mix(_mix(placed ^ words[0]) + words[1])
+        histories[0], histories[1:] = history, self._cipher.fingerprints(placed)
         np.cumsum(histories, out=histories)
-        keys = _mix(_mix(histories[:-1] ^ words[2]) + words[3])
-        return _permute(tokens, keys).tobytes(), histories
+        return self._cipher.permute(tokens, histories[:-1]).tobytes(), histories
 
     def _root(self, scope: ReuseScope) -> np.uint64:
         digest = self._digest(b"root", json.dumps([scope.lora, scope.salt]).encode())
@@ -109,27 +105,6 @@ class Redactor:
 
     def _digest(self, purpose: bytes, secret: bytes) -> bytes:
         return hashlib.blake2b(secret, digest_size=16, key=self._key, person=purpose).digest()
-
-
-def _mix(words: Words) -> Words:
-    """SplitMix64's finaliser, in place."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        words ^= words >> np.uint64(shift)
-        words *= np.uint64(factor)
-    words ^= words >> np.uint64(31)
-    return words
-
-
-def _permute(tokens: NDArray[np.uint32], keys: Words) -> NDArray[np.uint32]:
-    """Each step is one-to-one on 31 bits, so tokens that differ after one history still differ."""
-    low, high = keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)
-    result = tokens.copy()
-    for key in (low, high, low):
-        result += key
-        result *= np.uint32(0x9E3779B1)
-        result &= np.uint32(_TOKEN_MASK)
-        result ^= result >> np.uint32(15)
-    return result
 
 
 def _canonical(runs: list[RunView], layout: Layout) -> tuple[RunView, ...]:

@@ -1,4 +1,4 @@
-"""The queue between the serving thread and the disk, and the thread that empties it.
+"""The thread that takes queued commands to the disk.
 
 The thread is no daemon and ends whenever it runs out of work. So a process that never closes its
 log still writes all of it and still exits, also where `atexit` does not run, as in a child of
@@ -9,9 +9,9 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from pathlib import Path
 
+from kvstate.io.queue import BoundedQueue
 from kvstate.log.writing.recorder import Entry, Recorder
 
 _WAKE_BYTES = 2 << 20
@@ -27,48 +27,33 @@ class WritingThread:
         self.recorder = recorder
         self.inherited = False  # whether this is a forked copy, which must not write
         self._flush_interval = flush_interval
-        self._max_bytes = max_bytes
+        self._queue: BoundedQueue[Entry] = BoundedQueue(max_bytes)
         self._wake_bytes = min(_WAKE_BYTES, max_bytes // 2)
-        self._entries: deque[tuple[Entry, int]] = deque()  # each with the total up to it
-        # Each total has one writer, so the usual `put` needs no lock.
-        self._bytes_put = 0
-        self._bytes_done = 0
-        self._wake_at = self._wake_bytes
-        self._busy_since: float | None = None
         self._running = False
         self._wake = threading.Event()
-        self._progress = threading.Condition()
         self._writing = threading.RLock()
         self.path = recorder.files.path.resolve()
         _open_logs[id(self)] = self  # not by path, which a moved log shares with the next
 
     def put(self, entry: Entry, num_bytes: int) -> bool:
         """Queue the entry. Returns whether there is room for another."""
-        total = self._bytes_put + num_bytes
-        self._entries.append((entry, total))
-        self._bytes_put = total
+        queued = self._queue.put(entry, num_bytes)
         if not self._running:
             self._start()
-        if total >= self._wake_at:
-            self._wake_at = total + self._wake_bytes
+        if queued >= self._wake_bytes and not self._wake.is_set():
             self._wake.set()
-        return total - self._bytes_done < self._max_bytes
+        return queued < self._queue.max_bytes
 
     def wait_for_room(self, max_stall: float) -> bool:
         """Wait for a disk that is slow, but not for one whose write has lasted `max_stall`."""
-        if self._has_room():
-            return True
-        self._wake.set()
-        now, busy_since = time.monotonic(), self._busy_since
-        with self._progress:
-            return self._progress.wait_for(self._has_room, (busy_since or now) + max_stall - now)
+        return self._queue.wait_for_room(max_stall)
 
     def drain(self, *, sync: bool = False) -> None:
         """Write what is queued, on the calling thread."""
         with self._writing:
-            goal = self._entries[-1][1] if self._entries else -1
-            while self._entries and self._entries[0][1] <= goal:
-                self._write_some()
+            num_left = len(self._queue)
+            while num_left > 0 and self._queue:
+                num_left -= self._write_some()
             if sync:
                 self.recorder.sync()
 
@@ -83,26 +68,16 @@ class WritingThread:
             _open_logs.pop(id(self), None)
         self._wake.set()
 
-    def _write_some(self) -> None:
+    def _write_some(self) -> int:
         """Take a long queue in parts, so that a slow disk is seen to make progress."""
-        entries, total = [], self._bytes_done
-        self._busy_since = time.monotonic()
         try:
-            while self._entries and total - self._bytes_done < _WRITE_BYTES:
-                entry, total = self._entries.popleft()
-                entries.append(entry)
-            self.recorder.record(entries)
+            self.recorder.record(entries := self._queue.take(_WRITE_BYTES))
+            return len(entries)
         except BaseException as error:  # such as Ctrl-C; the entries are gone, so mark a gap
             self.recorder.fail(error)
             raise
         finally:
-            self._busy_since = None
-            with self._progress:
-                self._bytes_done = total
-                self._progress.notify_all()
-
-    def _has_room(self) -> bool:
-        return self._bytes_put - self._bytes_done < self._max_bytes
+            self._queue.done()
 
     def _start(self) -> None:
         main, current = threading.main_thread(), threading.current_thread()
@@ -120,7 +95,7 @@ class WritingThread:
     def _run(self) -> None:
         try:
             self._pause()
-            while self._entries and threading.main_thread().is_alive():
+            while self._queue and threading.main_thread().is_alive():
                 self.drain()
                 self._pause()
         finally:
@@ -134,7 +109,7 @@ class WritingThread:
         """Let work gather, but notice soon that the process is ending."""
         deadline = time.monotonic() + self._flush_interval
         while (
-            self._bytes_put - self._bytes_done < self._wake_bytes
+            self._queue.num_bytes < self._wake_bytes
             and threading.main_thread().is_alive()
             and (left := deadline - time.monotonic()) > 0
         ):

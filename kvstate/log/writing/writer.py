@@ -14,18 +14,17 @@ from collections.abc import Callable, Sequence
 from kvstate.config import CacheConfig
 from kvstate.diagnostics import report
 from kvstate.errors import ConfigError
+from kvstate.io.queue import weigh
 from kvstate.log.config import LogConfig
 from kvstate.log.errors import LogWriteError
 from kvstate.log.format.records import Checkpoint, LogHeader
 from kvstate.log.format.versions import FORMAT
 from kvstate.log.writing.recorder import Recorder
 from kvstate.log.writing.thread import WritingThread
-from kvstate.model import EVENT_TYPES, Event, Snapshot
+from kvstate.model import Event, Snapshot
 
 _ITEM_BYTES = 128  # an event, run or sequence, without its tokens and blocks
 _ID_BYTES = 4
-_WITH_TOKENS = frozenset(kind for kind in EVENT_TYPES if "tokens" in kind.__struct_fields__)
-_WITH_BLOCKS = frozenset(kind for kind in EVENT_TYPES if "blocks" in kind.__struct_fields__)
 
 # A checkpoint follows this much, or this many times the last one if that is more.
 _LEAST_BYTES, _BYTES_RATIO = 384 << 20, 32
@@ -84,13 +83,7 @@ class LogWriter:
         if self._gap_cause:
             self._retry()
             return
-        size = (_ITEM_BYTES + len(last.request or "")) * len(events)
-        for event in events:
-            kind = type(event)
-            if kind in _WITH_BLOCKS:
-                size += _ID_BYTES * len(event.blocks)  # type: ignore[attr-defined]
-            if kind in _WITH_TOKENS:
-                size += len(event.tokens)  # type: ignore[attr-defined]
+        size = weigh(events, _ITEM_BYTES + len(last.request or ""))
         self._has_room = self._thread.put(events, size)
         self._bytes_left -= size
         if self._bytes_left <= 0 or last.number >= self._checkpoint_event:

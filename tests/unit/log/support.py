@@ -1,23 +1,9 @@
 """Workloads for logs, and a way to take a log apart and forge another."""
 
-import random
-from contextlib import suppress
-from itertools import count
-
-from kvstate import (
-    AttentionGroup,
-    CacheConfig,
-    KVCacheManager,
-    Media,
-    OutOfBlocks,
-    PriorityRange,
-    Retention,
-    ReuseScope,
-)
+from kvstate import AttentionGroup, CacheConfig
 from kvstate.log.format.records import FIRST_LINE, HEAD_BYTES, pack_record, unpack_head
+from specs.workload import FEATURES, Workload
 
-SALT, DIGEST, TOKENS = "secret-salt", b"secret-digest", (0x11223344, 0x55667711)
-SCOPES = [ReuseScope(), ReuseScope(), ReuseScope(salt=SALT), ReuseScope("lora", SALT + "2")]
 PLAIN = CacheConfig(num_blocks=64, tokens_per_block=4)
 RICH = CacheConfig(
     num_blocks=12,
@@ -38,43 +24,14 @@ def serve_many(cache, numbers):
         serve(cache, [number % 3] * 8 + [number] * 9)
 
 
-def churn(cache, seed, num_steps):
-    """Random use of everything that makes an event."""
-    rng, running = random.Random(seed), []
-    for _ in range(num_steps):
-        action = rng.choice(["admit", "commit", "release", "append"] * 4 + ["fork", "drop"])
-        sequence = rng.choice(running) if running else None
-        with suppress(OutOfBlocks):
-            if action == "drop":
-                cache.release_subtree(rng.choices(TOKENS, k=2))
-            elif action == "admit" or sequence is None:
-                running.append(_admit(cache, rng))
-            elif action == "commit":
-                cache.commit(sequence)
-            elif action == "append":
-                cache.append([sequence], rng.choices(TOKENS))
-            elif action == "fork":
-                running.append(cache.fork(sequence))
-            else:
-                cache.commit(sequence)
-                cache.release(running.pop(running.index(sequence)))
-
-
-def _admit(cache, rng):
-    tokens = rng.choices(TOKENS, [4, 1], k=rng.randint(3, 9))
-    media = [Media(2, 3, DIGEST + rng.choice([b"a", b"b"]))] if rng.random() < 0.15 else []
-    ranges = [PriorityRange(start=0, end=4, priority=80, duration=30)]
-    retention = Retention(ranges=ranges) if rng.random() < 0.2 else None
-    return cache.admit(tokens, rng.choice(SCOPES), media=media, retention=retention)
-
-
-def record(log, *, seed=0, num_steps=150, config=RICH):
+def record(log, *, seed=0, num_steps=100, config=RICH):
     """Write a closed log. Returns the events after `Created`, and each command's snapshot."""
-    events, snapshots, ticks = [], [], count()
-    with KVCacheManager(config, log=log, clock=lambda: next(ticks) / 4) as cache:
+    events, snapshots, workload = [], [], Workload(seed, config, light=True, log=log)
+    workload.features = set(FEATURES)
+    with workload.driver.cache as cache:
         cache.subscribe(events.extend)
         cache.subscribe(lambda _: snapshots.append(cache.snapshot()))
-        churn(cache, seed, num_steps)
+        workload.run(num_steps)
     return events, snapshots
 
 

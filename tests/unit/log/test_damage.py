@@ -293,7 +293,7 @@ def forge(head, payload, rng):
 )
 def test_nonsense_with_right_checksums_gives_clear_errors(tmp_path, seed):
     path, rng = tmp_path / "log", random.Random(seed)
-    record(LogConfig(path, checkpoint_events=60), seed=seed, num_steps=50, config=RICH)
+    record(LogConfig(path, checkpoint_events=60), seed=seed, num_steps=25, config=RICH)
     records, outcomes = split(path.read_bytes()), set()
     for _ in range(300):
         index = rng.randrange(len(records))

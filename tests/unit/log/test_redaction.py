@@ -3,11 +3,11 @@ from array import array
 import numpy as np
 import pytest
 
-from kvstate import CacheConfig, KVCacheManager, ReuseScope, replay
+from kvstate import CacheConfig, KVCacheManager, Media, ReuseScope, replay
 from kvstate.log import LogConfig, LogReader, verify_log
-from kvstate.log.writing.redaction import _permute
+from kvstate.log.writing.cipher import TokenCipher
 from kvstate.model import Admitted, unpack_tokens
-from tests.unit.log.support import DIGEST, SALT, TOKENS, record
+from tests.unit.log.support import RICH, record, serve
 
 
 def shape(snapshot):
@@ -28,14 +28,27 @@ def prompts_in(path, prompts, scopes=None):
     return [unpack_tokens(e.tokens) for e in LogReader(path).events() if isinstance(e, Admitted)]
 
 
+@pytest.mark.parametrize("redact", [False, True])
+def test_only_a_plain_log_has_tokens_salts_and_digests(tmp_path, redact):
+    token, scope, media = 0x11223344, ReuseScope("lora", "secret-salt"), [Media(2, 3, b"picture")]
+    with KVCacheManager(
+        RICH, log=LogConfig(tmp_path / "log", redact=redact, checkpoint_events=9)
+    ) as cache:
+        for number in range(8):
+            twin = cache.admit(prompt := [token] * 3 + [number] + [token] * 5, scope, media=media)
+            serve(cache, prompt, scope=scope, media=media)
+            cache.commit(twin)
+            cache.release(twin)
+    kinds = {event.kind for event in LogReader(tmp_path / "log").events()}
+    assert kinds >= {"Admitted", "Stored", "Deduplicated", "Moved"}
+    for secret in (b"secret-salt", b"picture", array("i", [token]).tobytes()):
+        assert (secret in (tmp_path / "log").read_bytes()) != redact
+
+
 @pytest.mark.parametrize("seed", range(4))
-def test_a_redacted_log_has_no_secrets_and_the_same_shape(tmp_path, seed):
+def test_a_redacted_log_has_the_same_shape(tmp_path, seed):
     log = LogConfig(tmp_path / "log", redact=True, checkpoint_events=200 if seed % 2 else None)
-    events, snapshots = record(log, seed=seed, num_steps=400)
-    record(tmp_path / "plain", seed=seed, num_steps=400)
-    for secret in [SALT.encode(), DIGEST, *(array("i", [token]).tobytes() for token in TOKENS)]:
-        assert secret in (tmp_path / "plain").read_bytes()
-        assert secret not in log.path.read_bytes()
+    events, snapshots = record(log, seed=seed, num_steps=120)
     reader = LogReader(log.path)
     result = verify_log(reader)
     assert (reader.header.redacted, result.ok, result.events) == (True, True, len(events) + 1)
@@ -67,6 +80,14 @@ def test_pseudonyms_cannot_be_counted_or_linked_across_scopes_and_logs(tmp_path)
 
 def test_tokens_after_one_prefix_never_collide():
     tokens = np.random.default_rng(0).choice(1 << 31, 500_000, replace=False).astype(np.uint32)
-    pseudonyms = np.sort(_permute(tokens, np.full(len(tokens), 0xDEADBEEF_12345678, np.uint64)))
+    pseudonyms = np.sort(TokenCipher().permute(tokens, np.full(len(tokens), 7, np.uint64)))
     assert np.diff(pseudonyms).all()
     assert pseudonyms[-1] < 1 << 31
+
+
+def test_tokens_that_differ_in_one_bit_have_unrelated_pseudonyms():
+    cipher, tweaks = TokenCipher(), np.arange(4000, dtype=np.uint64)
+    base = cipher.permute(np.zeros(4000, np.uint32), tweaks)
+    for bit in (0, 15, 16, 30):
+        flips = base ^ cipher.permute(np.full(4000, 1 << bit, np.uint32), tweaks)
+        assert all(0.44 < (flips >> place & 1).mean() < 0.56 for place in range(31))

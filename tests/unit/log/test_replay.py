@@ -37,12 +37,17 @@ def test_every_event_can_be_replayed_to(tmp_path, checkpoint_events):
 
 
 def test_every_kind_of_event_survives_encoding():
-    events, snapshots = record(None, num_steps=800)
-    assert {type(event) for event in events} == set(EVENT_TYPES[1:])
-    assert decode_events(encode_events(events, RICH.layout), RICH.layout) == events
+    unseen = set(EVENT_TYPES[1:])
+    for seed in range(30):
+        events, snapshots = record(None, seed=seed, num_steps=60)
+        unseen -= set(map(type, events))
+        assert decode_events(encode_events(events, RICH.layout), RICH.layout) == events
+        for snapshot in snapshots[::10]:
+            assert decode_snapshot(encode_snapshot(snapshot)) == snapshot
+        if not unseen:
+            break
+    assert not unseen
     assert decode_events(encode_events([], RICH.layout), RICH.layout) == []
-    for snapshot in snapshots[::10]:
-        assert decode_snapshot(encode_snapshot(snapshot)) == snapshot
 
 
 def test_an_open_log_replays_in_its_own_process_and_can_be_copied(tmp_path):
@@ -125,9 +130,9 @@ def test_numpy_values_and_kinds_of_string_are_logged_as_their_values(tmp_path):
         assert replay(tmp_path / "log").snapshot() == cache.snapshot()
 
 
-def test_the_log_tools_do_not_import_torch():
+def test_the_log_tools_import_neither_torch_nor_the_cipher():
     script = (
         "import sys, kvstate.log, kvstate.metrics, kvstate.cli.commands.verify;"
-        "sys.exit('torch' in sys.modules)"
+        "sys.exit('torch' in sys.modules or 'cryptography' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -37,7 +37,7 @@ def test_the_json_form_is_readable():
 
 
 def test_real_events_survive_json():
-    for event in record(None, num_steps=300)[0]:
+    for event in record(None, num_steps=100)[0]:
         assert event_from_json(json.loads(json.dumps(to_json(event)))) == event
 
 

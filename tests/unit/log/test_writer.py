@@ -16,7 +16,7 @@ import pytest
 from kvstate import CacheConfig, ConfigError, InvalidArgument, KVCacheManager, PluginError, replay
 from kvstate.log import Gap, LogConfig, LogExists, LogReader, LogWriteError, LogWriter, verify_log
 from kvstate.model import Created, Tier
-from tests.unit.log.support import PLAIN, churn, serve_many
+from tests.unit.log.support import PLAIN, serve_many
 
 
 @contextmanager
@@ -155,7 +155,7 @@ def test_a_full_disk_leaves_a_marked_gap_and_serving_goes_on(tmp_path, caplog, r
             assert verify_log(path).ok
             assert cache.stats().log_lost_events > 0
         cache.flush()
-        churn(cache, 0, 50)
+        serve_many(cache, range(50, 80))
         live, lost = cache.snapshot(), cache.stats().log_lost_events
     result = verify_log(path)
     (gap,) = result.gaps
@@ -198,7 +198,7 @@ def test_a_disk_that_fails_on_and_off_is_resumed_unasked(tmp_path, monkeypatch, 
         cache.flush()
         assert replay(log.path).snapshot() == cache.snapshot()
         assert cache.stats().log_lost_events > 0
-    assert not list(tmp_path.rglob("*.part"))
+    assert not list(tmp_path.rglob("*.kvpartial"))
 
 
 def test_a_log_whose_end_is_lost_makes_close_raise(tmp_path):

@@ -1,0 +1,1 @@
+"""What every part that writes files or feeds a thread needs, once."""
