@@ -12,7 +12,7 @@ TINY = "tiny"
 
 
 @dataclass(frozen=True, slots=True)
-class Speaker:
+class TextModel:
     """A model and its tokenizer. Without one, tokens are bytes."""
 
     model: Any
@@ -35,10 +35,10 @@ class Speaker:
         return " ".join(self.tokenizer.decode(tokens, skip_special_tokens=True).split())
 
 
-def load(name: str) -> Speaker:
+def load(name: str) -> TextModel:
     """In float32, since in half precision the order of a sum can change which token wins."""
     if name == TINY:
-        return Speaker(_tiny_model())
+        return TextModel(_tiny_model())
     try:
         model = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False
@@ -52,7 +52,7 @@ def load(name: str) -> Speaker:
         ) from None
     if not tokenizer.encode("tent", add_special_tokens=False):
         raise UnreadableInput(f"the model {name!r} has no tokenizer files; save its tokenizer too")
-    return Speaker(model, tokenizer)
+    return TextModel(model, tokenizer)
 
 
 def _tiny_model() -> Any:

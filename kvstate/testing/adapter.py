@@ -62,30 +62,30 @@ class Adapter(ABC):
 
     def drain(self) -> Iterable[StreamEvent] | bytes | None:
         """Optional: the events since the last call, or one batch of them in vLLM's wire format."""
-        raise self._not_offered("drain")
+        raise self._not_defined("drain")
 
     def block_ids(self, handle: Any) -> Sequence[Hashable]:
         """Optional: the request's block table."""
-        raise self._not_offered("block_ids")
+        raise self._not_defined("block_ids")
 
     def append(self, handle: Any, token: int) -> bool:
         """Optional: add a generated token. False for lack of room; the request is then released."""
-        raise self._not_offered("append")
+        raise self._not_defined("append")
 
     def clear(self) -> None:
         """Optional: forget all that is cached. Called only while no request runs."""
-        raise self._not_offered("clear")
+        raise self._not_defined("clear")
 
     def num_available_blocks(self) -> int:
         """Optional: how many blocks are blank or evictable."""
-        raise self._not_offered("num_available_blocks")
+        raise self._not_defined("num_available_blocks")
 
     def close(self) -> None:  # noqa: B027
         """Optional: free what the manager has taken. Called after each example."""
 
-    def _not_offered(self, name: str) -> AttributeError:
+    def _not_defined(self, name: str) -> AttributeError:
         return AttributeError(f"{type(self).__name__} does not define {name}")
 
 
-def offers(adapter: type[Adapter], method: str) -> bool:
+def defines(adapter: type[Adapter], method: str) -> bool:
     return getattr(adapter, method) is not getattr(Adapter, method)

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from kvstate.errors import InvalidArgument
 from kvstate.model.terms import check_count
-from kvstate.testing.adapter import Adapter, offers
+from kvstate.testing.adapter import Adapter, defines
 from kvstate.testing.faults import ManagerFault
 from kvstate.testing.prefix import Prefix
 from kvstate.testing.shrinking import shrink
@@ -115,7 +115,7 @@ class _Machine(RuleBasedStateMachine):
         with self._watched():
             self.trial.commit(self._running(pick))
 
-    @precondition(lambda self: self.trial.running and offers(self._adapter, "append"))
+    @precondition(lambda self: self.trial.running and defines(self._adapter, "append"))
     @rule(pick=_PICK, token=_TOKEN)
     def append(self, pick: int, token: int) -> None:
         with self._watched():
@@ -127,7 +127,7 @@ class _Machine(RuleBasedStateMachine):
         with self._watched():
             self.trial.release(self._running(pick))
 
-    @precondition(lambda self: not self.trial.running and offers(self._adapter, "clear"))
+    @precondition(lambda self: not self.trial.running and defines(self._adapter, "clear"))
     @rule()
     def clear(self) -> None:
         with self._watched():

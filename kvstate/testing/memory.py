@@ -17,7 +17,7 @@ class Request:
     table: list[Hashable] = field(default_factory=list)
 
 
-class Memory:
+class SimulatedMemory:
     """Managers copy partly filled blocks unseen, so only full blocks have known contents."""
 
     def __init__(self, tokens_per_block: int) -> None:

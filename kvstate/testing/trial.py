@@ -12,11 +12,11 @@ from typing import Final, ParamSpec, SupportsIndex, TypeVar
 
 from kvstate.errors import InvalidArgument
 from kvstate.model.terms import check_count
-from kvstate.testing.adapter import Adapter, StreamEvent, offers
+from kvstate.testing.adapter import Adapter, StreamEvent, defines
 from kvstate.testing.faults import ManagerFault
-from kvstate.testing.memory import Memory, Request
+from kvstate.testing.memory import Request, SimulatedMemory
+from kvstate.testing.mirror import StrictMirror, from_wire
 from kvstate.testing.prefix import Prefix
-from kvstate.testing.router import Router, from_wire
 from kvstate.testing.script import Script, Step
 
 MAX_POOL_TOKENS: Final = 1 << 12  # the checks are brute force
@@ -42,13 +42,17 @@ class Trial:
     def __init__(self, adapter: type[Adapter], *, num_blocks: int, tokens_per_block: int) -> None:
         check_setup(adapter, num_blocks, tokens_per_block)
         self.coverage = Coverage(examples=1)
-        self._kind, self._num_blocks, self._size = adapter, num_blocks, tokens_per_block
+        self._adapter_class, self._num_blocks, self._size = adapter, num_blocks, tokens_per_block
         self._script = Script(adapter, num_blocks, tokens_per_block, [])
         self._running: dict[str, Request] = {}
         self._computed: set[Prefix] = set()  # with all of their own prefixes
         self._probes: dict[Prefix, None] = {}
         self._unused_token = 0
-        self._router, self._memory = Router(tokens_per_block), Memory(tokens_per_block)
+        self._has_events = defines(adapter, "drain")
+        self._mirror, self._memory = (
+            StrictMirror(tokens_per_block),
+            SimulatedMemory(tokens_per_block),
+        )
         self._adapter = adapter(num_blocks, tokens_per_block)
 
     @property
@@ -104,7 +108,7 @@ class Trial:
             self._admit("filler", filler)
             self._commit(self._running["filler"])
             self._follow_events()
-            for prefix in self._router.blocks.values():
+            for prefix in self._mirror.blocks.values():
                 if prefix != filler.cut(len(prefix.tokens)):
                     detail = f"one request holds the whole pool, yet {prefix} was never removed"
                     raise ManagerFault("leak", detail)
@@ -130,8 +134,8 @@ class Trial:
         return self._running[name]
 
     def _admit(self, name: str, prompt: Prefix) -> bool:
-        if offers(self._kind, "drain"):
-            promised = self._router.num_hits(prompt)
+        if self._has_events:
+            promised = self._mirror.num_hits(prompt)
         else:
             promised = self._match(prompt.plus(self._unused_token)) // self._size
         outcome = _call(self._adapter.admit, list(prompt.tokens), prompt.salt)
@@ -144,7 +148,7 @@ class Trial:
         request = self._running[name] = Request(name, outcome[0], prompt, num_reused)
         self._check_hit("admit", prompt, request.num_written, promised)
         self.coverage.hits += request.num_written > 0
-        if offers(self._kind, "block_ids"):
+        if defines(self._adapter_class, "block_ids"):
             request.table = self._table_of(request)
             self._memory.check_hit(request)
         self._begin_writing(request)
@@ -154,7 +158,7 @@ class Trial:
         self._probes[request.prompt] = None
         self._unused_token = max(self._unused_token, max(request.prompt.tokens) + 1)
         self._check_tables()
-        if self._kind.caches_on_admit:
+        if self._adapter_class.caches_on_admit:
             self._commit(request)
 
     def _commit(self, request: Request) -> None:
@@ -182,15 +186,15 @@ class Trial:
 
     def _check_matches(self) -> None:
         """What hits and what requests hold must fit in the pool together."""
-        size, has_events = self._size, offers(self._kind, "drain")
+        size = self._size
         kept = {block for r in self._running.values() for block in r.prompt.full_blocks(size)}
         for probe in self._probes:
             prompt = probe.plus(self._unused_token)  # so that its last block can hit
             num_tokens = self._match(prompt)
-            promised = self._router.num_hits(prompt) if has_events else num_tokens // size
+            promised = self._mirror.num_hits(prompt) if self._has_events else num_tokens // size
             self._check_hit("match", prompt, num_tokens, promised)
             kept.update(prompt.cut(num_tokens).full_blocks(size))
-        if not has_events and len(kept) > self._num_blocks:
+        if not self._has_events and len(kept) > self._num_blocks:
             detail = (
                 f"{len(kept)} different blocks hit or are held, in a pool of {self._num_blocks}"
             )
@@ -200,13 +204,13 @@ class Trial:
         return _count("match", _call(self._adapter.match, list(prompt.tokens), prompt.salt))
 
     def _follow_events(self) -> None:
-        if not offers(self._kind, "drain"):
+        if not self._has_events:
             return
         events = _call(self._drain)
-        self.coverage.removed_blocks += self._router.follow(
+        self.coverage.removed_blocks += self._mirror.follow(
             from_wire(events) if isinstance(events, bytes) else events, self._computed
         )
-        if (count := len(self._router.blocks)) > self._num_blocks:
+        if (count := len(self._mirror.blocks)) > self._num_blocks:
             detail = (
                 f"{count} blocks are announced and not removed, in a pool of {self._num_blocks}"
             )
@@ -224,11 +228,11 @@ class Trial:
         ):
             raise ManagerFault("wrong-hit", f"{said}, more than any request has committed")
         if not min(promised, (length - 1) // self._size) <= num_tokens // self._size <= promised:
-            source = "the events promise" if offers(self._kind, "drain") else "match promised"
+            source = "the events promise" if self._has_events else "match promised"
             raise ManagerFault("drift", f"{said}, but {source} {promised * self._size}")
 
     def _check_tables(self) -> None:
-        if offers(self._kind, "block_ids"):
+        if defines(self._adapter_class, "block_ids"):
             for request in self._running.values():
                 request.table = self._table_of(request)
             self._memory.check(self._running.values())
@@ -245,12 +249,12 @@ class Trial:
         running, size = self._running.values(), self._size
         fewest = len({block for r in running for block in r.prompt.full_blocks(size)})
         most = sum(-(-len(request.prompt.tokens) // size) for request in running)
-        if offers(self._kind, "block_ids"):
+        if defines(self._adapter_class, "block_ids"):
             fewest = most = len({block for request in running for block in request.table})
         if fewest > self._num_blocks:
             detail = f"running requests hold {fewest} blocks, in a pool of {self._num_blocks}"
             raise ManagerFault("overwrite", detail)
-        if offers(self._kind, "num_available_blocks"):
+        if defines(self._adapter_class, "num_available_blocks"):
             available = _call(self._adapter.num_available_blocks)
             taken = self._num_blocks - _count("num_available_blocks", available)
             if taken > most:

@@ -21,7 +21,7 @@ class Completion:
     logits: Tensor | None = field(default=None, compare=False, repr=False)  # `output_logits=True`
 
 
-class Endings(StoppingCriteriaList):
+class RecordedStops(StoppingCriteriaList):
     """Stopping criteria that remember how many tokens each row had when it ended.
 
     The output alone does not tell: the padding token may also be one that the model wrote.
@@ -39,7 +39,7 @@ class Endings(StoppingCriteriaList):
 
 
 def read_completions(
-    output: Any, endings: Endings, *, width: int, first_prompt: int, num_reused: list[int]
+    output: Any, stops: RecordedStops, *, width: int, first_prompt: int, num_reused: list[int]
 ) -> list[Completion]:
     """`width` is the length of the padded prompts, and `num_reused` has an entry for each."""
     per_prompt = len(output.sequences) // len(num_reused)
@@ -47,7 +47,7 @@ def read_completions(
     completions = []
     for row, tokens in enumerate(output.sequences[:, width:].tolist()):
         if beam_rows is None:
-            rows = [row] * (endings.lengths.get(row, width + len(tokens)) - width)
+            rows = [row] * (stops.lengths.get(row, width + len(tokens)) - width)
         else:
             rows = [source for source in beam_rows[row].tolist() if source >= 0]
         logits = None

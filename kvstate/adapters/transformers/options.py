@@ -71,7 +71,7 @@ class Options:
         return limit - width
 
 
-def resolve(model: Any, given: dict[str, Any]) -> Options:
+def resolve_options(model: Any, given: dict[str, Any]) -> Options:
     """Refuse each argument that would change what plain transformers gives, but not what we do."""
     if "generate" in vars(model):
         raise InvalidArgument("the model has a custom generate, which would bypass the pool")

@@ -2,30 +2,28 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import Any, Self, overload
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvstate.adapters.transformers.completions import Completion, whole_sequences
-from kvstate.adapters.transformers.options import resolve
+from kvstate.adapters.transformers.options import resolve_options
 from kvstate.adapters.transformers.prompts import Prompt, read_prompts
 from kvstate.adapters.transformers.runner import Runner
-from kvstate.adapters.transformers.support import differs, examine, refusal, trial
+from kvstate.adapters.transformers.support import checked_shape, differs, refusal, trial_pass
 from kvstate.adapters.transformers.turn import Turn
 from kvstate.config import AttentionGroup, CacheConfig
 from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, RequestTooLarge
 from kvstate.gpu import BlockPool, KVShape, attention_windows
+from kvstate.log import LogConfig
 from kvstate.manager.arguments import Tokens, check_sequences
 from kvstate.manager.capacity import Budget
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
 from kvstate.model import ReuseScope
 from kvstate.model.terms import check_count
-
-if TYPE_CHECKING:
-    from kvstate.log import LogConfig
 
 _DEFAULT_CONFIG = CacheConfig(num_blocks=1024)
 
@@ -41,7 +39,7 @@ class PagedModel:
         model: PreTrainedModel,
         config: CacheConfig = _DEFAULT_CONFIG,
         *,
-        log: "str | os.PathLike[str] | LogConfig | None" = None,
+        log: str | os.PathLike[str] | LogConfig | None = None,
         chunk_tokens: int = 2048,
     ) -> None:
         """Make a pool on the model's device, or raise `UnsupportedModel`.
@@ -50,7 +48,7 @@ class PagedModel:
         `generate` computes a long prompt `chunk_tokens` at a time.
         """
         chunk_tokens = check_count("chunk_tokens", chunk_tokens, 1)
-        shape = examine(model)
+        shape = checked_shape(model)
         config = _with_groups(config, model)
         _compare_with_plain(model, shape)
         self._runner = Runner(model, shape, config, log, chunk_tokens)
@@ -115,7 +113,7 @@ class PagedModel:
         is_drop_in = input_ids is not None
         if is_drop_in and prompts is not None:
             raise InvalidArgument("generate takes prompts or input_ids, not both")
-        resolved = resolve(self.model, options)
+        resolved = resolve_options(self.model, options)
         rows = input_ids if is_drop_in else prompts
         batch = read_prompts(rows, attention_mask, resolved, self._runner)
         if not batch:
@@ -184,7 +182,7 @@ def _compare_with_plain(model: PreTrainedModel, shape: KVShape) -> None:
     """Catch what no config tells, such as layers that ignore positions or mix tokens themselves."""
     config = _with_groups(CacheConfig(num_blocks=4, tokens_per_block=4), model)
     runner, tokens = Runner(model, shape, config), [5, 6, 7, 8, 9, 10]
-    with trial(model), torch.no_grad(), runner.cache as cache:
+    with trial_pass(model), torch.no_grad(), runner.cache as cache:
         expected = model(input_ids=torch.tensor([tokens], device=model.device)).logits[0, -1]
         other, sequence = cache.admit([4, 3]), cache.admit(tokens[:-1])
         runner.forward([other, sequence])

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,12 +13,10 @@ from kvstate.adapters.transformers.support import num_positions
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.gpu import Batch, BatchTables, BlockPool, KVShape, paged_attention
+from kvstate.log import LogConfig
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.sequence import SequenceHandle
 from kvstate.model.terms import check_count
-
-if TYPE_CHECKING:
-    from kvstate.log import LogConfig
 
 
 class Runner:
@@ -28,7 +25,7 @@ class Runner:
         model: PreTrainedModel,
         shape: KVShape,
         config: CacheConfig,
-        log: "str | os.PathLike[str] | LogConfig | None" = None,
+        log: str | os.PathLike[str] | LogConfig | None = None,
         chunk_tokens: int = 2048,
     ) -> None:
         self.model = model

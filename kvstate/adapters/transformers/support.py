@@ -21,7 +21,7 @@ _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 _KNOWN_OPTIONS = frozenset(
     {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "position_ids", "logits_to_keep"}
 )
-_FAR_POSITION = 1 << 24
+_FAR_POSITION = 1 << 20
 
 
 class UnsupportedModel(InvalidArgument):
@@ -33,7 +33,7 @@ def refusal(model: object, reason: str) -> UnsupportedModel:
 
 
 @contextmanager
-def trial(model: PreTrainedModel) -> Iterator[None]:
+def trial_pass(model: PreTrainedModel) -> Iterator[None]:
     """A forward pass without dropout, whose failure means that the model is not supported."""
     training = [module for module in model.modules() if module.training]
     model.eval()  # type: ignore[no-untyped-call]
@@ -48,7 +48,7 @@ def trial(model: PreTrainedModel) -> Iterator[None]:
             module.training = True
 
 
-def examine(model: PreTrainedModel) -> KVShape:
+def checked_shape(model: PreTrainedModel) -> KVShape:
     """Read the model's config, and see on two tokens that its layers do as it says."""
     _check_kind(model)
     try:
@@ -96,7 +96,7 @@ def differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return not gap <= tolerance * expected[finite].float().norm()
 
 
-class _Past(DynamicCache):
+class _CacheOfLength(DynamicCache):
     """A cache that claims a length and keeps nothing."""
 
     def __init__(self, length: int) -> None:
@@ -111,7 +111,7 @@ class _Past(DynamicCache):
 
 
 def _probe(
-    model: PreTrainedModel, *, next_position: int = 2, past: _Past | None = None
+    model: PreTrainedModel, *, next_position: int = 2, past: _CacheOfLength | None = None
 ) -> tuple[list[LayerCall], list[Tensor]]:
     """Run two tokens, with no attention between them.
 
@@ -125,7 +125,7 @@ def _probe(
         return call.values.repeat_interleave(heads_per_value, dim=1)
 
     tokens, positions = torch.tensor([[5, 6], [1, next_position]], device=model.device)
-    with trial(model):
+    with trial_pass(model):
         logits = PackedModel(model)(tokens, positions, tokens.new_tensor([0]), record, past)
     parts = (part for call in calls for part in (call.queries, call.keys, call.values))
     return calls, [part[0] for part in (*parts, logits)]
@@ -143,7 +143,7 @@ def _check_lengths_do_not_matter(model: PreTrainedModel, expected: list[Tensor])
         raise refusal(
             model, "a token's keys depend on the length of its prompt, so prompts cannot share them"
         )
-    if changes(past=_Past(far)):
+    if changes(past=_CacheOfLength(far)):
         raise refusal(model, "it takes positions from the length of its own cache")
 
 

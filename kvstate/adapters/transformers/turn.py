@@ -16,7 +16,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from kvstate.adapters.transformers.completions import (
     Completion,
-    Endings,
+    RecordedStops,
     left_padded,
     read_completions,
 )
@@ -40,7 +40,7 @@ class Turn:
         self._sequences: list[SequenceHandle] = []
         self._rows: dict[_Row, int] = {}  # to the index of its sequence
         self._prompt_logits: list[Tensor] = []
-        self._endings = Endings()
+        self._stops = RecordedStops()
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +93,7 @@ class Turn:
     def completions(self, output: Any) -> list[Completion]:
         return read_completions(
             output,
-            self._endings,
+            self._stops,
             width=self._width,
             first_prompt=self._first_prompt,
             num_reused=self._num_reused,
@@ -148,16 +148,16 @@ class Turn:
     def _stand_in(self, skip_ended: bool) -> Any:
         """A shallow copy of the model, whose forward pass is `_step`."""
         model: Any = self._runner.model
-        ended = self._endings.lengths if skip_ended else {}
+        ended = self._stops.lengths if skip_ended else {}
 
         def fixed_config(*arguments: Any, **options: Any) -> Any:
             config, others = model._prepare_generation_config(*arguments, **options)
             vars(config).update(FIXED_SETTINGS)
             return config, others
 
-        def watched_criteria(*arguments: Any, **options: Any) -> Endings:
-            self._endings.extend(model._get_stopping_criteria(*arguments, **options))
-            return self._endings
+        def watched_criteria(*arguments: Any, **options: Any) -> RecordedStops:
+            self._stops.extend(model._get_stopping_criteria(*arguments, **options))
+            return self._stops
 
         stand_in = copy.copy(model)
         vars(stand_in).update(

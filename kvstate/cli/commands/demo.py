@@ -13,7 +13,7 @@ from kvstate.cli.output import EXIT_FAULT, EXIT_USAGE, JsonFlag, print_json, pri
 from kvstate.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from kvstate.demo.story import Outcome
+    from kvstate.demo.comparison import Outcome
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_BEAMS = 64
@@ -50,13 +50,15 @@ def demo(
     except ModuleNotFoundError as error:
         warn(f"error: {error}")
         raise typer.Exit(EXIT_USAGE) from None
+    from kvstate.demo.comparison import run_demo
     from kvstate.demo.models import load
-    from kvstate.demo.story import tell
 
     warn(f"Loading {model}")
-    speaker = load(model)
+    text_model = load(model)
     with TemporaryDirectory(prefix="kvstate-") as folder:
-        outcome = tell(speaker, beams=beams, log=log or Path(folder, "demo.kvlog"), progress=warn)
+        outcome = run_demo(
+            text_model, beams=beams, log=log or Path(folder, "demo.kvlog"), progress=warn
+        )
     if as_json:
         totals = ("identical", "prompt_tokens", "reused_tokens", "speedup")
         summary = {name: getattr(outcome, name) for name in totals}

@@ -8,14 +8,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from kvstate.adapters.transformers import PagedModel
-from kvstate.demo import story
+from kvstate.demo import comparison
 from kvstate.demo.catalogue import SEARCHES
 from tests.unit.adapters.models import build
 
 
 @pytest.fixture
 def one_search(monkeypatch):
-    monkeypatch.setattr(story, "SEARCHES", SEARCHES[:1])
+    monkeypatch.setattr(comparison, "SEARCHES", SEARCHES[:1])
 
 
 @pytest.fixture
@@ -68,8 +68,8 @@ def test_a_different_output_is_a_fault(run_cli, saved, monkeypatch, one_search):
 
 
 def test_a_log_that_rebuilds_another_tree_is_a_fault(run_cli, saved, monkeypatch, one_search):
-    replay = story.replay
-    monkeypatch.setattr(story, "replay", lambda log, until: replay(log, until=until - 1))
+    replay = comparison.replay
+    monkeypatch.setattr(comparison, "replay", lambda log, until: replay(log, until=until - 1))
     status, out, _ = run_cli("demo", "--model", saved)
     assert status == 1
     assert "do NOT rebuild" in out

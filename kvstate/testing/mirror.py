@@ -1,4 +1,10 @@
-"""What a router that counts references believes, from the manager's events alone."""
+"""What a router that counts references believes, from the manager's events alone.
+
+This is not `kvstate.router.Mirror`, whose job is the opposite: that one bears with whatever real
+engines send, such as repeated stores and parents that it never saw, and knows a prefix only by a
+64-bit key. A test must fail on those events, take any hashable value as a hash, and keep the tokens
+themselves, to compare them with what was committed and to name them in the fault.
+"""
 
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Iterator
@@ -11,7 +17,7 @@ from kvstate.testing.faults import ManagerFault
 from kvstate.testing.prefix import Prefix
 
 
-class Router:
+class StrictMirror:
     def __init__(self, tokens_per_block: int) -> None:
         self.blocks: dict[Hashable, Prefix] = {}  # by hash
         self._copies: Counter[Hashable] = Counter()

@@ -13,7 +13,7 @@ import torch
 from kvstate.adapters.transformers import PagedModel
 from kvstate.config import CacheConfig
 from kvstate.demo.catalogue import PRODUCTS, SEARCHES, Search, briefing
-from kvstate.demo.models import Speaker
+from kvstate.demo.models import TextModel
 from kvstate.log import replay
 
 _NEW_TOKENS = 24
@@ -59,33 +59,35 @@ class Outcome:
         return plain / sum(answer.cached_seconds for answer in self.answers)
 
 
-def tell(speaker: Speaker, *, beams: int, log: Path, progress: Callable[[str], None]) -> Outcome:
-    known = [_known_part(speaker, product) for product in PRODUCTS]
+def run_demo(
+    text_model: TextModel, *, beams: int, log: Path, progress: Callable[[str], None]
+) -> Outcome:
+    known = [_known_part(text_model, product) for product in PRODUCTS]
     num_tokens = sum(map(len, known))
     # Pins may hold half of a pool; the other half is for the searches.
     num_blocks = 2 * (num_tokens // _TOKENS_PER_BLOCK + len(known)) + beams * _BLOCKS_PER_BEAM
     config = CacheConfig(num_blocks=num_blocks, tokens_per_block=_TOKENS_PER_BLOCK)
-    with PagedModel(speaker.model, config, log=log) as paged:
+    with PagedModel(text_model.model, config, log=log) as paged:
         progress(f"Caching {len(known)} product descriptions ({num_tokens:,} tokens)")
         paged.cache.pin_prompts(known, lambda new: paged.forward([new]), names=list(PRODUCTS))
         answers = []
         for search in SEARCHES:
             progress(f"Searching: {search.query}")
-            answers.append(_answer(speaker, paged, search, beams))
+            answers.append(_answer(text_model, paged, search, beams))
         live = paged.cache.snapshot()
     rebuilt = replay(log, until=live.last_event).snapshot()
     return Outcome(answers, num_tokens, live.last_event + 1, rebuilt == live)
 
 
-def _known_part(speaker: Speaker, product: str) -> list[int]:
+def _known_part(text_model: TextModel, product: str) -> list[int]:
     """The tokens that a product's prompts begin with, whatever the query."""
-    one, other = (speaker.prompt(briefing(product), query) for query in ("a", "b"))
+    one, other = (text_model.prompt(briefing(product), query) for query in ("a", "b"))
     return one[: sum(1 for _ in takewhile(bool, map(eq, one, other)))]
 
 
-def _answer(speaker: Speaker, paged: PagedModel, search: Search, beams: int) -> Answer:
-    prompt = speaker.prompt(briefing(search.product), search.query)
-    model, row = speaker.model, torch.tensor([prompt])
+def _answer(text_model: TextModel, paged: PagedModel, search: Search, beams: int) -> Answer:
+    prompt = text_model.prompt(briefing(search.product), search.query)
+    model, row = text_model.model, torch.tensor([prompt])
     ends = model.generation_config.eos_token_id
     ends = ends if isinstance(ends, list) else [ends]
 
@@ -107,7 +109,7 @@ def _answer(speaker: Speaker, paged: PagedModel, search: Search, beams: int) -> 
     expected = [_until_end(tokens, ends) for tokens in plain(**options)[:, len(prompt) :].tolist()]
     return Answer(
         *search,
-        speaker.text(completions[0].tokens),
+        text_model.text(completions[0].tokens),
         len(prompt),
         completions[0].num_reused_tokens,
         plain_seconds,
