@@ -10,8 +10,8 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 from msgspec import UNSET, Struct, json
 
-from kvstate.audit import own_log, tensorrt, vllm
 from kvstate.audit.ledger import DEVICE, BadRecord
+from kvstate.audit.readers import own_log, tensorrt, vllm
 from kvstate.audit.results import Audit, Format
 from kvstate.audit.streams import Streams
 from kvstate.audit.verdict import findings_of, summary_of

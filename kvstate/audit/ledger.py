@@ -1,4 +1,8 @@
-"""One rank's cache as its events describe it, and the evidence that they leave."""
+"""One rank's cache as its events describe it, and the evidence that they leave.
+
+This is not `Mirror`'s index. That predicts hits from tokens; this reads no tokens, keeps counting
+across gaps, and remembers where each oddity was first seen.
+"""
 
 from collections.abc import Sized
 from dataclasses import dataclass, field
@@ -6,7 +10,7 @@ from typing import Final, NamedTuple
 
 from kvstate.audit.lineage import Lineage
 from kvstate.audit.results import Kind
-from kvstate.audit.shelf import Shelf
+from kvstate.audit.tier_blocks import TierBlocks
 from kvstate.errors import UnreadableInput
 
 DEVICE: Final = "device"
@@ -55,12 +59,12 @@ class Group:
     layer_group: int | None = None
     has_partial_entries: bool = False
     lineage: Lineage = field(default_factory=Lineage)
-    shelves: dict[str, Shelf] = field(default_factory=dict)
+    tiers: dict[str, TierBlocks] = field(default_factory=dict)
 
     def clear(self) -> None:
         self.lineage.clear()
-        for shelf in self.shelves.values():
-            shelf.clear()
+        for announced in self.tiers.values():
+            announced.clear()
 
 
 @dataclass(slots=True)
@@ -68,16 +72,16 @@ class Pool:
     group: str | None
     tier: str
     capacity: int | None
-    shelves: list[Shelf] = field(default_factory=list)
+    parts: list[TierBlocks] = field(default_factory=list)  # one for each group that shares it
     peak: int = 0
 
     @property
     def num_live(self) -> int:
-        return sum(shelf.num_live for shelf in self.shelves)
+        return sum(announced.num_live for announced in self.parts)
 
     @property
     def num_certain(self) -> int:
-        return sum(shelf.num_certain for shelf in self.shelves)
+        return sum(announced.num_certain for announced in self.parts)
 
 
 class Ledger:
@@ -109,8 +113,8 @@ class Ledger:
     def state_capacity(self, group: Group, tier: str, num_blocks: int) -> None:
         if tier == DEVICE and self._capacity not in (None, num_blocks):
             self.overruled.add(num_blocks)
-        elif num_blocks or tier in group.shelves:
-            self._shelf(group, tier)
+        elif num_blocks or tier in group.tiers:
+            self._blocks_on(group, tier)
             self._pool(group, tier).capacity = num_blocks
 
     def store(
@@ -123,12 +127,12 @@ class Ledger:
         doubted: bool = False,
     ) -> None:
         """`doubted` blocks may have no slot of their own, so they prove nothing."""
-        shelf = self._shelf(group, tier)
-        repeated = shelf.repeated_stores
-        shelf.store(blocks, counts_copies=self.dialect.counts_copies, doubted=doubted)
+        announced = self._blocks_on(group, tier)
+        repeated = announced.repeated_stores
+        announced.store(blocks, counts_copies=self.dialect.counts_copies, doubted=doubted)
         if not self.dialect.counts_copies:
             self.note(
-                Subject("repeated_stores", group.name, tier), shelf.repeated_stores - repeated
+                Subject("repeated_stores", group.name, tier), announced.repeated_stores - repeated
             )
         if self.dialect.has_lineage and group.lineage.add(
             blocks, parent, is_complete=self.is_complete
@@ -141,15 +145,15 @@ class Ledger:
     def remove(self, group: Group, blocks_by_tier: dict[str, list[int]]) -> None:
         gone: list[int] = []
         for tier, blocks in blocks_by_tier.items():
-            shelf = self._shelf(group, tier)
-            unknown = shelf.unknown_removals
-            gone += shelf.remove(blocks)
+            announced = self._blocks_on(group, tier)
+            unknown = announced.unknown_removals
+            gone += announced.remove(blocks)
             if self.is_complete:
                 subject = Subject("unknown_removals", group.name, tier)
-                self.note(subject, shelf.unknown_removals - unknown)
+                self.note(subject, announced.unknown_removals - unknown)
         if self.dialect.has_lineage:
-            if len(shelves := group.shelves.values()) > 1:
-                gone = [b for b in dict.fromkeys(gone) if not any(b in s for s in shelves)]
+            if len(tiers := group.tiers.values()) > 1:
+                gone = [b for b in dict.fromkeys(gone) if not any(b in s for s in tiers)]
             num_orphaned = group.lineage.remove(gone)
             self.note(
                 Subject("orphans", group.name), num_orphaned, "left behind by a removed parent"
@@ -170,8 +174,8 @@ class Ledger:
         """Anything may have happened unseen."""
         for group in self.groups.values():
             group.lineage.lose_track()
-            for shelf in group.shelves.values():
-                shelf.lose_track()
+            for announced in group.tiers.values():
+                announced.lose_track()
         self.is_complete = False
 
     def settle(self) -> None:
@@ -193,12 +197,12 @@ class Ledger:
             kind: Kind = "leak" if is_proven else "over_capacity"
             self._overfull.setdefault(Subject(kind, pool.group, pool.tier), (pool, self.place))
 
-    def _shelf(self, group: Group, tier: str) -> Shelf:
-        if tier not in group.shelves:
-            require_room(group.shelves, MAX_TIERS, "tiers in one group")
-            group.shelves[tier] = Shelf()
-            self._pool(group, tier).shelves.append(group.shelves[tier])
-        return group.shelves[tier]
+    def _blocks_on(self, group: Group, tier: str) -> TierBlocks:
+        if tier not in group.tiers:
+            require_room(group.tiers, MAX_TIERS, "tiers in one group")
+            group.tiers[tier] = TierBlocks()
+            self._pool(group, tier).parts.append(group.tiers[tier])
+        return group.tiers[tier]
 
     def _pool(self, group: Group, tier: str) -> Pool:
         key = (None if self.dialect.groups_share_pool else group.name, tier)

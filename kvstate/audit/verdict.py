@@ -34,7 +34,9 @@ def summary_of(stream: Stream) -> StreamSummary:
     ledger, tiers = stream.ledger, []
     for group in ledger.groups.values():
         orphans = group.lineage.orphans() if ledger.dialect.has_lineage else None
-        tiers += [shelf.summary(group.name, tier, orphans) for tier, shelf in group.shelves.items()]
+        tiers += [
+            announced.summary(group.name, tier, orphans) for tier, announced in group.tiers.items()
+        ]
     pools = (
         PoolUse(group=p.group, tier=p.tier, capacity=p.capacity, live=p.num_live, peak=p.peak)
         for p in ledger.pools.values()
@@ -102,8 +104,7 @@ def _known_fault(subject: Subject, stream: Stream) -> KnownFault | None:
 def _never_removes(subject: Subject, ledger: Ledger) -> bool:
     """Whether the pool is exceeded by more than takeovers explain, without a single removal."""
     assert subject.tier is not None
-    shelves = ledger.pools[subject.group, subject.tier].shelves
-    if any(shelf.removed for shelf in shelves):
+    if any(announced.removed for announced in ledger.pools[subject.group, subject.tier].parts):
         return False
     num_followed = sum(group.lineage.younger_siblings for group in _full_groups(subject, ledger))
     return ledger.evidence[subject].count > num_followed

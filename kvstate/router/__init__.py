@@ -3,8 +3,8 @@
 pyzmq is imported only when a socket is opened.
 """
 
-from kvstate.router.feed import RouterFeed
-from kvstate.router.mirror import Mirror, Overlap
-from kvstate.router.publisher import PublisherStats, RouterPublisher
+from kvstate.router.follow.mirror import Mirror, Overlap
+from kvstate.router.publish.feed import RouterFeed
+from kvstate.router.publish.publisher import PublisherStats, RouterPublisher
 
 __all__ = ["Mirror", "Overlap", "PublisherStats", "RouterFeed", "RouterPublisher"]

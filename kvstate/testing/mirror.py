@@ -11,7 +11,7 @@ from collections.abc import Container, Hashable, Iterable, Iterator
 from itertools import takewhile
 
 from kvstate.errors import InvalidArgument
-from kvstate.router import decoding
+from kvstate.router.wire import decoding
 from kvstate.testing.adapter import Cleared, Removed, Stored, StreamEvent
 from kvstate.testing.faults import ManagerFault
 from kvstate.testing.prefix import Prefix

@@ -11,9 +11,9 @@ _THRESHOLDS = [
         ("state.tree", "_MOST_CHILDREN_SCANNED"),
         ("state.search", "_SHORT_BYTES"),
         ("manager.decoding", "_FIRST_CAPACITY"),
-        ("router.projection", "_FEW_REMOVALS"),
-        ("router.hashes", "_FEW_BLOCKS"),
-        ("router.encoding", "_FEW_TOKEN_BYTES"),
+        ("router.publish.projection", "_FEW_REMOVALS"),
+        ("router.wire.hashes", "_FEW_BLOCKS"),
+        ("router.wire.encoding", "_FEW_TOKEN_BYTES"),
     )
 ]
 

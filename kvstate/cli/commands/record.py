@@ -35,15 +35,15 @@ def record(
     as_json: JsonFlag = False,
 ) -> None:
     """Capture a kvstate, vLLM or SGLang event stream for `kvstate audit`. It holds prompts."""
-    from kvstate.router.sockets import require_zmq
+    from kvstate.router.wire.sockets import require_zmq
 
     if seconds is not None and not seconds > 0:
         raise InvalidArgument(f"--seconds must be above 0, not {seconds}")
     require_zmq()
-    from kvstate.router import capture
+    from kvstate.router.follow import recording
 
     with _stop_signals() as interrupted:
-        result = capture.record(
+        result = recording.record(
             endpoint,
             output or Path(time.strftime("kv-events-%Y%m%d-%H%M%S.jsonl")),
             replay_endpoint=replay,

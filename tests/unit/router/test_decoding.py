@@ -5,7 +5,7 @@ import pytest
 from msgspec import msgpack
 
 from kvstate import UnreadableInput
-from kvstate.router.decoding import AllBlocksCleared, BlockRemoved, UnknownEvent, decode_batch
+from kvstate.router.wire.decoding import AllBlocksCleared, BlockRemoved, UnknownEvent, decode_batch
 from tests.unit.router.peers import CLEARED, batch, removed, stored
 
 HEAD = ["BlockStored", [7], 6, [1, 2, 3, 4], 4, None]

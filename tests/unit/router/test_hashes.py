@@ -7,7 +7,7 @@ from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
 from kvstate import Media, ReuseScope
-from kvstate.router.hashes import BlockHasher, scope_hash
+from kvstate.router.wire.hashes import BlockHasher, scope_hash
 
 ROOT = scope_hash(ReuseScope())
 

@@ -122,7 +122,7 @@ def test_a_later_block_stored_twice_is_a_copy(mirror):
 
 
 def test_doubts_do_not_pile_up_in_silence(mirror, monkeypatch):
-    monkeypatch.setattr("kvstate.router.index.MAX_DOUBTFUL_BLOCKS", 5)
+    monkeypatch.setattr("kvstate.router.follow.index.MAX_DOUBTFUL_BLOCKS", 5)
     mirror.add("w", capacity=1)
     for number in range(1, 7):
         assert not mirror.out_of_step
@@ -297,7 +297,7 @@ def test_a_forked_child_leaves_the_sockets_alone(mirror, engine):
 def test_a_replay_that_times_out_is_asked_for_again(mirror, engine, monkeypatch):
     live, replay = engine
     with monkeypatch.context() as patch:
-        patch.setattr("kvstate.router.subscription.REPLAY_TIMEOUT_SECONDS", 0)
+        patch.setattr("kvstate.router.follow.subscription.REPLAY_TIMEOUT_SECONDS", 0)
         send(live, 2, CHAIN[2])
         poll_until(mirror, lambda: "0 to 1 were missed" in mirror.out_of_step["w"])
     send(live, 3, CHAIN[3])
@@ -310,7 +310,7 @@ def test_a_replay_that_times_out_is_asked_for_again(mirror, engine, monkeypatch)
 
 
 def test_a_poll_that_leaves_batches_unread_is_not_in_step(mirror, engine, monkeypatch):
-    monkeypatch.setattr("kvstate.router.subscription._READS_PER_TURN", 1)
+    monkeypatch.setattr("kvstate.router.follow.subscription._READS_PER_TURN", 1)
     for number, payload in enumerate(CHAIN):
         send(engine[0], number, payload)
     poll_until(mirror, lambda: mirror.last_sequence("w") == 0)

@@ -10,10 +10,10 @@ from msgspec import msgpack
 
 from kvstate import CacheClosed, ConfigError, InvalidArgument, PluginError
 from kvstate.router import RouterPublisher
-from kvstate.router.numbering import Numbering
-from kvstate.router.outlet import MAX_REPLAYS, QUEUED_BATCHES
-from kvstate.router.sockets import check_endpoint, is_local
-from kvstate.router.stream import MAX_BATCHES_AT_ONCE, MAX_FILLERS, Stream
+from kvstate.router.publish.batches import MAX_BATCHES_AT_ONCE, MAX_FILLERS, NumberedBatches
+from kvstate.router.publish.endpoints import MAX_REPLAYS, QUEUED_BATCHES
+from kvstate.router.publish.numbering import Numbering
+from kvstate.router.wire.sockets import check_endpoint, is_local
 from tests.helpers import make_cache, run, span
 from tests.unit.router.peers import ANY_PORT, address, answer, ask, forked, wait_until
 from tests.unit.router.support import (
@@ -156,7 +156,7 @@ def test_many_routers_that_ask_at_once_all_get_a_whole_answer(cache, peers):
 
 
 def test_a_peer_that_reads_no_answers_gives_way(cache, peers, monkeypatch):
-    monkeypatch.setattr("kvstate.router.outlet.STUCK_SECONDS", 0.05)
+    monkeypatch.setattr("kvstate.router.publish.endpoints.STUCK_SECONDS", 0.05)
     publisher = publish(cache, first_sequence=MAX_FILLERS, topic="t" * 1000)
     stuck = peers.socket(zmq.DEALER, publisher.replay_endpoint, rcvhwm=1, rcvbuf=4096)
     for _ in range(MAX_REPLAYS):
@@ -168,7 +168,7 @@ def test_a_peer_that_reads_no_answers_gives_way(cache, peers, monkeypatch):
 
 
 def test_large_contents_fit_a_subscribers_queue(peers, monkeypatch):
-    monkeypatch.setattr("kvstate.router.stream.BATCH_BYTES", 1)
+    monkeypatch.setattr("kvstate.router.publish.batches.BATCH_BYTES", 1)
     with make_cache(400, verify=False) as cache:
         for number in range(400):
             run(cache, [number] * 4)
@@ -195,8 +195,10 @@ def test_stalled_peers_neither_block_the_cache_nor_grow_it(peers):
 
 
 def test_a_publisher_that_falls_behind_starts_over(cache, peers, monkeypatch):
-    gate, follow = threading.Event(), Stream.follow
-    monkeypatch.setattr(Stream, "follow", lambda *arguments: gate.wait() and follow(*arguments))
+    gate, follow = threading.Event(), NumberedBatches.follow
+    monkeypatch.setattr(
+        NumberedBatches, "follow", lambda *arguments: gate.wait() and follow(*arguments)
+    )
     publisher = publish(cache, max_backlog_bytes=10_000)
     subscriber, backlogs = peers.subscriber(publisher), []
     for number in range(100):
@@ -351,7 +353,7 @@ def test_it_needs_an_open_cache_and_pyzmq(cache, monkeypatch):
 
 
 def test_a_failure_on_its_thread_is_noticed_and_spares_the_cache(monkeypatch):
-    monkeypatch.setattr(Stream, "follow", lambda *_: 1 / 0)
+    monkeypatch.setattr(NumberedBatches, "follow", lambda *_: 1 / 0)
     cache = make_cache()
     publisher = publish(cache)
     run(cache, span(1, 9))

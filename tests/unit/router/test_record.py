@@ -68,7 +68,7 @@ def test_payloads_are_kept_untouched_and_gaps_and_restarts_are_told(peers, run_c
 def test_a_replay_socket_that_does_not_answer_is_named(
     cache, peers, run_cli, tmp_path, monkeypatch, patience, status
 ):
-    monkeypatch.setattr("kvstate.router.subscription.REPLAY_TIMEOUT_SECONDS", patience)
+    monkeypatch.setattr("kvstate.router.follow.subscription.REPLAY_TIMEOUT_SECONDS", patience)
     publisher = RouterPublisher(cache, ANY_PORT, first_sequence=7, resync_on_join=False)
     publisher.flush()
     mute = peers.socket(zmq.ROUTER)

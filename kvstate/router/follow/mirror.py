@@ -11,7 +11,10 @@ from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.manager.arguments import Tokens, check_media, check_scope, pack_tokens
 from kvstate.model import Media, ReuseScope
 from kvstate.model.terms import check_count, check_name
-from kvstate.router.decoding import (
+from kvstate.router.follow.groups import DEVICE_MEDIUM, HOST_MEDIUM
+from kvstate.router.follow.index import BlockIndex
+from kvstate.router.follow.prefixes import Prompt
+from kvstate.router.wire.decoding import (
     AllBlocksCleared,
     Batch,
     BlockRemoved,
@@ -19,13 +22,10 @@ from kvstate.router.decoding import (
     WireEvent,
     decode_batch,
 )
-from kvstate.router.groups import DEVICE_MEDIUM, HOST_MEDIUM
-from kvstate.router.index import BlockIndex
-from kvstate.router.prefixes import Prompt
-from kvstate.router.sockets import MAX_NUMBER, require_zmq
+from kvstate.router.wire.sockets import MAX_NUMBER, require_zmq
 
 if TYPE_CHECKING:
-    from kvstate.router.subscription import Subscription, Subscriptions
+    from kvstate.router.follow.subscription import Subscription, Subscriptions
 
 MAX_QUERY_TOKENS: Final = 4 << 20
 _NOTHING_HEARD: Final = "nothing has been heard from it yet"
@@ -157,7 +157,7 @@ class Mirror:
         subscription = None
         if endpoint is not None:
             require_zmq()
-            from kvstate.router.subscription import Subscriptions
+            from kvstate.router.follow.subscription import Subscriptions
 
             self._links = self._links or Subscriptions()
             subscription = self._links.add(endpoint, replay_endpoint, topic)

@@ -11,8 +11,8 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from kvstate.errors import ConfigError, UnreadableInput
-from kvstate.router.decoding import AllBlocksCleared, WireEvent, decode_batch
-from kvstate.router.sockets import (
+from kvstate.router.wire.decoding import AllBlocksCleared, WireEvent, decode_batch
+from kvstate.router.wire.sockets import (
     END_OF_REPLAY,
     NUMBER_BYTES,
     Message,
@@ -22,7 +22,7 @@ from kvstate.router.sockets import (
 )
 
 if TYPE_CHECKING:
-    from kvstate.router.sockets import Context, Socket
+    from kvstate.router.wire.sockets import Context, Socket
 
 REPLAY_TIMEOUT_SECONDS: Final = 5.0  # of silence
 _READS_PER_TURN: Final = 1000

@@ -8,8 +8,8 @@ from typing import Final
 
 import zmq
 
-from kvstate.router.sockets import END_OF_REPLAY, MAX_TOPIC_BYTES, NUMBER_BYTES, attach
-from kvstate.router.stream import MAX_BATCHES_AT_ONCE, Numbered
+from kvstate.router.publish.batches import MAX_BATCHES_AT_ONCE, Numbered
+from kvstate.router.wire.sockets import END_OF_REPLAY, MAX_TOPIC_BYTES, NUMBER_BYTES, attach
 
 QUEUED_BATCHES: Final = 4 * MAX_BATCHES_AT_ONCE  # for each subscriber; it misses any more
 MAX_REPLAYS: Final = 8  # being sent at once; other requests wait
@@ -29,7 +29,7 @@ class _Replay:
         self.frames: list[bytes] | None = next(self.later)
 
 
-class Outlet:
+class Endpoints:
     def __init__(
         self, endpoint: str, replay_endpoint: str | None, topic: bytes, *, bind: bool
     ) -> None:

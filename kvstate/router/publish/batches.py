@@ -1,6 +1,6 @@
 """A publisher's numbered batches and its answers to replay requests, apart from any socket.
 
-The stream folds the events into a state of its own, so that it can state the cache's contents at
+The events are folded into a state of their own here, so that the cache's contents can be stated at
 any time without touching the cache, whose thread may be busy or asleep.
 """
 
@@ -10,9 +10,9 @@ from itertools import chain, islice
 from typing import Final, TypeAlias
 
 from kvstate.model import Event, Snapshot
-from kvstate.router.encoding import EventEncoder
-from kvstate.router.numbering import Numbering
-from kvstate.router.projection import Projection
+from kvstate.router.publish.numbering import Numbering
+from kvstate.router.publish.projection import Projection
+from kvstate.router.wire.encoding import EventEncoder
 from kvstate.state import LiveState
 
 Numbered: TypeAlias = tuple[int, bytes]
@@ -23,7 +23,7 @@ MAX_FILLERS: Final = 100_000
 _BATCH_OVERHEAD_BYTES: Final = 128  # so that heartbeats count towards the history's limit
 
 
-class Stream:
+class NumberedBatches:
     """Methods that return batches have numbered them: the caller must publish them, in order."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Stream:
         return self.flush() if self._projection.pending_bytes >= BATCH_BYTES else []
 
     def flush(self) -> list[Numbered]:
-        return list(map(self._number, self._batches(self._projection.take())))
+        return list(map(self._number, self._pack(self._projection.take())))
 
     def heartbeat(self) -> list[Numbered]:
         """An empty batch, from whose number a subscriber learns that it missed the last ones."""
@@ -84,12 +84,12 @@ class Stream:
     def _stand_ins(self, first: int) -> list[Numbered]:
         end = self._numbering.next
         self._projection.start_from(self._state.snapshot())
-        payloads = self._batches(self._projection.take(), min(MAX_BATCHES_AT_ONCE, end - first))
+        payloads = self._pack(self._projection.take(), min(MAX_BATCHES_AT_ONCE, end - first))
         # These numbers now mean two things. Whoever resumes among them must get a clear again.
         self._forget_history()
         return list(enumerate(payloads, end - len(payloads)))
 
-    def _batches(self, events: list[bytes], most: int = MAX_BATCHES_AT_ONCE) -> list[bytes]:
+    def _pack(self, events: list[bytes], most: int = MAX_BATCHES_AT_ONCE) -> list[bytes]:
         size = max(BATCH_BYTES, sum(map(len, events)) // most + 1)
         payloads, start, filled = [], 0, 0
         for end, event in enumerate(events, 1):

@@ -7,8 +7,8 @@ from kvstate.errors import InvalidArgument
 from kvstate.manager.base import ManagerBase
 from kvstate.model import Event, Layout
 from kvstate.model.terms import check_count
-from kvstate.router.encoding import EventEncoder, EventShape
-from kvstate.router.projection import Projection
+from kvstate.router.publish.projection import Projection
+from kvstate.router.wire.encoding import EventEncoder, EventShape
 
 MAX_BYTES: Final = 1 << 40
 _MIN_DEFAULT_BACKLOG_BYTES: Final = 16 << 20

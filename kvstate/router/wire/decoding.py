@@ -9,7 +9,7 @@ from typing import Annotated, Any, Final, TypeAlias
 from msgspec import DecodeError, Meta, Raw, Struct, ValidationError, convert, msgpack
 
 from kvstate.errors import UnreadableInput
-from kvstate.router.encoding import TAGGED_SALT
+from kvstate.router.wire.encoding import TAGGED_SALT
 
 FULL_KINDS: Final = frozenset([None, "full_attention", "mla_attention", "sink_full_attention"])
 _MASK: Final = (1 << 64) - 1

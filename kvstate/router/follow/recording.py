@@ -11,7 +11,7 @@ from typing import BinaryIO
 from msgspec import json
 
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.router.subscription import Subscription, Subscriptions
+from kvstate.router.follow.subscription import Subscription, Subscriptions
 
 
 @dataclass

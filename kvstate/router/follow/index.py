@@ -7,9 +7,9 @@ from math import inf, lcm
 from typing import Final
 
 from kvstate.model.terms import TOKEN_BYTES
-from kvstate.router.decoding import BlockRemoved, BlockStored
-from kvstate.router.groups import DEVICE_MEDIUM, Certainty, Group, Match, Span, TierBlocks
-from kvstate.router.prefixes import Keys, Position, Prompt, chain_keys, chain_tokens
+from kvstate.router.follow.groups import DEVICE_MEDIUM, Certainty, Group, Match, MirroredTier, Span
+from kvstate.router.follow.prefixes import Keys, Position, Prompt, chain_keys, chain_tokens
+from kvstate.router.wire.decoding import BlockRemoved, BlockStored
 
 MAX_DOUBTFUL_BLOCKS: Final = 200_000
 MIN_REMEMBERED_BLOCKS: Final = 4096
@@ -136,7 +136,7 @@ class BlockIndex:
         reach = (matches[-1][0] if matches else 0) + self._alignment()
         return likely, not self._may_have_state(prompt.tokens, likely, reach)
 
-    def _tiers(self) -> Iterator[TierBlocks]:
+    def _tiers(self) -> Iterator[MirroredTier]:
         return (tier for group in self._groups.values() for tier in group.tiers.values())
 
     def _alignment(self) -> int:
@@ -164,7 +164,7 @@ class BlockIndex:
         return self._groups.get(index) or self._groups.setdefault(index, Group())
 
     def _place(
-        self, event: BlockStored, tokens: bytes | None, tier: TierBlocks
+        self, event: BlockStored, tokens: bytes | None, tier: MirroredTier
     ) -> tuple[Keys | None, str]:
         """Learn which prefixes the event's hashes stand for. Says why some may stay unknown."""
         positions = self._positions
@@ -195,7 +195,7 @@ class BlockIndex:
         return keys, ""
 
     def _is_report(
-        self, event: BlockStored, tokens: bytes | None, keys: Keys | None, tier: TierBlocks
+        self, event: BlockStored, tokens: bytes | None, keys: Keys | None, tier: MirroredTier
     ) -> bool | None:
         """Whether the event only tells of a hit, and so has no removal to match. None: perhaps.
 
@@ -213,7 +213,7 @@ class BlockIndex:
         return self._reports_hits if could_hit else False
 
     def _take_report(
-        self, event: BlockStored, group: Group, tier: TierBlocks, *, is_sure: bool
+        self, event: BlockStored, group: Group, tier: MirroredTier, *, is_sure: bool
     ) -> None:
         """Copy or report, what the hit needs is there. A report also lists what it does not."""
         size, length = event.block_size, event.num_tokens
@@ -232,7 +232,7 @@ class BlockIndex:
                 continue
             tier.sizes[handle] = size
 
-    def _drop_doubts(self, tier: TierBlocks) -> None:
+    def _drop_doubts(self, tier: MirroredTier) -> None:
         doubted = [handle for handle in tier.doubtful_copies if handle not in tier.copies]
         tier.doubtful_copies.clear()
         for handle in doubted:

@@ -8,7 +8,7 @@ from kvstate.audit.ledger import DEVICE, HOST, BadRecord, Dialect, Group, Ledger
 from kvstate.audit.streams import Streams
 from kvstate.errors import UnreadableInput
 from kvstate.files import Record
-from kvstate.router.decoding import (
+from kvstate.router.wire.decoding import (
     FULL_KINDS,
     AllBlocksCleared,
     BlockRemoved,
@@ -67,8 +67,8 @@ def _store(event: BlockStored, ledger: Ledger) -> None:
     if tier == DEVICE and event.block_size > group.block_size:
         group.has_partial_entries |= group.block_size > 0
         group.block_size = event.block_size
-        if (shelf := group.shelves.get(DEVICE)) is not None:
-            shelf.doubted.update(shelf.copies)
+        if (announced := group.tiers.get(DEVICE)) is not None:
+            announced.doubted.update(announced.copies)
     is_partial = tier == DEVICE and event.block_size < group.block_size
     group.has_partial_entries |= is_partial
     doubted = is_partial or _may_list_absent_blocks(event, group, ledger)
@@ -84,7 +84,7 @@ def _may_list_absent_blocks(event: BlockStored, group: Group, ledger: Ledger) ->
         return False
     if any(other.has_partial_entries for other in ledger.groups.values()):
         return True
-    could_hit = not ledger.is_complete or event.hashes[-1] in group.shelves.get(DEVICE, ())
+    could_hit = not ledger.is_complete or event.hashes[-1] in group.tiers.get(DEVICE, ())
     return group.is_windowed and could_hit
 
 

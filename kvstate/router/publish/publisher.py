@@ -16,13 +16,13 @@ from kvstate.errors import InvalidArgument, PluginError
 from kvstate.manager.base import ManagerBase
 from kvstate.model import Event
 from kvstate.model.terms import check_count
-from kvstate.router import sockets
-from kvstate.router.encoding import EventEncoder, EventShape
-from kvstate.router.feed import MAX_BYTES, backlog_limit, require_manager
-from kvstate.router.handover import Handover
-from kvstate.router.numbering import Numbering, default_sequence_file
-from kvstate.router.sender import Sender
-from kvstate.router.stream import Stream
+from kvstate.router.publish.batches import NumberedBatches
+from kvstate.router.publish.feed import MAX_BYTES, backlog_limit, require_manager
+from kvstate.router.publish.handover import Handover
+from kvstate.router.publish.numbering import Numbering, default_sequence_file
+from kvstate.router.publish.thread import PublishingThread
+from kvstate.router.wire import sockets
+from kvstate.router.wire.encoding import EventEncoder, EventShape
 
 _FAILURE_CHECK_SECONDS: Final = 0.1
 
@@ -74,53 +74,53 @@ class RouterPublisher:
         heartbeat_seconds = _interval("heartbeat_seconds", heartbeat_seconds)
         resync_seconds = _interval("resync_seconds", resync_seconds)
         sockets.require_zmq()
-        from kvstate.router.outlet import Outlet
+        from kvstate.router.publish.endpoints import Endpoints
 
         self._cache = cache
         with ExitStack() as undo:
             handover = Handover(cache.snapshot, backlog_limit(cache.layout, max_backlog_bytes))
             undo.callback(handover.close)
-            outlet = Outlet(endpoint, replay_endpoint, prefix, bind=bind)
-            undo.callback(outlet.close)
+            endpoints = Endpoints(endpoint, replay_endpoint, prefix, bind=bind)
+            undo.callback(endpoints.close)
             numbering = _numbering(endpoint, prefix, sequence_file, first_sequence)
             undo.callback(numbering.close)
-            sender = Sender(
+            thread = PublishingThread(
                 handover,
-                Stream(cache.snapshot(), encoder, numbering, replay_bytes),
-                outlet,
+                NumberedBatches(cache.snapshot(), encoder, numbering, replay_bytes),
+                endpoints,
                 heartbeat_seconds=heartbeat_seconds,
                 resync_seconds=resync_seconds,
                 resync_on_join=resync_on_join,
             )
-            self._sink = _Sink(handover, sender, numbering)
+            self._sink = _Sink(handover, thread, numbering)
             cache.subscribe(self._sink)
             undo.pop_all()
-        self.endpoint: Final = outlet.endpoint
-        self.replay_endpoint: Final = outlet.replay_endpoint
+        self.endpoint: Final = endpoints.endpoint
+        self.replay_endpoint: Final = endpoints.replay_endpoint
         for address in (self.endpoint, self.replay_endpoint):
             if address is not None and not sockets.is_local(address):
                 report(logging.WARNING, "prompts are published unauthenticated", endpoint=address)
-        sender.start()
+        thread.start()
 
     def flush(self) -> int:
         """Wait until all changes so far are handed to ZMQ. Returns the latest batch's number."""
         if self._sink.is_inherited:
             raise PluginError("a forked process cannot use its parent's publisher; make a new one")
-        sender, done = self._sink.sender, threading.Event()
-        sender.flushes.append(done)
+        thread, done = self._sink.thread, threading.Event()
+        thread.flushes.append(done)
         self._sink.handover.wake()
-        while sender.is_alive() and not done.wait(_FAILURE_CHECK_SECONDS):
+        while thread.is_alive() and not done.wait(_FAILURE_CHECK_SECONDS):
             pass
         self._sink.require_health()
         return self._sink.numbering.next - 1
 
     def stats(self) -> PublisherStats:
-        sink, sender = self._sink, self._sink.sender
+        sink, thread = self._sink, self._sink.thread
         return PublisherStats(
             sink.numbering.next - 1,
-            sender.num_joins,
-            sender.num_resyncs,
-            sender.num_replays,
+            thread.num_joins,
+            thread.num_resyncs,
+            thread.num_replays,
             sink.handover.num_overflows,
         )
 
@@ -140,7 +140,7 @@ class _Sink:
     """The publisher as the cache sees it."""
 
     handover: Handover
-    sender: Sender
+    thread: PublishingThread
     numbering: Numbering
     failure_was_raised: bool = False
     process: int = field(default_factory=os.getpid)
@@ -160,16 +160,16 @@ class _Sink:
             self.handover.put(events)
 
     def require_health(self) -> None:
-        if (failure := self.sender.failure) is not None:
+        if (failure := self.thread.failure) is not None:
             self.failure_was_raised = True
             raise PluginError(f"the publisher has stopped: {failure!r}") from failure
 
     def close(self) -> None:
         if self.is_inherited:
             return
-        self.sender.stopping = True
+        self.thread.stopping = True
         self.handover.wake()
-        self.sender.join()
+        self.thread.join()
         self.handover.close()
         self.numbering.close()
         if not self.failure_was_raised:

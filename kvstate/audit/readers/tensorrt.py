@@ -87,15 +87,17 @@ def _apply(data: _Data, ledger: Ledger, group: Group) -> None:
     elif data.type == "removed":
         by_tier: dict[str, list[int]] = {}
         for block in map(_number, _required(data.block_hashes, "block_hashes")):
-            tier = next((name for name, shelf in group.shelves.items() if block in shelf), DEVICE)
+            tier = next(
+                (name for name, announced in group.tiers.items() if block in announced), DEVICE
+            )
             by_tier.setdefault(tier, []).append(block)
         ledger.remove(group, by_tier)
     elif data.type == "updated":
         block = _number(_required(data.block_hash, "block_hash"))
         if data.cache_level is not None:
             tier = _tier(data.cache_level.new_value)
-            if block not in group.shelves.get(tier, ()):
-                was_stored = any(shelf.is_certain(block) for shelf in group.shelves.values())
+            if block not in group.tiers.get(tier, ()):
+                was_stored = any(announced.is_certain(block) for announced in group.tiers.values())
                 _put(ledger, group, tier, [block], None, doubted=not was_stored)
     elif data.type == "created":
         sizes = _required(data.num_blocks_per_cache_level, "num_blocks_per_cache_level")
@@ -118,8 +120,8 @@ def _put(
 ) -> None:
     """A block is on one tier at a time."""
     ledger.store(group, tier, blocks, parent, doubted=doubted)
-    for name, shelf in group.shelves.items():
-        if name != tier and (moved := [block for block in set(blocks) if block in shelf]):
+    for name, announced in group.tiers.items():
+        if name != tier and (moved := [block for block in set(blocks) if block in announced]):
             ledger.remove(group, {name: moved})
 
 

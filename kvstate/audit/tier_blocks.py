@@ -10,7 +10,7 @@ from collections import deque
 from kvstate.audit.results import TierUse
 
 
-class Shelf:
+class TierBlocks:
     def __init__(self) -> None:
         self.copies: dict[int, int] = {}  # by hash; announced since the last gap
         self.stale: dict[int, int] = {}  # announced before it

@@ -1,4 +1,4 @@
-"""The publisher's thread: it alone uses the stream and the sockets."""
+"""The publisher's thread: it alone uses the batches and the sockets."""
 
 import logging
 import math
@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING, Final
 
 from kvstate.diagnostics import report
 from kvstate.model import Snapshot
-from kvstate.router.handover import Handover
-from kvstate.router.stream import Numbered, Stream
+from kvstate.router.publish.batches import Numbered, NumberedBatches
+from kvstate.router.publish.handover import Handover
 
 if TYPE_CHECKING:
-    from kvstate.router.outlet import Outlet
+    from kvstate.router.publish.endpoints import Endpoints
 
 _GATHER_SECONDS: Final = 0.002  # while the cache is busy, commands this close share a batch
 _JOIN_PAUSE_FACTOR: Final = 10  # joins can take about a tenth of the thread's time, no more
 _MIN_JOIN_PAUSE_SECONDS: Final = 0.1
 
 
-class Sender(threading.Thread):
+class PublishingThread(threading.Thread):
     def __init__(
         self,
         handover: Handover,
-        stream: Stream,
-        outlet: "Outlet",
+        batches: NumberedBatches,
+        endpoints: "Endpoints",
         *,
         heartbeat_seconds: float,
         resync_seconds: float,
@@ -37,8 +37,8 @@ class Sender(threading.Thread):
         self.flushes: deque[threading.Event] = deque()  # each is set once all before it is sent
         self.num_joins = self.num_resyncs = self.num_replays = 0
         self._handover = handover
-        self._stream = stream
-        self._outlet = outlet
+        self._batches = batches
+        self._endpoints = endpoints
         self._heartbeat_seconds = heartbeat_seconds
         self._resync_seconds = resync_seconds
         self._resync_on_join = resync_on_join
@@ -50,12 +50,12 @@ class Sender(threading.Thread):
             while not self.stopping:
                 self._turn()
             self._catch_up()
-            self._publish(self._stream.farewell())
+            self._publish(self._batches.farewell())
         except Exception as error:
             self.failure = error
             report(logging.ERROR, "publisher stopped", error=repr(error))
         finally:
-            self._outlet.close()
+            self._endpoints.close()
 
     def _turn(self) -> None:
         flushes = [self.flushes.popleft() for _ in range(len(self.flushes))]
@@ -64,15 +64,15 @@ class Sender(threading.Thread):
         if monotonic() >= self._resync_at:
             self._resync()
         elif monotonic() >= self._heartbeat_at:
-            self._publish(self._stream.heartbeat())
+            self._publish(self._batches.heartbeat())
         for flush in flushes:
             flush.set()
         pause = _GATHER_SECONDS
-        if not was_busy and not self._outlet.is_replaying:
+        if not was_busy and not self._endpoints.is_replaying:
             self._handover.fall_asleep()  # first, so that work from now on rings the alarm
             if not (self._handover or self.flushes or self.stopping):
                 pause = min(self._heartbeat_at - monotonic(), self._resync_at - monotonic(), 60)
-        if self._outlet.wait(self._handover.fileno(), pause):
+        if self._endpoints.wait(self._handover.fileno(), pause):
             self._handover.silence_alarm()
 
     def _catch_up(self) -> bool:
@@ -83,22 +83,22 @@ class Sender(threading.Thread):
             if isinstance(item, Snapshot):
                 self._resync(item)
             elif item is not None:
-                self._publish(self._stream.follow(item))
-        self._publish(self._stream.flush())
+                self._publish(self._batches.follow(item))
+        self._publish(self._batches.flush())
         return count > 0
 
     def _hear_subscribers(self) -> None:
-        if joins := self._outlet.count_joins():
+        if joins := self._endpoints.count_joins():
             self.num_joins += joins
             if self._resync_on_join:
                 self._resync_at = min(self._resync_at, self._joins_wait_until)
             else:
                 self._heartbeat_at = 0  # its number prompts the newcomer to ask for a replay
-        self.num_replays += self._outlet.serve_replays(self._stream.replay)
+        self.num_replays += self._endpoints.serve_replays(self._batches.replay)
 
     def _resync(self, snapshot: Snapshot | None = None) -> None:
         began = monotonic()
-        self._publish(self._stream.resync(snapshot))
+        self._publish(self._batches.resync(snapshot))
         now = monotonic()
         pause = max(_MIN_JOIN_PAUSE_SECONDS, _JOIN_PAUSE_FACTOR * (now - began))
         self._joins_wait_until = now + pause if self.num_joins else now
@@ -107,5 +107,5 @@ class Sender(threading.Thread):
 
     def _publish(self, batches: list[Numbered]) -> None:
         if batches:
-            self._outlet.publish(batches)
+            self._endpoints.publish(batches)
             self._heartbeat_at = monotonic() + self._heartbeat_seconds

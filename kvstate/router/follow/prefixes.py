@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
-from kvstate.router.decoding import BlockStored
-from kvstate.router.encoding import TAGGED_SALT
-from kvstate.router.hashes import mix_all
+from kvstate.router.wire.decoding import BlockStored
+from kvstate.router.wire.encoding import TAGGED_SALT
+from kvstate.router.wire.hashes import mix_all
 
 Keys: TypeAlias = NDArray[np.uint64]  # item `n` is for the prefix that ends `n` tokens further on
 _Mark: TypeAlias = tuple[int, object]  # the index of a token, and what else applies from there on

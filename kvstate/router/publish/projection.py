@@ -13,8 +13,8 @@ import numpy as np
 from kvstate.model import events as ev
 from kvstate.model.snapshot import RunView, Snapshot
 from kvstate.model.terms import Blocks, GroupLayout, Layout, Media, Tier
-from kvstate.router.encoding import EventEncoder, ExtraKeys
-from kvstate.router.hashes import BlockHasher, Hashes, scope_hash
+from kvstate.router.wire.encoding import EventEncoder, ExtraKeys
+from kvstate.router.wire.hashes import BlockHasher, Hashes, scope_hash
 
 _FEW_REMOVALS: Final = 32  # up to here, a loop beats numpy's cost per call
 

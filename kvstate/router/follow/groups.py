@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Final, TypeAlias
 
-from kvstate.router.decoding import FULL_KINDS, BlockRemoved, BlockStored
+from kvstate.router.wire.decoding import FULL_KINDS, BlockRemoved, BlockStored
 
 DEVICE_MEDIUM: Final = "GPU"
 HOST_MEDIUM: Final = "CPU"
@@ -26,7 +26,7 @@ class Certainty(Enum):
     POSSIBLY = "possibly"
 
 
-class TierBlocks:
+class MirroredTier:
     """Everything here is by the engine's hash. vLLM stores and removes each copy of a block."""
 
     def __init__(self, medium: str, reports_removals: bool) -> None:
@@ -78,7 +78,7 @@ class Group:
         self.window: int | None = None
         self.block_size = 0  # on the device
         self.is_current = False  # else it is known from before a clear, perhaps of another process
-        self.tiers: dict[tuple[str, str | None], TierBlocks] = {}  # by medium and owner
+        self.tiers: dict[tuple[str, str | None], MirroredTier] = {}  # by medium and owner
 
     @property
     def is_full(self) -> bool:
@@ -88,16 +88,16 @@ class Group:
     def is_recurrent(self) -> bool:
         return self.kind == "mamba"
 
-    def tier(self, event: BlockStored | BlockRemoved) -> TierBlocks:
+    def tier(self, event: BlockStored | BlockRemoved) -> MirroredTier:
         medium = (event.medium or "").upper()
         key = (_MEDIUM_ALIASES.get(medium, medium), event.owner)
         if key not in self.tiers:
             # The engines' own tiers. Storage tiers and LMCache's "cpu" can drop blocks in silence.
             is_own = key[0] == DEVICE_MEDIUM or event.medium in ("CPU", "CPU_PINNED")
-            self.tiers[key] = TierBlocks(key[0], is_own and event.owner is None)
+            self.tiers[key] = MirroredTier(key[0], is_own and event.owner is None)
         return self.tiers[key]
 
-    def describe(self, event: BlockStored, tier: TierBlocks) -> None:
+    def describe(self, event: BlockStored, tier: MirroredTier) -> None:
         """Take the group's shape from an event. Offload layers leave it out."""
         is_on_device = tier.medium == DEVICE_MEDIUM and event.block_size > 0
         if event.kind is not None or (is_on_device and not self.is_current):

@@ -15,7 +15,7 @@ from weakref import WeakSet
 from xxhash import xxh3_64_hexdigest
 
 from kvstate.errors import ConfigError
-from kvstate.router.sockets import MAX_NUMBER
+from kvstate.router.wire.sockets import MAX_NUMBER
 
 _LEASE: Final = 10_000  # numbers for each write to disk
 _RECORD: Final = re.compile(rb"kvstate sequence ([0-9]{19})\n")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from kvstate.errors import InvalidArgument
 from kvstate.model.terms import TOKEN_BYTES, Layout, Media, ReuseScope, Tier
-from kvstate.router.hashes import Hashes
+from kvstate.router.wire.hashes import Hashes
 
 EventShape: TypeAlias = Literal["map", "array"]
 ExtraKeys: TypeAlias = list[list[object] | None]  # one entry for each block

@@ -1,0 +1,1 @@
+"""Reading workers' streams, to predict their hits or to record them."""

@@ -1,0 +1,1 @@
+"""From the cache's events to the protocol's, for an engine to carry or over ZMQ."""

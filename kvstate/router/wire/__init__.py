@@ -1,0 +1,1 @@
+"""vLLM's KV event protocol: its events, block hashes, framing and addresses."""
