@@ -38,7 +38,7 @@ class EventEncoder:
         if type(rank) is not int or not 0 <= rank <= MAX_RANK:
             raise InvalidArgument(f"rank must be an integer from 0 to {MAX_RANK}, not {rank!r:.60}")
         self._as_map = shape == "map"
-        self._rank = msgpack.encode(rank)
+        self._rank = rank
         self._block_size = layout.tokens_per_block
         self._group_fields = [_group_fields(layout, index) for index in range(len(layout.groups))]
         self._encode = msgpack.Encoder().encode
@@ -107,8 +107,7 @@ class EventEncoder:
 
     def batch(self, events: Sequence[bytes]) -> bytes:
         """`[time, events, rank]`, from events that are encoded already."""
-        head = b"\x93" + self._encode(time.time()) + _ARRAY32 + len(events).to_bytes(4)
-        return b"".join([head, *events, self._rank])
+        return self._encode((time.time(), list(map(Raw, events)), self._rank))
 
 
 def _group_fields(layout: Layout, index: int) -> dict[str, int | str]:
