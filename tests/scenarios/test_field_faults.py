@@ -17,9 +17,10 @@ from kvstate import (
 )
 from kvstate.model import Evicted
 from kvstate.model.terms import block_list
+from specs.driver.mirror import StrictRouter, full_blocks
 from tests.helpers import kinds, make_cache, run, span
 from tests.scenarios.world import World
-from tests.unit.router.support import StrictRouter, events_of, full_blocks
+from tests.unit.router.peers import events_of
 
 
 def refused(world, tokens):
@@ -58,7 +59,7 @@ def test_03_a_subscriber_that_starts_late():
     late.read(feed.drain())
     world.run(span(1, 13))
     late.read(feed.drain())
-    assert late.blocks() == full_blocks(world.cache)
+    assert late.blocks() == full_blocks(world.cache.snapshot())
     assert (len(late.live), world.lookup(span(1, 13))) == (6, 12)
 
 

@@ -5,8 +5,8 @@ from msgspec import msgpack
 
 from kvstate import CacheConfig, KVCacheManager, RouterFeed
 from kvstate.gpu import BlockPool
+from specs.driver.mirror import StrictRouter, full_blocks
 from tests.helpers import num_held, record
-from tests.unit.router.support import StrictRouter, full_blocks
 
 
 class World:
@@ -39,7 +39,7 @@ class World:
             hashes = self.stored if event["type"] == "BlockStored" else self.removed
             hashes += event.get("block_hashes", ())
         self.router.read(batch)
-        assert self.router.blocks() == full_blocks(self.cache)
+        assert self.router.blocks() == full_blocks(self.cache.snapshot())
         assert self.held + self.available == sum(g.num_blocks for g in self.cache.layout.groups)
 
     def write(self, sequence):

@@ -58,6 +58,10 @@ def batch(*events):
     return msgpack.encode([1.0, events, 0])
 
 
+def events_of(payload):
+    return [] if payload is None else msgpack.decode(payload)[1]
+
+
 CLEARED = {"type": "AllBlocksCleared"}
 
 

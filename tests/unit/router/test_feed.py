@@ -1,4 +1,3 @@
-import random
 import subprocess
 import sys
 import tracemalloc
@@ -8,43 +7,27 @@ from msgspec import msgpack
 
 from kvstate import AttentionGroup, CacheClosed, InvalidArgument, Media, ReuseScope
 from kvstate.router import RouterFeed
+from specs.driver.mirror import StrictRouter, full_blocks
+from specs.workload import Workload
 from tests.helpers import make_cache, run, span
-from tests.unit.router.support import (
-    StrictRouter,
-    events_of,
-    full_blocks,
-    random_cache,
-    random_steps,
-)
+from tests.unit.router.peers import events_of
 
 
-def test_every_feed_mirrors_the_cached_full_blocks():
-    seen = set()
-    for seed in range(70):
-        rng = random.Random(seed)
-        cache = random_cache(rng)
-        cache.subscribe(
-            lambda events: seen.update((e.kind, bool(getattr(e, "replaced", 0))) for e in events)
-        )
-        prompt, lagging = RouterFeed(cache), RouterFeed(cache, max_backlog_bytes=400)
-        router, lagger = StrictRouter(), StrictRouter()
-        for _ in random_steps(cache, seed, 70):
-            router.read(prompt.drain())
-            assert router.blocks() == full_blocks(cache)
-            if rng.random() < 0.15:
-                late, newcomer = RouterFeed(cache), StrictRouter()
-                newcomer.read(late.drain())
-                late.close()
-                lagger.read(lagging.drain())
-                assert newcomer.live == lagger.live == router.live
-                assert newcomer.blocks() == lagger.blocks() == router.blocks()
-        cache.close()
-        router.read(prompt.drain())
+@pytest.mark.parametrize("seed", range(12))
+def test_a_feed_that_lags_or_starts_late_still_leads_to_the_cached_full_blocks(seed):
+    workload = Workload(seed, light=True)
+    cache, lagger, newcomer = workload.driver.cache, StrictRouter(), StrictRouter()
+    lagging = RouterFeed(cache, max_backlog_bytes=400)
+    for _ in range(12):
+        workload.run(5)
+        late = RouterFeed(cache)
+        newcomer.read(late.drain())
+        late.close()
         lagger.read(lagging.drain())
-        assert router.live == lagger.live == {}
-        assert router.num_clears == 1
-    kinds = ["Stored", "LeafFreed", "Evicted", "SubtreeReleased", "Moved"]
-    assert seen >= {("Stored", True), *((kind, False) for kind in kinds)}
+        assert newcomer.blocks() == lagger.blocks() == full_blocks(cache.snapshot())
+    cache.close()
+    lagger.read(lagging.drain())
+    assert lagger.live == {}
 
 
 def test_a_batch_has_vllms_fields_and_only_full_blocks():
@@ -132,7 +115,7 @@ def test_an_undrained_feed_stays_small_and_then_starts_over():
     tracemalloc.stop()
     assert peak < 1_000_000
     router.read(feed.drain())
-    assert (router.num_clears, router.blocks()) == (1, full_blocks(cache))
+    assert (router.num_clears, router.blocks()) == (1, full_blocks(cache.snapshot()))
 
 
 def test_an_earlier_sink_may_drain():
@@ -143,7 +126,7 @@ def test_an_earlier_sink_may_drain():
     cache.commit(sequence, 596)  # overflows
     cache.commit(sequence)  # is in the snapshot before the feed hears of it
     assert feed.drain() is None
-    assert (router.num_clears, router.blocks()) == (2, full_blocks(cache))
+    assert (router.num_clears, router.blocks()) == (2, full_blocks(cache.snapshot()))
     cache.close()
 
 

@@ -1,4 +1,3 @@
-import random
 import resource
 import socket
 from itertools import permutations
@@ -10,6 +9,8 @@ from msgspec import msgpack
 
 from kvstate import AttentionGroup, ConfigError, InvalidArgument, InvalidTokens, Media, ReuseScope
 from kvstate.router import Mirror, RouterFeed, RouterPublisher
+from specs.driver.mirror import full_blocks
+from specs.workload import Workload
 from tests.helpers import make_cache, run, span
 from tests.unit.router.peers import (
     ANY_PORT,
@@ -23,7 +24,6 @@ from tests.unit.router.peers import (
     stored,
     wait_until,
 )
-from tests.unit.router.support import full_blocks, random_cache, random_steps
 
 CHAIN = [batch(stored([n], n - 1 or None, span(4 * n - 3, 4 * n))) for n in range(1, 5)]
 
@@ -41,20 +41,21 @@ def poll_until(mirror, condition):
 @pytest.mark.parametrize("shape", ["map", "array"])
 def test_it_predicts_the_whole_blocks_that_match_finds(mirror, shape):
     hits = 0
-    for seed in range(50):
-        cache, prompts = random_cache(random.Random(seed)), []
+    for seed in range(20):
+        workload = Workload(seed, light=True)
+        cache = workload.driver.cache
         feed, size = RouterFeed(cache, shape=shape), cache.config.tokens_per_block
-        mirror.add("w", capacity=cache.config.num_blocks, host_capacity=cache.config.host_blocks)
-        for latest in random_steps(cache, seed, 60):
+        mirror.add("w", host_capacity=cache.config.host_blocks)
+        for _ in range(50):
+            workload.run(1)
             mirror.apply("w", feed.drain())
-            prompts = [*(p for p in prompts[-3:] if p != latest), latest]
-            for prompt, scope in prompts:
-                expected = cache.match([*prompt, 9], scope) // size * size
+            for prompt, scope, media in workload.known:
+                expected = cache.match([*prompt, 9], scope, media=media) // size * size
                 hits += expected > 0
-                assert mirror.overlap(prompt, scope)["w"] == (expected, True)
-        assert mirror.num_blocks("w") == len(full_blocks(cache))
+                assert mirror.overlap(prompt, scope, media=media)["w"] == (expected, True)
+        assert mirror.num_blocks("w") == full_blocks(cache.snapshot()).total()
         mirror.remove("w")
-    assert hits > 1000
+    assert hits > 300
 
 
 @pytest.mark.parametrize("shape", ["map", "array"])

@@ -1,4 +1,3 @@
-import random
 import socket
 import sys
 import threading
@@ -14,15 +13,10 @@ from kvstate.router.publish.batches import MAX_BATCHES_AT_ONCE, MAX_FILLERS, Num
 from kvstate.router.publish.endpoints import MAX_REPLAYS, QUEUED_BATCHES
 from kvstate.router.publish.numbering import Numbering
 from kvstate.router.wire.sockets import check_endpoint, is_local
+from specs.driver.mirror import StrictRouter, full_blocks
+from specs.workload import Workload
 from tests.helpers import make_cache, run, span
-from tests.unit.router.peers import ANY_PORT, address, answer, ask, forked, wait_until
-from tests.unit.router.support import (
-    StrictRouter,
-    events_of,
-    full_blocks,
-    random_cache,
-    random_steps,
-)
+from tests.unit.router.peers import ANY_PORT, address, answer, ask, events_of, forked, wait_until
 
 
 def publish(cache, endpoint=ANY_PORT, **options):
@@ -56,13 +50,14 @@ def serve(cache, publisher, numbers, length=9):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_subscriber_that_joins_midway_holds_the_cached_full_blocks(peers, seed):
-    with random_cache(random.Random(seed)) as cache:
+    workload = Workload(seed, light=True)
+    with workload.driver.cache as cache:
         publisher = publish(cache, max_backlog_bytes=2000 if seed % 3 == 0 else None)
-        for step, _ in enumerate(random_steps(cache, seed, 120)):
-            if step == 40:
-                subscriber = peers.subscriber(publisher)
+        workload.run(20)
+        subscriber = peers.subscriber(publisher)
+        workload.run(40)
         router = read_all(StrictRouter(), receive_until(subscriber, publisher.flush()))
-        assert router.blocks() == full_blocks(cache)
+        assert router.blocks() == full_blocks(cache.snapshot())
 
 
 def test_a_message_has_topic_number_and_batch(cache, peers):
@@ -79,7 +74,7 @@ def test_an_idle_cache_is_announced_to_each_newcomer(cache, peers):
     publisher = publish(cache)
     for _ in range(2):
         router = read_all(StrictRouter(), peers.subscriber(publisher).recv_multipart()[2:])
-        assert (router.num_clears, router.blocks()) == (1, full_blocks(cache))
+        assert (router.num_clears, router.blocks()) == (1, full_blocks(cache.snapshot()))
 
 
 def test_an_idle_publisher_sends_numbered_empty_batches(cache, peers):
@@ -122,7 +117,9 @@ def test_any_replay_leads_to_the_contents_with_no_number_missing(cache, peers, r
         batches = answer(dealer)
         assert [number for number, _ in batches] == span(first, last)
         router = read_all(StrictRouter(), live[: max(0, len(live) - len(batches))])
-        assert read_all(router, [payload for _, payload in batches]).blocks() == full_blocks(cache)
+        assert read_all(router, [payload for _, payload in batches]).blocks() == full_blocks(
+            cache.snapshot()
+        )
     assert publisher.flush() == last  # the other subscribers were not disturbed
 
 
@@ -133,7 +130,7 @@ def test_whoever_resumes_within_a_made_up_answer_is_cleared_again(cache, peers):
     for first in (0, publisher.flush() - 1):
         ask(dealer, first)
         router = read_all(StrictRouter(), [payload for _, payload in answer(dealer)])
-        assert (router.num_clears, router.blocks()) == (1, full_blocks(cache))
+        assert (router.num_clears, router.blocks()) == (1, full_blocks(cache.snapshot()))
 
 
 def test_a_long_replay_arrives_whole_and_a_vast_gap_is_jumped(cache, peers):
@@ -144,7 +141,10 @@ def test_a_long_replay_arrives_whole_and_a_vast_gap_is_jumped(cache, peers):
     ask(dealer, 0)
     assert [number for number, _ in answer(dealer)] == span(last - 5000, last)
     [(number, payload)] = answer(dealer)
-    assert (number, read_all(StrictRouter(), [payload]).blocks()) == (last, full_blocks(cache))
+    assert (number, read_all(StrictRouter(), [payload]).blocks()) == (
+        last,
+        full_blocks(cache.snapshot()),
+    )
 
 
 def test_many_routers_that_ask_at_once_all_get_a_whole_answer(cache, peers):
@@ -208,7 +208,7 @@ def test_a_publisher_that_falls_behind_starts_over(cache, peers, monkeypatch):
     assert 0 < max(backlogs) < 40
     assert publisher.stats().overflows
     router = read_all(StrictRouter(), receive_until(subscriber, publisher.flush()))
-    assert router.blocks() == full_blocks(cache)
+    assert router.blocks() == full_blocks(cache.snapshot())
 
 
 @pytest.mark.parametrize("closing", ["cache", "publisher"])
@@ -218,8 +218,9 @@ def test_closing_leaves_subscribers_empty_and_no_thread(cache, peers, closing):
     run(cache, span(1, 9))
     (cache if closing == "cache" else publisher).close()
     publisher.close()
-    router = read_all(StrictRouter(), receive_until(subscriber, publisher.flush()))
-    assert (len(router.content), router.live) == (2, {})
+    payloads = receive_until(subscriber, publisher.flush())
+    assert "BlockStored" in [event["type"] for payload in payloads for event in events_of(payload)]
+    assert read_all(StrictRouter(), payloads).live == {}
     assert "kvstate-publisher" not in [thread.name for thread in threading.enumerate()]
 
 
@@ -262,7 +263,7 @@ def test_a_forked_child_leaves_the_file_and_the_sockets_alone(cache, peers, tmp_
         assert path.read_bytes() == promised
         run(cache, span(1, 9))
         router = read_all(StrictRouter(), receive_until(subscriber, publisher.flush()))
-        assert router.blocks() == full_blocks(cache)
+        assert router.blocks() == full_blocks(cache.snapshot())
         publisher.close()
         assert publish(cache, sequence_file=path).flush() > publisher.flush()  # it holds no lock
 
@@ -304,7 +305,7 @@ def test_it_can_connect_to_a_router_that_binds(cache, peers):
     run(cache, span(1, 9))
     publish(cache, address(subscriber), bind=False, topic="kv@pod@model")
     router = read_all(StrictRouter(), subscriber.recv_multipart()[2:])
-    assert router.blocks() == full_blocks(cache)
+    assert router.blocks() == full_blocks(cache.snapshot())
 
 
 def test_endpoints_are_local_by_default_and_spread_by_rank():

@@ -11,9 +11,9 @@ import pytest
 import zmq
 
 from kvstate.router import RouterPublisher
+from specs.driver.mirror import StrictRouter, full_blocks
 from tests.helpers import run, span
 from tests.unit.router.peers import ANY_PORT, address, batch, send, wait_until
-from tests.unit.router.support import StrictRouter, full_blocks
 
 
 def lines_of(path):
@@ -40,7 +40,7 @@ def test_a_capture_begins_with_the_contents(cache, run_cli, tmp_path, monkeypatc
     [line] = lines_of(path)
     router.read(base64.b64decode(line.pop("payload_b64")))
     assert (status, line) == (0, {"topic": "kv@a@b", "seq": 0 if by_replay else 1})
-    assert router.blocks() == full_blocks(cache)
+    assert router.blocks() == full_blocks(cache.snapshot())
     assert path.stat().st_mode & 0o077 == 0
 
 
