@@ -1,3 +1,4 @@
+import random
 import resource
 import socket
 from itertools import permutations
@@ -150,6 +151,42 @@ def test_host_chunks_and_device_blocks_make_up_one_prefix(mirror):
         (8, True),
         (12, True),
     ]
+
+
+def test_vllms_offloaded_blocks_may_be_one_chunk_or_belong_to_any_salt(mirror):
+    keys, host = {"extra_keys": [None, None]}, stored([1, 2], None, span(1, 8), medium="CPU")
+    mirror.add("w")
+    mirror.apply("w", batch(stored([1, 2], None, span(1, 8), **keys), host, removed([1, 2])))
+    assert [mirror.overlap(span(1, n))["w"] for n in (4, 8)] == [(4, False), (8, True)]
+    mirror.apply("w", batch(CLEARED, host))
+    assert not any(mirror.overlap(span(1, 8), ReuseScope(salt=s))["w"].in_step for s in (None, "x"))
+
+
+def test_no_value_in_an_event_makes_it_raise(mirror):
+    rng, numbers = random.Random(0), [-(2**63), -1, 0, 1, 2, 3, 4, 2**31, 2**64 - 1]
+    choices = {
+        "block_size": numbers,
+        "group_idx": [None, *numbers],
+        "num_groups": numbers,
+        "kv_cache_spec_sliding_window": numbers,
+        "kv_cache_spec_kind": ["mamba", "sliding_window", "new"],
+        "medium": ["CPU", ""],
+        "origin": ["REUSED", "NEW"],
+        "block_hashes": [[], [1], [1, 1], [2, 1]],
+        "parent_block_hash": [1, 2],
+        "token_ids": [[], [-1] * 4, [[1, 2]], [1]],
+        "lookahead_token_ids": [[], [[]], [[1]], [[2**40]]],
+        "media_lengths": [[n] for n in numbers],
+        "extra_keys": [[[["a", n], {}, b"x", "salt"]] * 3 for n in numbers],
+    }
+    for _ in range(300):
+        mirror.add("w")
+        for _ in range(6):
+            odd = {name: rng.choice(choices[name]) for name in rng.sample(list(choices), 3)}
+            events = [stored([1, 2], None, span(1, 8)) | odd, removed([rng.randint(1, 2)])]
+            mirror.apply("w", batch(*events[: rng.randint(1, 2)]))
+            assert 0 <= mirror.overlap(span(1, 9), media=[Media(5, 7, b"p")])["w"].num_tokens <= 9
+        mirror.remove("w")
 
 
 def test_a_tier_that_has_never_told_of_a_removal_is_not_trusted(mirror):
