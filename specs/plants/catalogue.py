@@ -294,7 +294,7 @@ _OUTSIDE = (
     _plant(
         "feed-drops-extra-keys",
         "Routers are not told which blocks an image overlaps",
-        "router.encoding:EventEncoder.stored",
+        "router.wire.encoding:EventEncoder.stored",
         "if extra_keys is not None:",
         "if scope.salt is not None and extra_keys is not None:",
     ),
