@@ -2,6 +2,7 @@ import time
 from typing import Annotated
 
 import typer
+from hypothesis.internal.conjecture import engine
 
 from specs.plants import PLANTS, Plant, first_catch
 from specs.plants.planting import SEEDS
@@ -9,13 +10,14 @@ from specs.plants.planting import SEEDS
 
 def main(
     names: Annotated[list[str] | None, typer.Argument(help="Plants; by default all.")] = None,
-    shrink: Annotated[bool, typer.Option(help="Shrinking takes most of the time.")] = True,
+    shrink: Annotated[int, typer.Option(min=0, help="The most seconds for each; 0 for none.")] = 30,
 ) -> None:
     """Run the state machine on each planted bug, and print what caught it and the calls."""
     known = {plant.name: plant for plant in PLANTS}
     if unknown := set(names or ()) - set(known):
         raise typer.BadParameter(f"no plant {min(unknown)!r}; there are {', '.join(known)}")
-    caught = [_report(known[name], shrink) for name in names or known]
+    engine.MAX_SHRINKING_SECONDS = shrink  # Hypothesis documents this, and has no setting for it
+    caught = [_report(known[name], shrink > 0) for name in names or known]
     print(f"{sum(caught)} of {len(caught)} caught, in {time.process_time():.0f} CPU s")
     raise typer.Exit(not all(caught))
 

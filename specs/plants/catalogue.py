@@ -261,6 +261,27 @@ _CAPACITY = (
         "if reservation is not None:",
     ),
     _plant(
+        "needless-take-over",
+        "A partial hit takes over a cached block though a copy would fit",
+        "manager.admission:_is_in_the_way",
+        "== group.num_available",
+        "<= group.num_available",
+    ),
+    _plant(
+        "pin-budget-forgets-pins",
+        "The budget counts a new pin's blocks, and not those of the others",
+        "manager.pinning:_num_pinned",
+        "held + added",
+        "added",
+    ),
+    _plant(
+        "namesakes-are-beams",
+        "Requests with one id are told that they can never fit together",
+        "manager.growth:never_fits",
+        "member.family",
+        "member.holder.request",
+    ),
+    _plant(
         "evicts-whole-runs",
         "Eviction takes a whole run where one block is short",
         "manager.eviction:make_room",
