@@ -23,6 +23,10 @@ _FILLER = b" \t\r\n,\x1e\xef\xbb\xbf"  # with the separator of RFC 7464, and a b
 # What is left of a number, a word or an escape when the text stops in the middle of it.
 _UNFINISHED = re.compile(r"(\\?u[0-9a-fA-F]{0,4}|[-+.eE]{0,2}|t|tr|tru|f|fa|fal|fals|n|nu|nul)\Z")
 _EXCERPT_BYTES = 30
+_NOT_TEXT = (
+    ", which is not text; unpack a zip archive or a file that is compressed twice, "
+    "and export other formats as JSON lines"
+)
 
 
 class Record(NamedTuple):
@@ -146,7 +150,10 @@ class _Splitter:
             if at < len(gap):
                 self._line += gap.count(b"\n", 0, at)
                 excerpt = gap[at:][:_EXCERPT_BYTES].splitlines()[0].decode(errors="replace")
-                raise UnreadableInput(f"{self._place}: expected a JSON object, found {excerpt!r}")
+                hint = "" if excerpt.expandtabs().isprintable() else _NOT_TEXT
+                raise UnreadableInput(
+                    f"{self._place}: expected a JSON object, found {excerpt!r}{hint}"
+                )
             self._open_arrays = int(depths[-1])
         self._line += gap.count(b"\n")
         self._filler_bytes += len(gap)

@@ -3,37 +3,25 @@
 Both are told from the first bytes, never from the name, and nothing seeks, so pipes work too.
 """
 
-import bz2
 import codecs
-import gzip
 import io
 import json
-import lzma
 import os
 import stat
 import sys
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, Self
+
+import xopen
 
 from kvstate.errors import UnreadableInput
 from kvstate.files import limits
 
 CHUNK_BYTES = 1 << 18
-_MAGIC_BYTES = 8
-_STORED_PIECE_BYTES = 1 << 14  # so that `position` is never far ahead of the text
-_DECOMPRESSORS: dict[bytes, Callable[[Any], io.BufferedIOBase]] = {
-    b"\x1f\x8b": gzip.open,
-    b"\xfd7zXZ\x00": lzma.open,
-    b"BZh": bz2.open,
-}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive; unpack it first",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it through `zstd -dc`",
-    b"PAR1": "a Parquet file; export it as JSON lines",
-    **dict.fromkeys(_DECOMPRESSORS, "compressed twice; unpack it once first"),
-}
+
+# xopen's two faster gzip readers drop the last text before a cut; the standard library's keeps it.
+xopen.igzip = xopen.gzip_ng = None
 
 
 class CutOff(UnreadableInput):
@@ -50,14 +38,12 @@ class Source:
         with ExitStack() as stack:
             try:
                 file = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
-                self._file = _Rewound(file)
+                self._file = _CountingReader(file)
+                buffered = stack.enter_context(io.BufferedReader(self._file))
+                self._stream: Any = stack.enter_context(xopen.xopen(buffered, "rb", threads=0))
             except OSError as error:
                 raise UnreadableInput(f"cannot read {self.name}: {error.strerror}") from None
             self.size = _size_of(file)  # in bytes as stored; None for a pipe
-            self._stream: io.BufferedIOBase = stack.enter_context(io.BufferedReader(self._file))
-            for magic, decompressor in _DECOMPRESSORS.items():
-                if self._file.magic.startswith(magic):
-                    self._stream = stack.enter_context(decompressor(self._stream))
             self.head = self._read()
             self._cleanup = stack.pop_all()
 
@@ -68,24 +54,10 @@ class Source:
 
     def chunks(self) -> Iterator[bytes]:
         """The text, in UTF-8. It can be read once."""
-        for magic, what in _OTHER_FORMATS.items():
-            if self.head.startswith(magic):
-                raise UnreadableInput(f"{self.name} is {what}")
-        encoding = json.detect_encoding(self.head)
-        decoder = codecs.getincrementaldecoder(encoding)()
-        chunk, line = self.head, 1
+        decoder = codecs.getincrementaldecoder(json.detect_encoding(self.head))("replace")
+        chunk = self.head
         while chunk:
-            if not encoding.startswith("utf-8"):
-                try:
-                    chunk = decoder.decode(chunk).encode()
-                except UnicodeDecodeError as error:
-                    line += error.object[: error.start].count(b"\n")
-                    raise UnreadableInput(
-                        f"{self.name}, line {line}: not {encoding.upper()} text, though it begins "
-                        "like that; save it as JSON in UTF-8"
-                    ) from None
-                line += chunk.count(b"\n")
-            yield chunk
+            yield decoder.decode(chunk).encode()
             chunk = self._read()
         self.is_cut_off |= bool(decoder.getstate()[0])
 
@@ -137,28 +109,25 @@ class Source:
                 chunk += piece
         except EOFError:
             self.is_cut_off = True
-        except (OSError, zlib.error, lzma.LZMAError) as error:
+        except Exception as error:  # each decompressor has errors of its own
             raise UnreadableInput(f"{self.name} is damaged: {error}") from None
         return bytes(chunk)
 
 
-class _Rewound(io.RawIOBase):
-    """A stream whose first bytes can be looked at and are then read again."""
+class _CountingReader(io.RawIOBase):
+    """Knows its position even in a pipe. It has no name, so xopen goes by the contents."""
 
     def __init__(self, file: Any) -> None:
         self._file = file
-        self.magic: bytes = file.read(_MAGIC_BYTES)
         self.position = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self.magic[self.position :][: len(buffer)]
-        data = data or self._file.read(min(len(buffer), _STORED_PIECE_BYTES))
-        buffer[: len(data)] = data
-        self.position += len(data)
-        return len(data)
+        count: int = self._file.readinto(buffer)
+        self.position += count
+        return count
 
 
 def _size_of(file: Any) -> int | None:

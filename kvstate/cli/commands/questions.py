@@ -273,16 +273,19 @@ def _show(inspector: "Inspector", result: "dict[str, object] | View") -> None:
 
 
 def _read(path: Path) -> str:
-    if str(path) == "-":
-        raw = sys.stdin.buffer.read(_MOST_PROMPT_BYTES + 1)
-    else:
-        with path.open("rb") as file:
-            raw = file.read(_MOST_PROMPT_BYTES + 1)
-    if len(raw) > _MOST_PROMPT_BYTES:
-        raise InvalidArgument(
-            f"{path} is longer than a prompt may be, {_MOST_PROMPT_BYTES:,} bytes"
-        )
-    return raw.decode("utf-8-sig", errors="replace")
+    from kvstate.files import Source
+
+    text = bytearray()
+    with Source(str(path)) as source:
+        for chunk in source.chunks():
+            text += chunk
+            if len(text) > _MOST_PROMPT_BYTES:
+                raise InvalidArgument(
+                    f"{path} is longer than a prompt may be, {_MOST_PROMPT_BYTES:,} bytes"
+                )
+        if source.is_cut_off:
+            raise InvalidArgument(f"{path} is cut off")
+    return text.decode()
 
 
 def _token_ids(text: str) -> list[int]:

@@ -4,10 +4,12 @@ import json
 import lzma
 import os
 import threading
+import time
 import tracemalloc
 
 import msgspec
 import pytest
+import xopen
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,6 +40,7 @@ FORMS = {
     "gzips appended": b"".join(gzip.compress(json.dumps(value).encode()) for value in VALUES),
     "xz of utf-16": lzma.compress(LINES.encode("utf-16")),
     "bzip2": bz2.compress(LINES.encode()),
+    "zstd": xopen.zstd.compress(LINES.encode()),
 }
 
 
@@ -77,9 +80,31 @@ def test_chunk_edges_change_nothing(tmp_path_factory, values, chunk_bytes):
         assert read(tmp_path_factory.getbasetemp() / "edges", json.dumps(values).encode()) == values
 
 
-def test_a_pipe_is_read_though_it_cannot_seek(path):
+@pytest.mark.parametrize(("form", "name"), [("lines", "a.gz"), ("gzip", "a.xz")])
+def test_a_file_s_name_says_nothing(tmp_path, form, name):
+    assert read(tmp_path / name, FORMS[form]) == VALUES
+
+
+def test_bytes_that_are_not_utf_8_do_not_spoil_a_record(path):
+    assert read(path, '{"é": 1}'.encode("cp1252")) == [{"\N{REPLACEMENT CHARACTER}": 1}]
+
+
+def test_half_a_character_at_the_end_is_a_cut(path):
+    with pytest.raises(CutOff):
+        read(path, FORMS["utf-16"][:-1], values := [])
+    assert values == VALUES
+
+
+@pytest.mark.parametrize("form", ["utf-16", "gzip", "xz of utf-16", "bzip2", "zstd"])
+def test_a_pipe_is_read_though_it_cannot_seek_and_trickles(path, form):
+    def trickle():
+        with path.open("wb", buffering=0) as pipe:
+            pipe.write(FORMS[form][:1])
+            time.sleep(0.02)
+            pipe.write(FORMS[form][1:])
+
     os.mkfifo(path)
-    writer = threading.Thread(target=path.write_bytes, args=(FORMS["gzip"],))
+    writer = threading.Thread(target=trickle)
     writer.start()
     assert read(path) == VALUES
     writer.join()
@@ -174,11 +199,12 @@ def test_a_wrong_type_names_the_record_and_the_key(path):
         (gzip.compress(FORMS["gzip"]), "compressed twice"),
         (FORMS["gzip"][:-8] + bytes(8), "damaged: CRC"),
         (FORMS["xz of utf-16"][:40] + bytes(200), "damaged"),
-        ("{}\n".encode("utf-16") + b"\x00\xdc{\x00", "line 2: not UTF-16"),
+        ("{}\n".encode("utf-16") + b"\x00\xdc{\x00", "line 2: expected a JSON object"),
+        (FORMS["zstd"][:12] + bytes(200), "damaged"),
     ],
-    ids=["zip", "twice", "checksum", "xz", "utf-16"],
+    ids=["zip", "twice", "checksum", "xz", "utf-16", "zstd"],
 )
-def test_other_files_are_named_for_what_they_are(path, data, cause):
+def test_other_files_are_refused_with_a_cause(path, data, cause):
     with pytest.raises(UnreadableInput, match=cause):
         read(path, data)
 
