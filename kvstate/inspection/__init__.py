@@ -1,11 +1,11 @@
 """Debugging from the log: why a request missed, who holds the blocks, what the tree looked like."""
 
-from kvstate.inspection.holding import Holder, Holdings
 from kvstate.inspection.inspector import Inspector
-from kvstate.inspection.lives import BlockStep, RequestLife
 from kvstate.inspection.misses import Cause, Explanation, Miss
-from kvstate.inspection.summary import Summary
-from kvstate.inspection.trees import Difference, Tree
+from kvstate.inspection.questions.holders import Holder, Holdings
+from kvstate.inspection.questions.summary import Summary
+from kvstate.inspection.questions.timelines import BlockStep, RequestLife
+from kvstate.inspection.questions.trees import Difference, Tree
 
 __all__ = [
     "BlockStep",

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Self
 
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.inspection.holding import Holdings, holdings
-from kvstate.inspection.index import Index, open_index
-from kvstate.inspection.lives import BlockStep, RequestLife, block_life, request_life
+from kvstate.inspection.index.file import Index, open_index
 from kvstate.inspection.misses import Explanation
-from kvstate.inspection.reading import warn_of_ending
-from kvstate.inspection.report import check_destination, write_page
-from kvstate.inspection.selecting import Selection, kinds_named, select
-from kvstate.inspection.summary import Summary, summarize
-from kvstate.inspection.trees import Difference, Tree, difference, tree_of
-from kvstate.inspection.why import why_prompt, why_request
+from kvstate.inspection.questions.events import Selection, kinds_named, select
+from kvstate.inspection.questions.holders import Holdings, holdings
+from kvstate.inspection.questions.summary import Summary, summarize
+from kvstate.inspection.questions.timelines import BlockStep, RequestLife, block_life, request_life
+from kvstate.inspection.questions.trees import Difference, Tree, difference, tree_of
+from kvstate.inspection.questions.why import why_prompt, why_request
+from kvstate.inspection.readable_log import warn_of_ending
+from kvstate.inspection.report.page import check_destination, write_page
 from kvstate.log import LogReader
 from kvstate.manager.arguments import Tokens, check_request_id, check_scope
 from kvstate.model import Event, Media, ReuseScope

@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kvstate.inspection.holding import Holder, Holdings
-from kvstate.inspection.lives import BlockStep, RequestLife
 from kvstate.inspection.misses import MEANINGS, Cause, Explanation, duration_text, scope_text
-from kvstate.inspection.summary import Period, Summary, Tally
-from kvstate.inspection.trees import Change, Difference, Tree, TreeRun
+from kvstate.inspection.questions.holders import Holder, Holdings
+from kvstate.inspection.questions.summary import Period, Summary, Tally
+from kvstate.inspection.questions.timelines import BlockStep, RequestLife
+from kvstate.inspection.questions.trees import Change, Difference, Tree, TreeRun
 from kvstate.model import events as ev
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Tier
 

@@ -6,7 +6,9 @@ import pytest
 
 from kvstate import AttentionGroup, Media, ReuseScope
 from kvstate.errors import InvalidArgument
-from kvstate.inspection import Inspector, explaining, lives
+from kvstate.inspection import Inspector
+from kvstate.inspection.index import miss_causes
+from kvstate.inspection.questions import timelines
 
 
 def why(log, request):
@@ -152,8 +154,8 @@ def test_leaked_requests_are_not_visited_for_each_later_one(begin, monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args: calls.update([name]) or real(*args))
 
-    count_calls(explaining, "_common_length")
-    count_calls(lives, "has_block")
+    count_calls(miss_causes, "_common_length")
+    count_calls(timelines, "has_block")
     with Inspector(story.log) as inspector:
         assert inspector.summary().requests == 200
         assert inspector.block(2)[-1].num_holders == 100

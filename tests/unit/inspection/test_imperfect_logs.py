@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from kvstate import CacheConfig, KVCacheManager, LogConfig, ReuseScope
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.inspection import Inspector, building
+from kvstate.inspection import Inspector
+from kvstate.inspection.index import builder
 from kvstate.log import LogReader, LogWriter, replay
 from kvstate.model import Evicted
 from kvstate.model.terms import block_list
@@ -134,7 +135,7 @@ def test_a_bad_oldest_segment_is_a_gap(begin, tmp_path):
 
 
 def test_holders_are_known_after_the_cap_has_taken_their_event(begin, monkeypatch):
-    monkeypatch.setattr(building, "_LEAST_WEIGHT", 10_000)  # the index's checkpoints outlive it
+    monkeypatch.setattr(builder, "_LEAST_WEIGHT", 10_000)  # the index's checkpoints outlive it
     story = begin(log={"max_bytes": 16 << 10}).churn(3)
     with Inspector(story.log) as inspector:
         event = inspector.why("r0").event + 2
@@ -237,7 +238,7 @@ def test_a_chosen_index_replaces_no_other_file(eviction, tmp_path):
 
 
 def test_the_index_s_own_checkpoints_give_the_tree_of_a_replay(tmp_path, monkeypatch):
-    monkeypatch.setattr(building, "_LEAST_WEIGHT", 50_000)
+    monkeypatch.setattr(builder, "_LEAST_WEIGHT", 50_000)
     Workload(1, tmp_path / "log").play(40).cache.close()
     with Inspector(tmp_path / "log") as inspector:
         for event in range(0, inspector.now, 7):

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from kvstate import ReuseScope
-from kvstate.inspection import Inspector, report
+from kvstate.inspection import Inspector
 from tests.unit.inspection.browser import CHROMIUM, Browser
 from tests.unit.inspection.oracle import cached_blocks
 from tests.unit.inspection.workload import Workload
@@ -91,7 +91,7 @@ def test_names_stay_text(show, begin, tmp_path):
 
 
 def test_long_lists_are_paged_and_limits_are_told(show, begin, monkeypatch):
-    monkeypatch.setattr(report, "MOST_BLOCK_RANGES", 50)
+    monkeypatch.setattr("kvstate.inspection.report.page.MOST_BLOCK_RANGES", 50)
     page = show(begin(log={"max_bytes": 100_000}).churn(400).log)
     assert "are missing" in page.text("#warnings")
     assert "the page finds blocks in the last" in page.text("#warnings")

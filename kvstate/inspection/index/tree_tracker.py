@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.inspection.history import PASSED, ROOT, SEEN, GrowingHistory, Origin, Stretch
+from kvstate.inspection.index.history import PASSED, ROOT, SEEN, GrowingHistory, Origin, Stretch
+from kvstate.inspection.index.tracks import Mark
 from kvstate.inspection.misses import Cause
-from kvstate.inspection.tracks import Mark
 from kvstate.model import Event, Layout, Media, Moved, RunView, Snapshot, Stored, Tier
 from kvstate.model.terms import TOKEN_BYTES, Blocks
 from kvstate.state import LiveState
@@ -17,7 +17,7 @@ from kvstate.state.search import subtree
 _CHANGE = "INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 
-class Contents:
+class TreeTracker:
     """Is told of each event before the live state applies it."""
 
     def __init__(self, history: GrowingHistory, layout: Layout) -> None:

@@ -5,10 +5,10 @@ A leak leaves thousands of sequences running, so an admission cannot be compared
 
 from collections.abc import Iterable
 
-from kvstate.inspection.explaining import Prompt
+from kvstate.inspection.index.miss_causes import Prompt
 
 
-class RunningPrompts:
+class PendingPrompts:
     def __init__(self) -> None:
         self.by_sequence: dict[int, Prompt] = {}
         self._by_strand: dict[tuple[int, int], dict[int, Prompt]] = {}  # and by scope

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from kvstate.errors import InvalidArgument
-from kvstate.inspection.reading import Warn, readable, replayed
+from kvstate.inspection.readable_log import Warn, readable, replayed
 from kvstate.log import LogReader
 from kvstate.model import events as ev
 from kvstate.model.terms import ReuseScope, block_list

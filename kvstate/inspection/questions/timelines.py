@@ -6,11 +6,17 @@ from contextlib import suppress
 from msgspec import Struct
 
 from kvstate.errors import InvalidArgument
-from kvstate.inspection.index import Index
+from kvstate.inspection.index.file import Index
 from kvstate.inspection.misses import Explanation
-from kvstate.inspection.reading import Warn, replayed
-from kvstate.inspection.selecting import Selection, has_block, kinds_named, names_block, select
-from kvstate.inspection.why import admissions_of, explanation_at
+from kvstate.inspection.questions.events import (
+    Selection,
+    has_block,
+    kinds_named,
+    names_block,
+    select,
+)
+from kvstate.inspection.questions.why import admissions_of, explanation_at
+from kvstate.inspection.readable_log import Warn, replayed
 from kvstate.log import LogReader
 from kvstate.model import Deduplicated, Event, Forked, Phase
 from kvstate.state.group import Group

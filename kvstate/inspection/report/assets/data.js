@@ -22,7 +22,7 @@ async function inflate(base64) {
   return new Uint8Array(await new Response(stream).arrayBuffer());
 }
 
-// The inverse of `_packed` in report.py.
+// The inverse of `_packed` in page.py.
 function unpackColumn(planes) {
   const column = new Float64Array(planes.length / 8);
   const bytes = new Uint8Array(column.buffer);

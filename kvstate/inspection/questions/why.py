@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec.structs import replace
 
 from kvstate.errors import InvalidArgument
-from kvstate.inspection.explaining import Prompt, explain
-from kvstate.inspection.index import Index
+from kvstate.inspection.index.file import Index
+from kvstate.inspection.index.miss_causes import Prompt, explain
 from kvstate.inspection.misses import Cause, Explanation, Miss
 from kvstate.manager.arguments import MAX_TOKEN, Tokens, check_media, check_scope, pack_prompt
 from kvstate.manager.hits import find_hit
@@ -58,7 +58,7 @@ def why_prompt(
         _as_core(index.state_at(now)), scope, packed, items, length - 1
     ).num_tokens
     prompt = Prompt(now, None, history.scope_ids.get(scope, -1), length, items, path)
-    misses = explain(history, index.layout, prompt, num_reused, index.facts.running)
+    misses = explain(history, index.layout, prompt, num_reused, index.facts.pending_prompts)
     return Explanation(None, now, scope, length, num_reused, tuple(misses))
 
 

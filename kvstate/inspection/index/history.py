@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvstate.inspection.tracks import Mark, Track
+from kvstate.inspection.index.tracks import Mark, Track
 from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
 from kvstate.state.search import common_tokens
 

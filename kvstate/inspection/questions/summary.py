@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
-from kvstate.inspection.index import Index
+from kvstate.inspection.index.file import Index
 from kvstate.inspection.misses import Cause
 
 _NUM_NAMED = 5

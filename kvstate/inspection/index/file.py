@@ -16,11 +16,11 @@ import msgspec
 from xxhash import xxh3_64
 
 from kvstate.errors import InvalidArgument
-from kvstate.inspection.building import Facts, build
-from kvstate.inspection.history import History
+from kvstate.inspection.index.builder import Facts, build
+from kvstate.inspection.index.history import History
+from kvstate.inspection.index.schema import VERSION
 from kvstate.inspection.private import replacing
-from kvstate.inspection.reading import Warn, first_checkpoint, readable
-from kvstate.inspection.tables import VERSION
+from kvstate.inspection.readable_log import Warn, first_checkpoint, readable
 from kvstate.log import Checkpoint, LogReader, Replay, decode_snapshot
 from kvstate.state import LiveState
 

@@ -22,13 +22,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.errors import InvalidArgument
-from kvstate.inspection.index import Index
+from kvstate.inspection.index.file import Index
 from kvstate.inspection.misses import MEANINGS, Cause, scope_text
 from kvstate.inspection.private import replacing
-from kvstate.inspection.reading import Warn, readable
-from kvstate.inspection.selecting import blocks_named
-from kvstate.inspection.summary import summarize
-from kvstate.inspection.why import miss_of
+from kvstate.inspection.questions.events import blocks_named
+from kvstate.inspection.questions.summary import summarize
+from kvstate.inspection.questions.why import miss_of
+from kvstate.inspection.readable_log import Warn, readable
 from kvstate.model.events import EVENT_TYPES, Event, Reason
 from kvstate.model.schema import to_json
 
@@ -65,8 +65,8 @@ def write_page(index: Index, path: Path, warnings: Sequence[str], warn: Warn) ->
     facts = _facts(index, names)
     facts.update(names=list(names), warnings=list(warnings))
     data = {"facts": msgspec.json.encode(facts), **{k: _packed(v) for k, v in columns.items()}}
-    assets = files(__package__)
-    script = "".join(assets.joinpath(f"page_{part}.js").read_text("utf-8") for part in _SCRIPTS)
+    assets = files(__package__).joinpath("assets")
+    script = "".join(assets.joinpath(f"{part}.js").read_text("utf-8") for part in _SCRIPTS)
     page = Template(assets.joinpath("page.html").read_text("utf-8")).substitute(
         style=assets.joinpath("page.css").read_text("utf-8"),
         script=script,

@@ -1,6 +1,6 @@
 """What an index holds. `VERSION` changes whenever that, or its meaning, does."""
 
-VERSION = 1
+VERSION = 2
 
 SCHEMA = """
 CREATE TABLE facts (json BLOB);

@@ -16,7 +16,7 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kvstate.inspection.history import OFFERED, SEEN, History, Stretch
+from kvstate.inspection.index.history import OFFERED, SEEN, History, Stretch
 from kvstate.inspection.misses import Cause, Miss
 from kvstate.model import Layout, Media
 
@@ -38,7 +38,7 @@ def explain(
     """The prompt's misses. `running` are the prompts of the sequences that may yet store theirs."""
     last = prompt.length - 1
     misses: list[Miss] = []
-    for miss in _Case(history, layout, prompt, num_reused, running).misses():
+    for miss in _MissFinder(history, layout, prompt, num_reused, running).misses():
         if misses and _go_together(misses[-1], miss):
             miss = replace(misses.pop(), end=miss.end)
         misses.append(miss)
@@ -50,7 +50,7 @@ def first_media_by_block(media: Sequence[Media], size: int) -> dict[int, int]:
     return {item.start // size: item.start for item in reversed(media)}
 
 
-class _Case:
+class _MissFinder:
     def __init__(
         self,
         history: History,

@@ -8,12 +8,12 @@ import msgspec
 from msgspec import Struct
 
 from kvstate.errors import UnreadableInput
-from kvstate.inspection.contents import Contents
-from kvstate.inspection.explaining import Prompt, explain, first_media_by_block
-from kvstate.inspection.history import OFFERED, PASSED, SEEN, GrowingHistory, Origin
-from kvstate.inspection.reading import impossible, readable
-from kvstate.inspection.running import RunningPrompts
-from kvstate.inspection.tables import SCHEMA
+from kvstate.inspection.index.history import OFFERED, PASSED, SEEN, GrowingHistory, Origin
+from kvstate.inspection.index.miss_causes import Prompt, explain, first_media_by_block
+from kvstate.inspection.index.pending_prompts import PendingPrompts
+from kvstate.inspection.index.schema import SCHEMA
+from kvstate.inspection.index.tree_tracker import TreeTracker
+from kvstate.inspection.readable_log import impossible, readable
 from kvstate.log import Checkpoint, Gap, LogReader, Replay, encode_snapshot
 from kvstate.log.reading.replaying import IMPOSSIBLE
 from kvstate.model import events as ev
@@ -34,10 +34,10 @@ class Facts(Struct):
     last_time: float = 0.0
     gaps: list[tuple[int, int]] = []
     warnings: list[str] = []
-    running: list[Prompt] = []
+    pending_prompts: list[Prompt] = []  # those that running sequences may yet store
 
 
-class _Life(Struct):
+class _SequenceRow(Struct):
     request: str | None
     kind: str
     first: int
@@ -65,9 +65,9 @@ class _Builder:
         self._database, self._reader, self._layout = database, reader, reader.header.layout
         self._replay = Replay(reader)
         self._history = GrowingHistory(database)
-        self._contents = Contents(self._history, self._layout)
-        self._lives: dict[int, _Life] = {}
-        self._running = RunningPrompts()
+        self._tree = TreeTracker(self._history, self._layout)
+        self._sequences: dict[int, _SequenceRow] = {}
+        self._pending = PendingPrompts()
         self._occupancy: dict[int, tuple[int, int, int]] = {}
         self._weight, self._next_weight = 0, _LEAST_WEIGHT
 
@@ -91,9 +91,9 @@ class _Builder:
             self._checkpoint()
 
     def finish(self) -> None:
-        self.facts.running = list(self._running.by_sequence.values())
-        for sequence in list(self._lives):
-            self._save_life(sequence)
+        self.facts.pending_prompts = list(self._pending.by_sequence.values())
+        for sequence in list(self._sequences):
+            self._save_sequence(sequence)
         self._history.save()
         self._database.execute("INSERT INTO facts VALUES (?)", (msgspec.json.encode(self.facts),))
 
@@ -109,36 +109,36 @@ class _Builder:
 
     def _observe(self, event: ev.Event) -> None:
         sequence = event.sequence or 0
-        if life := self._lives.get(sequence):
-            life.last = event.number
+        if row := self._sequences.get(sequence):
+            row.last = event.number
         match event:
             case ev.Released():
                 if event.reason == "window":
-                    self._contents.window_releases.add(event.number)
+                    self._tree.window_releases.add(event.number)
             case ev.Stored():
-                self._contents.stored(event)
+                self._tree.stored(event)
             case ev.Evicted() | ev.LeafFreed() | ev.SubtreeReleased():
-                self._contents.removed(event, event.blocks, self._replay.state)
+                self._tree.removed(event, event.blocks, self._replay.state)
             case ev.Moved():
-                self._contents.moved(event)
+                self._tree.moved(event)
             case ev.Admitted() | ev.Forked():
                 self._began(sequence, event)
             case ev.Detached():
-                self._running.discard(sequence)
+                self._pending.discard(sequence)
             case ev.Finished():
-                self._lives[sequence].ended = event.number
-                self._save_life(sequence)
+                self._sequences[sequence].ended = event.number
+                self._save_sequence(sequence)
 
     def _began(self, sequence: int, event: ev.Admitted | ev.Forked) -> None:
         number, time = event.number, event.time
-        self._lives[sequence] = _Life(event.request, event.reason, number, number, time)
+        self._sequences[sequence] = _SequenceRow(event.request, event.reason, number, number, time)
         if isinstance(event, ev.Forked):
-            if event.reason == "fork" and event.parent in self._running.by_sequence:
-                self._running.add(sequence, self._running.by_sequence[event.parent])
+            if event.reason == "fork" and event.parent in self._pending.by_sequence:
+                self._pending.add(sequence, self._pending.by_sequence[event.parent])
         elif event.reason == "request":
             prompt = self._admitted(event)
             if event.storing:
-                self._running.add(sequence, prompt)
+                self._pending.add(sequence, prompt)
 
     def _admitted(self, event: ev.Admitted) -> Prompt:
         history, number, num_reused = self._history, event.number, event.num_reused_tokens
@@ -149,7 +149,7 @@ class _Builder:
         prompt = Prompt(number, event.request, scope, length, event.media, path)
         row = (number, event.time, event.request, scope, length, num_reused)
         self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)", row)
-        rivals = self._running.rivals_of(prompt, num_reused)
+        rivals = self._pending.rivals_of(prompt, num_reused)
         for miss in explain(history, self._layout, prompt, num_reused, rivals):
             other = None if miss.scope is None else history.scope_id(miss.scope)
             facts = (miss.event, miss.request, miss.group, miss.idle_seconds, other)
@@ -178,16 +178,16 @@ class _Builder:
         snapshot, before = checkpoint.snapshot, self._replay.state
         number = snapshot.last_event
         self._replay.restore(checkpoint)
-        self._contents.jump(before, snapshot)
+        self._tree.jump(before, snapshot)
         views = {view.id: view for view in snapshot.sequences}
-        for sequence in self._lives.keys() - views.keys():
-            self._lives[sequence].ended = number
-            self._save_life(sequence)
+        for sequence in self._sequences.keys() - views.keys():
+            self._sequences[sequence].ended = number
+            self._save_sequence(sequence)
         for sequence, view in views.items():
-            life = _Life(view.request, view.kind, number, number, None)
-            self._lives.setdefault(sequence, life)
+            row = _SequenceRow(view.request, view.kind, number, number, None)
+            self._sequences.setdefault(sequence, row)
             if not view.storing:
-                self._running.discard(sequence)
+                self._pending.discard(sequence)
         self._occupancy.clear()
         self._advance(number, checkpoint.time)
         self._weight = 0
@@ -211,7 +211,7 @@ class _Builder:
         self._database.execute("INSERT OR REPLACE INTO checkpoints VALUES (?, ?)", row)
         self._weight, self._next_weight = 0, max(_LEAST_WEIGHT, _WEIGHT_RATIO * len(payload))
 
-    def _save_life(self, sequence: int) -> None:
-        self._running.discard(sequence)
-        row = (sequence, *msgspec.structs.astuple(self._lives.pop(sequence)))
+    def _save_sequence(self, sequence: int) -> None:
+        self._pending.discard(sequence)
+        row = (sequence, *msgspec.structs.astuple(self._sequences.pop(sequence)))
         self._database.execute("REPLACE INTO sequences VALUES (?, ?, ?, ?, ?, ?, ?)", row)

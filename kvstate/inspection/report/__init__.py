@@ -1,0 +1,1 @@
+"""The offline page. `assets` has its markup, style and scripts."""
