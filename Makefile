@@ -7,7 +7,7 @@ INTEROP := .venv-interop
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
-.PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate bench bench-peers test-peers lint format clean
+.PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate bench bench-save bench-compare bench-peers test-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
@@ -63,6 +63,21 @@ generate: $(READY)
 # TRACE names a Mooncake-format trace to use in place of the seeded chats.
 bench: $(READY)
 	KVSTATE_TRACE="$(TRACE)" $(BIN)/pytest tests/benchmarks -m slow --benchmark-enable -qs $(ARGS)
+
+# The manager's timings, kept in .benchmarks/. A mean that is TOLERANCE slower than the saved one fails.
+BASELINE ?= .benchmarks/baseline.json
+TOLERANCE ?= 10%
+TIME_MANAGER = KVSTATE_TRACE="$(TRACE)" $(BIN)/pytest tests/benchmarks/test_manager.py -m slow -q \
+	--benchmark-enable --benchmark-only --benchmark-columns=mean,median,rounds --benchmark-sort=name
+
+bench-save: $(READY)
+	mkdir -p "$(dir $(BASELINE))"
+	$(TIME_MANAGER) --benchmark-json="$(BASELINE).new" $(ARGS)
+	mv "$(BASELINE).new" "$(BASELINE)"
+
+bench-compare: $(READY)
+	@test -f "$(BASELINE)" || { echo "there is no $(BASELINE); run make bench-save first" >&2; exit 2; }
+	$(TIME_MANAGER) --benchmark-compare="$(BASELINE)" --benchmark-compare-fail=mean:$(TOLERANCE) $(ARGS)
 
 bench-peers: $(PEERS)/.ready
 	KVSTATE_TRACE="$(TRACE)" $(PEERS)/bin/python -m tests.benchmarks.compare

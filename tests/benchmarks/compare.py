@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import warnings
 from importlib import import_module
+from time import process_time
 
 import numpy as np
 
@@ -34,7 +35,12 @@ def engine_class(name):
 def measure(name, options, workload, events):
     engine = engine_class(name)(workloads.POOL_TOKENS, events=events, **options)
     workloads.settle()
-    return workloads.WORKLOADS[workload](engine)
+    times = []
+    for unit in workloads.WORKLOADS[workload](engine):
+        start = process_time()
+        unit()
+        times.append(process_time() - start)
+    return np.array(times) * 1e6
 
 
 def in_child(*arguments):

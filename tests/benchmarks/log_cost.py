@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from kvstate import CacheConfig, KVCacheManager, LogConfig, replay
-from kvstate.files import Source
 from kvstate.log import LogReader, verify_log
-from kvstate.simulate.trace import read_trace
+from tests.benchmarks.workloads import trace_prompts
 from tests.unit.log.support import serve
 
 CONFIG = CacheConfig(num_blocks=3_000_000 // 16, partial_reuse=False, verify=False)
@@ -26,7 +25,7 @@ def measure_writing(requests, log):
     seconds, num_requests = np.zeros((2, 2)), 0  # without and with; serving thread and process
     with KVCacheManager(CONFIG) as bare, KVCacheManager(CONFIG, log=log) as logged:
         turns = [(0, bare), (1, logged)]
-        while prompts := [request.prompt() for request in islice(requests, STRETCH)]:
+        while prompts := list(islice(requests, STRETCH)):
             for row, cache in turns:
                 process, thread = time.process_time(), time.thread_time()
                 for prompt in prompts:
@@ -66,9 +65,9 @@ def main():
     parser.add_argument("--redact", action="store_true")
     parser.add_argument("--verify", action="store_true", help="also time the reference model")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Source(options.trace) as source:
+    with tempfile.TemporaryDirectory() as folder:
         log = LogConfig(Path(folder, "run.kvlog"), redact=options.redact)
-        measure_writing(islice(read_trace(source), options.requests), log)
+        measure_writing(islice(trace_prompts(options.trace), options.requests), log)
         measure_reading(log.path, options.verify)
 
 

@@ -1,11 +1,14 @@
 """The manager's speed and size: `make bench`. Figures are printed and kept in `extra_info`.
 
-Where two set-ups are compared they take turns request by request, so that noise hits both alike.
+One round of pytest-benchmark is one unit of work, such as a request, and the time between units is
+not counted. Where two set-ups are compared their units take turns, so that noise hits both alike.
 """
 
 import gc
 import time
 import tracemalloc
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -14,33 +17,44 @@ from tests.benchmarks import workloads as w
 from tests.benchmarks.engines.ours import CommittingEngine, Engine, ReshufflingEngine
 
 pytestmark = [pytest.mark.slow, pytest.mark.benchmark(timer=time.process_time)]
+PASSES = 3
 MILLION_BLOCKS = 1_000_000 * w.BLOCK
 DEFAULTS = {"verify": True, "partial_reuse": True}
 
 
-@pytest.fixture
-def measure(benchmark, request):
-    """Run a function that returns named figures, and report them."""
-
-    def run(function):
-        w.settle()
-        figures = benchmark.pedantic(function)
-        gc.unfreeze()
-        benchmark.extra_info.update(figures)
-        print(f"\n{request.node.name}:", *(f"{k}={v:.2f}" for k, v in figures.items()))
-
-    return run
+@pytest.fixture(autouse=True)
+def settled_heap():
+    w.settle()
+    yield
+    gc.unfreeze()
 
 
-def best_round(timed):
-    times = min((timed() for _ in range(3)), key=np.mean)
-    return {"mean_us": times.mean(), "p99_us": np.percentile(times, 99)}
+def microseconds(benchmark, units, count):
+    """The time of each of the next `count` units."""
+    if benchmark.disabled:
+        pytest.skip("needs --benchmark-enable")
+    w.settle()  # again, for the engines that were filled beforehand
+    benchmark.pedantic(lambda unit: unit(), setup=lambda: ((next(units),), {}), rounds=count)
+    return np.array(benchmark.stats.stats.data) * 1e6
 
 
-def in_turns(base, base_prompts, other, other_prompts):
-    times = [(w.serve(base, a), w.serve(other, b)) for a, b in zip(base_prompts, other_prompts)]
-    base_us, other_us = np.mean(times, axis=0)
-    return {"base_us": base_us, "other_us": other_us, "ratio": other_us / base_us}
+def report(benchmark, **figures):
+    benchmark.extra_info.update(figures)
+    print(f"\n{benchmark.name}:", *(f"{name}={value:.2f}" for name, value in figures.items()))
+
+
+def best_pass(benchmark, workload, make_engine):
+    units = chain.from_iterable(w.WORKLOADS[workload](make_engine()) for _ in range(PASSES))
+    passes = microseconds(benchmark, units, PASSES * w.num_units(workload)).reshape(PASSES, -1)
+    times = min(passes, key=np.mean)
+    report(benchmark, mean_us=times.mean(), p99_us=np.percentile(times, 99))
+
+
+def in_turns(benchmark, base, other, count, *, average=np.mean, scale=1):
+    """`scale` is how many times as much work a unit of `other` has."""
+    times = microseconds(benchmark, chain.from_iterable(zip(base, other)), 2 * count)
+    base_us, other_us = average(times.reshape(-1, 2), axis=0)
+    report(benchmark, base_us=base_us, other_us=other_us, ratio=other_us / base_us / scale)
 
 
 @pytest.mark.parametrize("workload", w.WORKLOADS)
@@ -49,100 +63,97 @@ def in_turns(base, base_prompts, other, other_prompts):
     [{}, {"events": True}, {"lists": True}, DEFAULTS],
     ids=["unverified", "events", "lists", "defaults"],
 )
-def test_workload(measure, workload, options):
-    measure(lambda: best_round(lambda: w.WORKLOADS[workload](Engine(w.POOL_TOKENS, **options))))
+def test_workload(benchmark, workload, options):
+    best_pass(benchmark, workload, partial(Engine, w.POOL_TOKENS, **options))
 
 
 @pytest.mark.parametrize("kind", [CommittingEngine, ReshufflingEngine])
-def test_harder_decoding(measure, kind):
-    measure(lambda: best_round(lambda: w.decode(kind(w.POOL_TOKENS))))
+def test_harder_decoding(benchmark, kind):
+    best_pass(benchmark, "decode", partial(kind, w.POOL_TOKENS))
 
 
-def test_partial_reuse_on(measure):
-    base, other = Engine(w.POOL_TOKENS), Engine(w.POOL_TOKENS, partial_reuse=True)
-    measure(lambda: in_turns(base, w.conversations(), other, w.conversations()))
+def test_partial_reuse_on(benchmark):
+    engines = Engine(w.POOL_TOKENS), Engine(w.POOL_TOKENS, partial_reuse=True)
+    in_turns(benchmark, *map(w.WORKLOADS["prefill"], engines), w.num_units("prefill"))
 
 
-def test_log_on(measure, tmp_path):
-    """The writer's thread works between requests too, so this one times whole runs."""
+@pytest.mark.parametrize(
+    "counted",
+    [pytest.param("thread", marks=pytest.mark.benchmark(timer=time.thread_time)), "process"],
+)
+def test_log_on(benchmark, tmp_path, counted):
+    """The writer's thread works between requests too, so here a unit is a whole run."""
     prompts = list(w.conversations())
 
-    def cost(log):
-        engine = Engine(w.POOL_TOKENS, log=log)
-        thread, process = time.thread_time(), time.process_time()
-        w.prefill(engine, prompts)
-        thread = time.thread_time() - thread
-        engine.cache.flush()
-        process = time.process_time() - process
-        engine.cache.close()
-        return thread, process
+    def run(engine):
+        w.play(w.prefill(engine, prompts))
+        if counted == "process":
+            engine.cache.flush()
 
-    def compare():
-        rounds = [(cost(None), cost(tmp_path / f"{turn}.kvlog")) for turn in range(5)]
-        without, with_log = np.min(rounds, axis=0)
-        return dict(zip(["serving_thread_ratio", "process_ratio"], with_log / without))
+    def runs(logs):
+        for log in logs:
+            engine = Engine(w.POOL_TOKENS, log=log)
+            with engine.cache:
+                yield partial(run, engine)
 
-    measure(compare)
+    logs = [tmp_path / f"{turn}.kvlog" for turn in range(5)]
+    in_turns(benchmark, runs([None] * len(logs)), runs(logs), len(logs), average=np.min)
 
 
-def test_ten_times_the_pool(measure):
-    base, other = (w.fill(Engine(size), size) for size in (w.POOL_TOKENS, 10 * w.POOL_TOKENS))
-    measure(lambda: in_turns(base, w.conversations(), other, w.conversations()))
+def test_ten_times_the_pool(benchmark):
+    engines = (w.fill(Engine(size), size) for size in (w.POOL_TOKENS, 10 * w.POOL_TOKENS))
+    in_turns(benchmark, *map(w.WORKLOADS["prefill"], engines), w.num_units("prefill"))
 
 
-def test_ten_times_the_prompt(measure):
-    base, other = (w.fill(Engine(w.POOL_TOKENS), w.POOL_TOKENS) for _ in range(2))
+def test_ten_times_the_prompt_per_token(benchmark):
+    def requests(length):
+        engine = w.fill(Engine(w.POOL_TOKENS), w.POOL_TOKENS)
+        return w.prefill(engine, w.random_prompts(500, length, seed=7))
 
-    def per_token():
-        short, long = (w.random_prompts(500, length, seed=7) for length in (12_800, 128_000))
-        return {"ratio_per_token": in_turns(base, short, other, long)["ratio"] / 10}
-
-    measure(per_token)
+    in_turns(benchmark, requests(12_800), requests(128_000), 500, scale=10)
 
 
 @pytest.mark.parametrize("partial_reuse", [False, True])
-def test_a_hundred_thousand_children(measure, partial_reuse):
+def test_a_hundred_thousand_children(benchmark, partial_reuse):
     """Both pools are full, so each request adds one child of the prefix and evicts one.
 
     The prefix ends inside a block, so that with partial reuse both sides copy a block each time.
     Otherwise only the larger would, where some child has the same first token by chance.
     """
+    prompts = partial(w.under_one_prefix, prefix_length=4098, own_length=62)
 
-    def prompts(count=w.NUM_REQUESTS, seed=3):
-        return w.under_one_prefix(count, prefix_length=4098, own_length=62, seed=seed)
-
-    def with_children(count):
+    def among_children(count):
         engine = Engine(4096 + 64 * count, partial_reuse=partial_reuse)
-        w.prefill(engine, prompts(count, seed=8))
-        return engine
+        w.play(w.prefill(engine, prompts(count, seed=8)))
+        return w.prefill(engine, prompts())
 
-    base, other = with_children(100), with_children(100_000)
-    measure(lambda: in_turns(base, prompts(), other, prompts()))
+    in_turns(benchmark, among_children(100), among_children(100_000), w.NUM_REQUESTS)
 
 
 @pytest.mark.parametrize("events", [False, True])
-def test_memory_at_a_million_blocks(measure, events):
-    def bytes_per_block():
-        tracemalloc.start()
-        engine = w.fill(Engine(MILLION_BLOCKS, events=events), MILLION_BLOCKS)
-        size, _ = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return {"bytes_per_cached_block": size / engine.cache.num_cached_blocks}
+def test_memory_at_a_million_blocks(events):
+    tracemalloc.start()
+    engine = w.fill(Engine(MILLION_BLOCKS, events=events), MILLION_BLOCKS)
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert engine.cache.num_cached_blocks > 999_000
+    print(f"\nbytes for each cached block, {events=}: {size / engine.cache.num_cached_blocks:.0f}")
 
-    measure(bytes_per_block)
+
+def test_constructor_at_a_million_blocks(benchmark):
+    def build():
+        engines.append(Engine(MILLION_BLOCKS, events=True))  # so that freeing it is not timed
+
+    def discard():
+        engines.clear()
+        gc.collect()
+
+    engines = []
+    benchmark.pedantic(build, setup=discard, rounds=50)
 
 
 @pytest.mark.parametrize(("num_blocks", "prompt_length"), [(1_000_000, 4096), (100_000, 256)])
-def test_constructor_and_collector(measure, num_blocks, prompt_length):
-    def pauses():
-        start = time.process_time()
-        engine = Engine(num_blocks * w.BLOCK, events=True)
-        constructor = time.process_time() - start
-        count = num_blocks * w.BLOCK // prompt_length
-        w.prefill(engine, w.random_prompts(count, prompt_length, seed=9))
-        start = time.process_time()
-        gc.collect()
-        collection = time.process_time() - start
-        return {"constructor_ms": constructor * 1e3, "full_collection_ms": collection * 1e3}
-
-    measure(pauses)
+def test_full_collection(benchmark, num_blocks, prompt_length):
+    engine, count = Engine(num_blocks * w.BLOCK, events=True), num_blocks * w.BLOCK // prompt_length
+    w.play(w.prefill(engine, w.random_prompts(count, prompt_length, seed=9)))
+    benchmark.pedantic(gc.collect, rounds=50)

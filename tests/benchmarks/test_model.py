@@ -15,10 +15,10 @@ from transformers import AutoModelForCausalLM, LogitsProcessorList
 
 from kvstate import CacheConfig
 from kvstate.adapters.transformers import PagedModel
-from kvstate.cli.commands.demo import DEFAULT_MODEL
 from tests.unit.adapters.models import plain_output, random_tokens
 
 pytestmark = pytest.mark.slow
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = 5
 STEPS = 40
 SEEDS = count()
@@ -27,7 +27,7 @@ GREEDY = {"do_sample": False, "eos_token_id": None}
 
 @pytest.fixture(scope="module")
 def paged():
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     with PagedModel(model, CacheConfig(num_blocks=512)) as paged:
         yield paged
 

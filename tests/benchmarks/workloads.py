@@ -1,4 +1,4 @@
-"""Seeded workloads, and the loops that time an engine on them, in the process's CPU time.
+"""Seeded workloads. Each yields its units of work as calls, for somebody else to time.
 
 An engine is made as `Engine(pool_tokens, events=..., **options)` and has:
 
@@ -11,17 +11,18 @@ An engine is made as `Engine(pool_tokens, events=..., **options)` and has:
 
 import gc
 import os
+from functools import partial
 from itertools import islice
-from time import process_time
 
+import msgspec
 import numpy as np
 
-from kvstate.files import Source
-from kvstate.simulate.trace import read_trace
+from kvstate.files import Source, read_records
 
 BLOCK = 16
 POOL_TOKENS = 3_000_000
 NUM_REQUESTS = 2_000
+NUM_STEPS = 512
 BATCH = 256
 VOCABULARY = 128_000
 
@@ -31,12 +32,21 @@ def random_prompts(count, length, seed):
     return (rng.integers(VOCABULARY, size=length, dtype=np.int32) for _ in range(count))
 
 
+def trace_prompts(path):
+    """A Mooncake trace. Each id's 512 tokens count up from a start, and in steps, of its own."""
+    decoder = msgspec.json.Decoder()
+    with Source(path) as source:
+        for record in read_records(source):
+            request = record.decode(decoder)
+            steps, starts = np.divmod(np.array(request["hash_ids"])[:, None], VOCABULARY)
+            tokens = (starts + (steps + 1) * np.arange(512)) % VOCABULARY
+            yield tokens.ravel()[: request["input_length"]].astype(np.int32)
+
+
 def conversations(count=NUM_REQUESTS):
     """The first requests of the trace in KVSTATE_TRACE, or else chats of a like size."""
     if path := os.environ.get("KVSTATE_TRACE"):
-        with Source(path) as source:
-            for request in islice(read_trace(source), count):
-                yield request.prompt() % VOCABULARY
+        yield from islice(trace_prompts(path), count)
         return
     rng = np.random.default_rng(0)
     system, chats = next(random_prompts(1, 512, seed=1)), []
@@ -54,47 +64,30 @@ def under_one_prefix(count=NUM_REQUESTS, *, prefix_length=4096, own_length=64, s
     return (np.concatenate([prefix, own]) for own in random_prompts(count, own_length, seed))
 
 
-def serve(engine, prompt):
-    """One request from admission to release; returns its microseconds."""
-    tokens = engine.prepare(prompt)
-    start = process_time()
-    engine.end(engine.begin(tokens))
-    engine.publish()
-    return (process_time() - start) * 1e6
-
-
-def fill(engine, pool_tokens):
-    for prompt in random_prompts(pool_tokens // 4096 + 1, 4096, seed=4):
-        serve(engine, prompt)
-    return engine
-
-
-def settle():
-    """Engines freeze the heap once they have started."""
-    gc.collect()
-    gc.freeze()
-
-
 def prefill(engine, prompts):
-    return np.array([serve(engine, prompt) for prompt in prompts])
+    """A unit is one request, from admission to release."""
+
+    def serve(tokens):
+        engine.end(engine.begin(tokens))
+        engine.publish()
+
+    return (partial(serve, engine.prepare(prompt)) for prompt in prompts)
 
 
-def decode(engine, steps=512):
-    """Microseconds for each step of a full batch. Finishing is spread over the steps."""
+def decode(engine):
+    """A unit is one step of a full batch. The last one also finishes the requests."""
     requests = [engine.begin(engine.prepare(p)) for p in random_prompts(BATCH, 1024, seed=5)]
     engine.start_decoding(requests)
     engine.publish()
-    times = []
-    for sampled in map(np.ndarray.tolist, random_prompts(steps, BATCH, seed=6)):
-        start = process_time()
+
+    def step(sampled, finished):
         engine.step(sampled)
+        for request in finished:
+            engine.end(request)
         engine.publish()
-        times.append(process_time() - start)
-    start = process_time()
-    for request in requests:
-        engine.end(request)
-    engine.publish()
-    return (np.array(times) + (process_time() - start) / steps) * 1e6
+
+    for number, sampled in enumerate(random_prompts(NUM_STEPS, BATCH, seed=6), 1):
+        yield partial(step, sampled.tolist(), requests if number == NUM_STEPS else ())
 
 
 WORKLOADS = {
@@ -102,3 +95,25 @@ WORKLOADS = {
     "decode": decode,
     "hot prefix": lambda engine: prefill(engine, under_one_prefix()),
 }
+
+
+def num_units(workload):
+    if workload == "prefill":
+        return sum(1 for _ in conversations())  # a trace may be short
+    return NUM_STEPS if workload == "decode" else NUM_REQUESTS
+
+
+def play(units):
+    for unit in units:
+        unit()
+
+
+def fill(engine, pool_tokens):
+    play(prefill(engine, random_prompts(pool_tokens // 4096 + 1, 4096, seed=4)))
+    return engine
+
+
+def settle():
+    """Engines freeze the heap once they have started."""
+    gc.collect()
+    gc.freeze()
