@@ -77,6 +77,8 @@ class Oracle:
         if event.reason == "pressure":
             is_behind = isinstance(release, Released) and release.reason == "window"
             cause = "window" if is_behind else "evicted"
+        elif event.reason == "window":  # a loaded prompt never had KV behind its window
+            cause = "window"
         else:
             cause = "dropped" if event.reason in ("drop", "clear") else "taken_over"
         return cause, event.number, event.request, release and event.time - release.time

@@ -15,7 +15,7 @@ from kvstate.inspection.index import builder
 from kvstate.log import LogReader, LogWriter, replay
 from kvstate.model import Evicted
 from kvstate.model.terms import block_list
-from tests.unit.inspection.workload import Workload
+from tests.unit.inspection.workload import Recorded
 
 
 def flip(path, offset):
@@ -75,7 +75,7 @@ def test_damage_is_a_gap_if_a_checkpoint_follows(begin, tmp_path):
 
 def test_damage_anywhere_leaves_answers_that_add_up(tmp_path):
     whole = tmp_path / "whole"
-    Workload(2, LogConfig(whole, checkpoint_events=40)).play(50).cache.close()
+    Recorded(2, LogConfig(whole, checkpoint_events=40)).played(50).cache.close()
     data, outcomes = whole.read_bytes(), set()
     for offset in range(len(data) // 8, len(data), len(data) // 25):
         whole.write_bytes(data)
@@ -239,7 +239,7 @@ def test_a_chosen_index_replaces_no_other_file(eviction, tmp_path):
 
 def test_the_index_s_own_checkpoints_give_the_tree_of_a_replay(tmp_path, monkeypatch):
     monkeypatch.setattr(builder, "_LEAST_WEIGHT", 50_000)
-    Workload(1, tmp_path / "log").play(40).cache.close()
+    Recorded(1, tmp_path / "log").played(40).cache.close()
     with Inspector(tmp_path / "log") as inspector:
         for event in range(0, inspector.now, 7):
             runs = replay(tmp_path / "log", event).snapshot().runs

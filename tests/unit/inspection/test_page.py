@@ -8,7 +8,7 @@ from kvstate import ReuseScope
 from kvstate.inspection import Inspector
 from tests.unit.inspection.browser import CHROMIUM, Browser
 from tests.unit.inspection.oracle import cached_blocks
-from tests.unit.inspection.workload import Workload
+from tests.unit.inspection.workload import Recorded
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
@@ -57,7 +57,7 @@ def test_a_miss_leads_to_its_eviction_and_the_tree_at_that_moment(show, eviction
 
 @pytest.mark.parametrize("seed", [0, 3, 5, 7])
 def test_the_slider_and_the_block_search_agree_with_the_cache(show, tmp_path, seed):
-    work = Workload(seed, tmp_path / "log").play(60)
+    work = Recorded(seed, tmp_path / "log").played(60)
     snapshots = dict(work.snapshots)
     work.cache.close()
     page = show(tmp_path / "log")

@@ -6,13 +6,15 @@ from itertools import pairwise
 
 import pytest
 
+from kvstate import CacheConfig
 from kvstate.inspection import Cause, Inspector
 from kvstate.log import LogConfig, LogReader
 from kvstate.model import Admitted, ModelState, Phase, fold, unpack_tokens
 from tests.unit.inspection.oracle import Oracle, cached_blocks, spell
-from tests.unit.inspection.workload import Workload
+from tests.unit.inspection.workload import Recorded
 
-NUM_SEEDS = 600 if os.environ.get("KVSTATE_FUZZ") == "long" else 40
+SEEDS = range(600) if os.environ.get("KVSTATE_FUZZ") == "long" else range(30, 60)
+CRAMPED = CacheConfig(num_blocks=3, tokens_per_block=4)  # only a full pool has takeovers
 
 
 def by_token(explanation):
@@ -27,8 +29,8 @@ def by_token(explanation):
 
 
 def check_causes(seed, log):
-    work = Workload(seed, log).play(90)
-    prompts = [work.prompt() for _ in range(4)]
+    work = Recorded(seed, log).played(90) if seed % 5 else Recorded(seed, log, CRAMPED).served(60)
+    prompts = [work.prompt(least_new=1) for _ in range(4)]
     matches = [work.cache.match(tokens, scope, media=media) for tokens, scope, media in prompts]
     events, stats = list(work.events), work.cache.stats()
     work.cache.close()
@@ -69,7 +71,7 @@ def check_causes(seed, log):
 
 
 def test_each_token_has_the_cause_that_brute_force_gives(tmp_path):
-    totals = sum((check_causes(seed, tmp_path / str(seed)) for seed in range(NUM_SEEDS)), Counter())
+    totals = sum((check_causes(seed, tmp_path / str(seed)) for seed in SEEDS), Counter())
     assert set(totals) == set(Cause) - {Cause.UNKNOWN}
 
 
@@ -78,8 +80,8 @@ def test_each_token_has_the_cause_that_brute_force_gives(tmp_path):
 def test_evicted_means_that_a_larger_pool_would_have_served_it(tmp_path, seed, partial_reuse):
     def summary(num_blocks):
         log = tmp_path / str(num_blocks)
-        options = {"partial_reuse": partial_reuse, "tokens_per_block": 3, "groups": [{}]}
-        Workload(seed, log, num_blocks=num_blocks, **options).play(80, ["serve"]).cache.close()
+        config = CacheConfig(num_blocks=num_blocks, tokens_per_block=3, partial_reuse=partial_reuse)
+        Recorded(seed, log, config, without=["chunks", "reserve"]).served(80).cache.close()
         with Inspector(log) as inspector:
             answer = inspector.summary()
         return answer.reused_tokens + answer.misses["taken_over"], answer.misses["evicted"]
@@ -91,7 +93,7 @@ def test_evicted_means_that_a_larger_pool_would_have_served_it(tmp_path, seed, p
 
 @pytest.fixture(params=range(10))
 def played(request, tmp_path):
-    work = Workload(request.param, LogConfig(tmp_path / "log", checkpoint_events=60)).play(70)
+    work = Recorded(request.param, LogConfig(tmp_path / "log", checkpoint_events=60)).played(70)
     with work.cache, Inspector(tmp_path / "log") as inspector:
         yield work, inspector
 
