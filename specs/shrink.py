@@ -1,10 +1,11 @@
-"""Making a failing run short."""
+"""How the plain fuzzer's failing runs may be simplified. The search is the test kit's."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import product
 
 from kvstate import AttentionGroup
+from kvstate.testing.shrinking import shorter, smallest
 from specs.driver import Case, CheckFailed, Step
 
 _OPTIONAL = ("scope", "media", "chunk_tokens", "reserve", "retention", "store", "num_tokens")
@@ -12,21 +13,15 @@ _PLAIN = {"groups": (AttentionGroup(),), "host_blocks": 0, "policy": "lru"}
 
 
 def shrink(case: Case, failure: CheckFailed) -> Case:
-    """A case that fails in the same way, and that no single simplification keeps failing."""
     light = _same(case.run(light=True)[1], failure)
-    passed_over = 0  # after a success, go on from there instead of failing at the same ones again
-    while True:
-        for index, candidate in islice(enumerate(_simpler(case)), passed_over, None):
-            if candidate == case:
-                continue
-            count, outcome = candidate.run(light=light)
-            if _same(outcome, failure):
-                case, passed_over = replace(candidate, steps=candidate.steps[:count]), index
-                break
-        else:
-            if not passed_over:
-                return case
-            passed_over = 0
+
+    def retry(candidate: Case) -> Case | None:
+        count, outcome = candidate.run(light=light)
+        return (
+            replace(candidate, steps=candidate.steps[:count]) if _same(outcome, failure) else None
+        )
+
+    return smallest(case, lambda case: (c for c in _simpler(case) if c != case), retry)
 
 
 def _same(outcome: CheckFailed | None, failure: CheckFailed) -> bool:
@@ -37,12 +32,10 @@ def _same(outcome: CheckFailed | None, failure: CheckFailed) -> bool:
 
 def _simpler(case: Case) -> Iterator[Case]:
     steps = case.steps
-    for width in (128, 32, 16, 8, 4, 3, 2, 1):
-        for start in range(0, len(steps) - width, width if width > 4 else 1):
-            head, tail = steps[:start], steps[start + width :]
-            yield replace(case, steps=head + tail)
-            for gone in range(3) if width <= 2 else ():
-                yield replace(case, steps=head + tuple(_without(step, gone) for step in tail))
+    yield from (replace(case, steps=tuple(fewer)) for fewer in shorter(steps))
+    for start, width, gone in product(range(len(steps) - 1), (1, 2), range(3)):
+        tail = [_without(step, gone) for step in steps[start + width :]]
+        yield replace(case, steps=(*steps[:start], *tail))
     for index, (command, arguments) in enumerate(steps):
         for name in filter(arguments.__contains__, _OPTIONAL):
             plainer = Step(command, {key: arguments[key] for key in arguments if key != name})

@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
-from msgspec import Struct, msgpack
 
 from kvstate import (
     CacheConfig,
@@ -21,21 +20,18 @@ from kvstate import (
     replay,
 )
 from kvstate.files import Source
-from kvstate.model import check_state
+from kvstate.model import ModelState, check_state, fold
 from kvstate.model.terms import TOKEN_BYTES
 from kvstate.simulate.request import Request
 from kvstate.simulate.trace import read_trace
 from specs.driver import Check, CheckFailed
 from specs.driver.failures import require
+from specs.driver.mirror import StrictRouter
+from specs.driver.rig import Inbox
 from specs.memory import is_flat, resident_megabytes
 
 IN_FLIGHT = 8
 LOG_BYTES = 256 << 20
-
-
-class _Message(Struct):
-    type: str
-    block_hashes: list[int] = []
 
 
 class Soak:
@@ -44,10 +40,10 @@ class Soak:
     def __init__(self, config: CacheConfig, log: Path) -> None:
         self.log = log
         self.cache = KVCacheManager(config, log=LogConfig(log, max_bytes=LOG_BYTES))
-        self.feed = RouterFeed(self.cache)
-        self.announced: set[int] = set()
+        self.model, self.inbox = ModelState.restore(self.cache.snapshot()), Inbox()
+        self.cache.subscribe(self.inbox)
+        self.feed, self.router = RouterFeed(self.cache), StrictRouter(keep_contents=False)
         self.running: deque[tuple[SequenceHandle, Request]] = deque()
-        self._decode = msgpack.Decoder(tuple[float, list[_Message], int]).decode
 
     def serve(self, request: Request) -> None:
         sequence = self.cache.admit(request.prompt())
@@ -58,36 +54,27 @@ class Soak:
             self.cache.extend(oldest, [its_request.output_token] * its_request.output_length)
             self.cache.commit(oldest)
             self.cache.release(oldest)
-        self._follow_feed()
+        self._follow()
 
     def compare(self) -> None:
-        live, model = self.cache.snapshot(), self.cache._journal.model
-        assert model is not None
+        live, model = self.cache.snapshot(), self.model
         check_state(model)
         require(model.snapshot() == live, Check.LIVE_EQUALS_MODEL, "the snapshots differ")
         require(replay(self.log).snapshot() == live, Check.LOG_REBUILDS_LIVE, "it rebuilds another")
         block_bytes = live.layout.tokens_per_block * TOKEN_BYTES
-        full, told = sum(len(run.tokens) // block_bytes for run in live.runs), len(self.announced)
+        full, told = sum(len(run.tokens) // block_bytes for run in live.runs), len(self.router.live)
         require(told == full, Check.MIRROR_IS_EXACT, "it has {} of {} blocks", told, full)
 
     def close(self) -> None:
         self.cache.close()
-        self._follow_feed()
-        require(not self.announced, Check.MIRROR_IS_EXACT, "blocks outlive the cache")
+        self._follow()
+        require(not self.router.live, Check.MIRROR_IS_EXACT, "blocks outlive the cache")
 
-    def _follow_feed(self) -> None:
-        batch = self.feed.drain()
-        for message in self._decode(batch)[1] if batch else ():
-            if message.type == "AllBlocksCleared":
-                self.announced.clear()
-                continue
-            hashes, before = message.block_hashes, len(self.announced)
-            if message.type == "BlockStored":
-                self.announced.update(hashes)
-            else:
-                self.announced.difference_update(hashes)
-            alternates = abs(len(self.announced) - before) == len(hashes) > 0
-            require(alternates, Check.MIRROR_IS_EXACT, "a {} is out of turn", message.type)
+    def _follow(self) -> None:
+        for event in self.inbox:
+            fold(self.model, event)
+        self.inbox.clear()
+        self.router.read(self.feed.drain())
 
 
 def main(
@@ -98,7 +85,7 @@ def main(
 ) -> None:
     try:
         num_blocks = pool_tokens // tokens_per_block
-        config = CacheConfig(num_blocks=num_blocks, tokens_per_block=tokens_per_block)
+        config = CacheConfig(num_blocks=num_blocks, tokens_per_block=tokens_per_block, verify=False)
         with TemporaryDirectory() as folder:
             memory = _run(Soak(config, Path(folder) / "log"), trace, passes)
     except (KVStateError, CheckFailed) as error:

@@ -4,27 +4,56 @@ Hypothesis shrinks the choices behind an example, and leaves long runs of idle s
 fails only at its end. Shrinking the steps themselves has no such blind spot, and is much quicker.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import product
+from typing import TypeVar
 
 from kvstate.testing.faults import ManagerFault
 from kvstate.testing.script import Script, Step
 from kvstate.testing.trial import Trial
 
+T = TypeVar("T")
+
+
+def smallest(case: T, simpler: Callable[[T], Iterable[T]], retry: Callable[[T], T | None]) -> T:
+    """A case that no single simplification keeps failing.
+
+    `retry` gives the part of a candidate that ran, or None if it did not fail in the same way.
+    """
+    while True:
+        for candidate in simpler(case):
+            if (failing := retry(candidate)) is not None:
+                case = failing
+                break
+        else:
+            return case
+
+
+def shorter(steps: Sequence[T]) -> Iterator[list[T]]:
+    """The steps without one stretch, the longest stretches first."""
+    span = len(steps) // 2
+    while span:
+        for start in range(0, len(steps), span):
+            yield [*steps[:start], *steps[start + span :]]
+        span //= 2
+
 
 def shrink(
     script: Script, fault: ManagerFault, pool_sizes: Sequence[int], block_sizes: Sequence[int]
 ) -> ManagerFault:
-    """A like failure, on a script that no single simplification keeps failing."""
-    while True:
-        for candidate in _simpler(script, pool_sizes, block_sizes):
-            taken, found = _run(candidate)
-            if found is not None and _are_alike(found, fault):
-                script, fault = taken, found
-                break
-        else:
-            return _run(_renamed(script))[1] or fault
+    """A like failure, on the smallest script."""
+
+    def retry(candidate: Script) -> Script | None:
+        nonlocal fault
+        taken, found = _run(candidate)
+        if found is None or not _are_alike(found, fault):
+            return None
+        fault = found
+        return taken
+
+    script = smallest(script, lambda case: _simpler(case, pool_sizes, block_sizes), retry)
+    return _run(_renamed(script))[1] or fault
 
 
 def _are_alike(one: ManagerFault, other: ManagerFault) -> bool:
@@ -49,13 +78,10 @@ def _run(script: Script) -> tuple[Script, ManagerFault | None]:
 
 def _simpler(script: Script, pools: Sequence[int], sizes: Sequence[int]) -> Iterator[Script]:
     """Boldest first. Each is smaller in some respect and larger in none, so shrinking ends."""
-    steps, span = script.steps, len(script.steps) // 2
+    steps = script.steps
     for end in range(len(steps) - 1):  # it evicts everything, so it can stand for many steps
         yield script._replace(steps=[*steps[:end], Step("finish")])
-    while span:
-        for start in range(0, len(steps), span):
-            yield script._replace(steps=steps[:start] + steps[start + span :])
-        span //= 2
+    yield from (script._replace(steps=fewer) for fewer in shorter(steps))
     for num_blocks, size in product(pools, sizes):
         if size < script.tokens_per_block and num_blocks == script.num_blocks:
             scaled = [_rescaled(step, script.tokens_per_block, size) for step in steps]

@@ -1,7 +1,7 @@
 """A strict router. It shares no code with the feed, and knows only the wire format."""
 
 from collections import Counter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from msgspec import msgpack
 
@@ -20,6 +20,17 @@ class Content(NamedTuple):
 Blocks: TypeAlias = Counter[tuple[int, str, Content]]  # by group and medium
 
 
+class _Hashes(TypedDict, total=False):
+    """A message without its tokens, which take most of the time to decode."""
+
+    type: str
+    block_hashes: list[int]
+    parent_block_hash: int | None
+    medium: str
+    group_idx: int
+    kv_cache_spec_kind: str
+
+
 class StrictRouter:
     """Fails on any breach of the publisher's rules. Window groups may have orphans."""
 
@@ -28,12 +39,14 @@ class StrictRouter:
         self.live: dict[tuple[int, str, int], int | None] = {}  # group, medium, hash: its parent
         self.num_clears = 0
         self._keep_contents = keep_contents
+        message = dict[str, Any] if keep_contents else _Hashes
+        self._decode = msgpack.Decoder(tuple[float, list[message], Any]).decode  # type: ignore[valid-type]
         self._meaning: dict[int, tuple[int | None, Content]] = {}  # of every hash ever announced
         self._num_children: Counter[tuple[int, int | None]] = Counter()
 
     def read(self, batch: bytes | None) -> list[dict[str, Any]]:
         """Follow a batch as `RouterFeed.drain` returns it. Returns its messages."""
-        messages: list[dict[str, Any]] = [] if batch is None else msgpack.decode(batch)[1]
+        messages: list[dict[str, Any]] = [] if batch is None else self._decode(batch)[1]
         _need(batch is None or messages, "a batch is empty")
         for message in messages:
             if message["type"] == "AllBlocksCleared":

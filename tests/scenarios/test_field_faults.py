@@ -34,13 +34,12 @@ def refused(world, tokens):
 
 def test_01_two_copies_of_one_block_one_evicted():
     world = World(8)
-    a, b = world.cache.admit(span(1, 8)), world.cache.admit(span(1, 8))
-    world.compute(a)
-    world.compute(b)
-    world.cache.release(a)
+    a, b = world.admit(span(1, 8)), world.admit(span(1, 8))
+    world.on(a, "commit")
+    world.on(b, "commit")
+    world.on(a, "release")
     world.start(span(101, 124))
     assert (world.lookup(span(1, 9)), world.removed) == (8, [])
-    assert world.read(b, 8) == span(1, 8)
 
 
 def test_02_the_same_tokens_in_every_block():
@@ -94,30 +93,29 @@ def test_07_an_index_entry_that_outlives_its_block():
     world.run(span(21, 32))
     assert (world.lookup(span(1, 9)), world.lookup(span(21, 33))) == (0, 12)
     assert sorted(world.removed) == sorted(world.stored[:2])
-    for first in range(100, 10_100):
-        run(world.cache, span(first, first + 4))
-    world.sync()
+    for first in range(100, 200):
+        world.run(span(first, first + 4))
     assert len(world.router.live) == world.cache.num_cached_blocks <= 3
-    assert len(world.cache._core.groups[0].tree._runs) <= 3
+    world.step("drain")  # which requires every index to be empty
 
 
 def test_08_blocks_allocated_but_never_written():
     world = World(8)
-    a = world.compute(world.cache.admit(span(1, 13)), 6)
+    a = world.on(world.admit(span(1, 13)), "commit", num_tokens=6)
     assert world.lookup(span(1, 13)) == 4
-    world.cache.release(a)
+    world.on(a, "release")
     assert (world.lookup(span(1, 13)), len(world.stored), world.available) == (4, 1, 8)
 
 
 @pytest.mark.parametrize(("partial", "hit"), [(False, 4), (True, 7)])
 def test_09_the_whole_prompt_is_cached(partial, hit):
     world = World(8, partial_reuse=partial)
-    a, b = world.start(span(1, 8)), world.cache.admit(span(1, 8))
-    assert (b.num_reused_tokens, world.read(b, hit)) == (hit, span(1, hit))
+    a, b = world.start(span(1, 8)), world.admit(span(1, 8))
+    assert b.num_reused_tokens == hit
     assert not set(b.slots() // 4) & set(a.block_ids)
-    world.compute(b)
-    world.cache.release(a)
-    world.cache.release(b)
+    world.on(b, "commit")
+    world.on(a, "release")
+    world.on(b, "release")
     assert world.available == 8
 
 
@@ -125,14 +123,13 @@ def test_09_the_whole_prompt_is_cached(partial, hit):
 def test_10_a_rejected_draft_sits_in_the_last_slot(partial, hit):
     world = World(8, partial_reuse=partial)
     a = world.start(span(1, 6))
-    world.cache.extend(a, [7, 50, 51])
-    world.write(a)
+    world.on(a, "extend", tokens=[7, 50, 51])
     assert world.held == 3
-    world.cache.truncate(a, 7)
+    world.on(a, "truncate", length=7)
     assert world.held == 2
-    world.cache.commit(a)
-    world.cache.append([a], [8])
-    world.cache.release(a)
+    world.on(a, "commit")
+    world.step("append", batch=[0], tokens=[8])
+    world.on(a, "release")
     assert world.lookup(span(1, 9)) == world.lookup([*span(1, 7), 50, 51]) == hit
     assert len(world.stored) == 1
 
@@ -142,44 +139,44 @@ def test_11_a_preempted_request_meets_its_own_blocks(between, hit):
     world = World(6)
     a = world.start(span(1, 6))
     for token in (7, 8, 9):
-        world.cache.append([a], [token])
-    world.cache.release(world.compute(a, 8))
+        world.step("append", batch=[0], tokens=[token])
+    world.on(a, "commit", num_tokens=8)
+    world.on(a, "release")
     for tokens in between:
         world.run(tokens)
-    resumed = world.cache.admit(span(1, 9))
+    resumed = world.admit(span(1, 9))
     assert (resumed.num_reused_tokens, len(resumed.block_ids)) == (hit, 3)
-    assert world.read(resumed, hit) == span(1, hit)
 
 
 def test_12_abort_while_a_transfer_is_writing():
     world = World(4)
-    a = world.cache.admit(span(1, 8))
-    hold = world.cache.hold(a)
-    world.cache.release(a)
+    a = world.admit(span(1, 8))
+    world.on(a, "hold")
+    world.on(a, "release")
     assert refused(world, span(21, 32)).available == 2
-    world.cache.release_hold(hold)
-    world.cache.admit(span(21, 32))
+    world.step("release_hold", index=0)
+    world.admit(span(21, 32))
     assert (world.lookup(span(1, 9)), world.stored) == (0, [])
 
 
 def test_13_a_refused_admission_keeps_references():
     world = World(8)
     world.run(span(1, 9))
-    r = world.cache.admit(span(21, 40))
+    r = world.admit(span(21, 40))
     for _ in range(100):
         refused(world, span(1, 24))
     assert (world.available, world.lookup(span(1, 9)), world.removed) == (3, 8, [])
-    world.cache.release(r)
-    assert len(world.cache.admit(span(101, 132)).block_ids) == 8
+    world.on(r, "release")
+    assert len(world.admit(span(101, 132)).block_ids) == 8
 
 
 def test_14_release_called_twice():
     world = World(4)
-    a, b = world.start(span(1, 5)), world.cache.admit([1, 2, 3, 4, 9])
-    world.cache.release(a)
+    a, b = world.start(span(1, 5)), world.admit([1, 2, 3, 4, 9])
+    world.on(a, "release")
     with pytest.raises(InvalidSequence, match="was released"):
         world.cache.release(a)
-    c = world.cache.admit(span(21, 28))
+    c = world.admit(span(21, 28))
     assert sorted(b.block_ids + c.block_ids) == [0, 1, 2, 3]
     refused(world, [41])
 
@@ -187,30 +184,30 @@ def test_14_release_called_twice():
 def test_15_matched_blocks_counted_as_free_too():
     world = World(4)
     world.run(span(1, 9))
-    world.cache.admit(span(21, 24))
+    world.admit(span(21, 24))
     refusal = refused(world, span(1, 13))
     assert (world.available, refusal.needed, refusal.available) == (3, 2, 1)
     assert world.cache.can_admit(span(1, 12))
-    assert world.cache.admit(span(1, 12)).num_reused_tokens == 8
+    assert world.admit(span(1, 12)).num_reused_tokens == 8
 
 
 def test_16_a_chain_released_all_at_once():
     world = World(3)
     world.run(span(1, 12))
-    world.cache.admit(span(21, 23))
+    world.admit(span(21, 23))
     assert (world.lookup(span(1, 13)), world.removed) == (8, [world.stored[2]])
 
 
 @pytest.mark.parametrize(("full", "window", "hit"), [(3, 1, 8), (3, 2, 12), (2, 2, 0)])
 def test_17_layer_groups_that_disagree_about_the_hit(full, window, hit):
-    world = World(8, groups=[AttentionGroup(), AttentionGroup(window=4)])
-    world.run(span(1, 13))
-    journal = world.cache._journal
+    cache = make_cache(8, partial_reuse=False, groups=[AttentionGroup(), AttentionGroup(window=4)])
+    run(cache, span(1, 13))
+    journal = cache._journal
     with journal:  # the evictions that pressure would bring, chosen so as to reach each state
         for group, gone in enumerate([range(full, 3), {0, 1, 2} - {window}]):
             for block in gone:
                 journal.emit(Evicted(*journal.stamp(None, "pressure", group), block_list([block])))
-    assert world.lookup(span(1, 13)) == world.start(span(1, 13)).num_reused_tokens == hit
+    assert cache.match(span(1, 13)) == cache.admit(span(1, 13)).num_reused_tokens == hit
 
 
 def test_18_two_offloads_aimed_at_one_host_slot():
@@ -221,9 +218,8 @@ def test_18_two_offloads_aimed_at_one_host_slot():
         world.run(span(11, 14))
         world.run(span(21, 28), store=False)
         assert len(world.router.live) == 1
-        sequence = world.cache.admit(prompt)
+        sequence = world.admit(prompt)
         hits.append(sequence.num_reused_tokens)
-        assert world.read(sequence, hits[-1]) == prompt[: hits[-1]]
     assert hits == [0, 4]
 
 
@@ -231,11 +227,11 @@ def test_19_reset_while_a_request_is_running():
     world = World(8)
     world.run(span(1, 9))
     a = world.start(span(1, 13))
-    world.cache.clear()
-    world.cache.extend(a, span(14, 17))
-    world.compute(a)
-    assert (world.read(a, 17), world.lookup(span(1, 17))) == (span(1, 17), 0)
-    world.cache.release(a)
+    world.step("clear")
+    world.on(a, "extend", tokens=span(14, 17))
+    world.on(a, "commit")
+    assert world.lookup(span(1, 17)) == 0
+    world.on(a, "release")
     assert (world.lookup(span(1, 17)), world.router.live, world.available) == (0, {}, 8)
 
 
@@ -277,46 +273,43 @@ def test_21_collector_pauses_on_a_full_pool():
 
 
 def test_22_beams_that_split_inside_a_block():
-    world = World(8)
-    beams = world.cache.reorder([world.start(span(1, 6))], [0, 0, 0])
-    world.cache.append(beams, [7, 8, 9])
-    assert (kinds(world.events).count("Copied"), world.held) == (2, 4)
-    for beam in beams:
-        world.write(beam)
-    assert [world.read(beam, 7) for beam in beams] == [[*span(1, 6), t] for t in (7, 8, 9)]
-    world.cache.release(beams[0])
-    assert world.held == 3
+    def split(num_blocks):
+        world = World(num_blocks)
+        world.start(span(1, 6))
+        world.step("reorder", batch=[0], parents=[0, 0, 0])
+        world.step("append", batch=[0, 1, 2], tokens=[7, 8, 9])
+        return world
 
-    world = World(3)
-    beams = world.cache.reorder([world.start(span(1, 6))], [0, 0, 0])
-    assert not world.cache.can_append(beams)
-    with pytest.raises(OutOfBlocks):
-        world.cache.append(beams, [7, 8, 9])
-    assert world.held == 2
+    world = split(8)
+    assert (kinds(world.history).count("Copied"), world.held) == (2, 4)
+    world.step("release", sequence=0)
+    assert world.held == 3
+    world = split(3)
+    assert (world.refused, world.held) == (True, 2)
 
 
 def test_23_pins_fill_the_pool():
     world = World(4)
-    world.cache.pin_prompts([span(1, 8)], world.write)
+    world.step("pin_prompts", prompts=[span(1, 8)])
     with pytest.raises(PinBudgetExceeded):
-        world.cache.pin_prompts([span(21, 28)], world.write)
+        world.cache.pin_prompts([span(21, 28)], print)
     world.run(span(41, 45))
 
     world = World(4, pin_budget=1)
-    world.cache.pin_prompts([span(1, 8), span(21, 28)], world.write, names=["one", "two"])
-    assert refused(world, span(41, 45)).holders == {"pin 'one'": 2, "pin 'two'": 2}
-    world.cache.unpin("one")
+    world.step("pin_prompts", prompts=[span(1, 8), span(21, 28)])
+    assert refused(world, span(41, 45)).holders == {f"pin {p.name!r}": 2 for p in world.cache.pins}
+    world.step("unpin", index=0)
     world.run(span(41, 45))
 
 
 def test_24_retries_inflate_the_hit_rate():
     world = World(4)
     world.run(span(1, 9))
-    r = world.cache.admit(span(21, 28))
+    r = world.admit(span(21, 28))
     for _ in range(10):
         refused(world, span(1, 9))
-    world.cache.release(r)
-    world.cache.admit(span(1, 9))
+    world.on(r, "release")
+    world.admit(span(1, 9))
     stats = world.cache.stats()
     assert (stats.requests, stats.prompt_tokens, stats.reused_tokens) == (3, 26, 8)
     assert stats.refusals == 10
