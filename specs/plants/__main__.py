@@ -3,9 +3,11 @@ from typing import Annotated
 
 import typer
 from hypothesis.internal.conjecture import engine
+from hypothesis.reporting import with_reporter
 
-from specs.plants import PLANTS, Plant, first_catch
+from specs.plants import PLANTS, Plant, first_catch, planted
 from specs.plants.planting import SEEDS
+from specs.shrink import shrink as fewer_steps
 
 
 def main(
@@ -29,15 +31,20 @@ def _report(plant: Plant, shrink: bool) -> bool:
             break
     seconds = time.process_time() - start
     if found is not None and shrink:
-        found = first_catch(plant, [seed], shrink=True)
+        with with_reporter(lambda message: None):  # it complains of the time limit
+            found = first_catch(plant, [seed], shrink=True)
     if found is None:
         print(f"{plant.name}: MISSED in {seconds:.1f} CPU s", flush=True)
         return False
     is_real = found.case.run(light=not plant.needs_observers)[1] is None
     verdict = f"caught by {found.failure.name}" if is_real else "FAILS WITHOUT THE PLANT TOO"
     print(f"{plant.name}: {verdict} on seed {seed}, after {seconds:.1f} CPU s", flush=True)
-    if shrink or not is_real:
-        print(*(f"    {line}" for line in found.case.lines()), sep="\n", flush=True)
+    if shrink:
+        with planted(plant):
+            case = fewer_steps(found.case, found.failure)
+        before, after = len(found.case.steps), len(case.steps)
+        print(f"    # {before} calls as Hypothesis left them, {after} after deleting steps")
+        print(*(f"    {line}" for line in case.lines()), sep="\n", flush=True)
     return is_real
 
 

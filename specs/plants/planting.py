@@ -41,6 +41,8 @@ class Plant(NamedTuple):
 @contextmanager
 def planted(plant: Plant) -> Iterator[None]:
     with ExitStack() as undo:
+        if plant.hangs:
+            undo.enter_context(patch.object(steps, "CPU_SECONDS_PER_STEP", _SECONDS_TO_HANG))
         for edit in plant.edits:
             try:
                 function = resolve_name(f"kvstate.{edit.function}")
@@ -56,8 +58,7 @@ def first_catch(
     plant: Plant, seeds: Iterable[int] = SEEDS, *, shrink: bool = False
 ) -> Counterexample | None:
     """The state machine's first failing run. It knows nothing of the plant."""
-    patience = _SECONDS_TO_HANG if plant.hangs else steps.CPU_SECONDS_PER_STEP
-    with planted(plant), patch.object(steps, "CPU_SECONDS_PER_STEP", patience):
+    with planted(plant):
         try:
             run_machine(seeds, light=not plant.needs_observers, shrink=shrink)
         except Counterexample as found:
