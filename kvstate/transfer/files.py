@@ -1,14 +1,13 @@
 """Files of saved prefixes. One is replaced whole or not at all, and only its owner can read it."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import safetensors.torch
 from safetensors import SafetensorError
 
 from kvstate.errors import InvalidArgument, KVStateError, UnreadableInput
+from kvstate.io.atomic import replacing
 from kvstate.transfer.format import Contents, Identity, Tensors, read_metadata, unpack
 
 
@@ -26,18 +25,11 @@ def write_file(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
     try:
         target = Path(os.path.realpath(path))  # a link stays a link
         _require_replaceable(target)
-        # A private folder, since safetensors chooses the mode of the file that it makes.
-        with TemporaryDirectory(prefix=".kvstate-", dir=target.parent) as folder:
-            draft = Path(folder, "draft")
+        with replacing(target, durable=True) as draft:
             safetensors.torch.save_file(tensors, draft, metadata)
-            draft.chmod(0o600)
-            _sync(draft, os.O_RDWR)
-            draft.replace(target)
     except (OSError, SafetensorError, UnreadableInput) as error:
         cause = getattr(error, "strerror", None) or error
         raise SaveFailed(f"{str(path)!r} was not written: {cause}") from error
-    with suppress(OSError):  # not every system can sync a folder
-        _sync(target.parent, os.O_RDONLY)
 
 
 def read_file(path: Path, identity: Identity) -> Contents:
@@ -64,11 +56,3 @@ def _require_replaceable(path: Path) -> None:
             raise UnreadableInput(
                 f"something else is at that path ({error}); remove it or choose another"
             ) from None
-
-
-def _sync(path: Path, mode: int) -> None:
-    descriptor = os.open(path, mode)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

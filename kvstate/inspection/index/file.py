@@ -19,9 +19,10 @@ from kvstate.errors import InvalidArgument
 from kvstate.inspection.index.builder import Facts, build
 from kvstate.inspection.index.history import History
 from kvstate.inspection.index.schema import VERSION
-from kvstate.inspection.private import replacing
 from kvstate.inspection.readable_log import Warn, first_checkpoint, readable
+from kvstate.io.atomic import replacing
 from kvstate.log import Checkpoint, LogReader, Replay, decode_snapshot
+from kvstate.log.format.versions import FORMAT
 from kvstate.state import LiveState
 
 SUFFIX = ".kvindex"
@@ -133,7 +134,9 @@ def _key_of(reader: LogReader) -> str:
         with suppress(FileNotFoundError):
             status = path.stat()
             stamps.append((status.st_size, status.st_mtime_ns))
-    return repr((VERSION, reader.header.log_id, reader.first_event, reader.last_event, stamps))
+    return repr(
+        (VERSION, FORMAT, reader.header.log_id, reader.first_event, reader.last_event, stamps)
+    )
 
 
 def _open_if_current(reader: LogReader, path: Path, key: str) -> Index | None:
@@ -155,11 +158,12 @@ def _build_file(
     reader: LogReader, path: Path, key: str, progress: Callable[[int], None]
 ) -> sqlite3.Connection:
     with ExitStack() as on_failure:
-        with replacing(path) as (file, draft):
+        with replacing(path) as draft:
             with closing(_connect(draft, "nolock=1")) as database:
                 database.executescript(_SETTINGS)
                 build(database, reader, key, progress)
-            os.pwrite(file.fileno(), _checksum(file), _CHECKSUM_AT)
+            with draft.open("r+b") as file:
+                os.pwrite(file.fileno(), _checksum(file), _CHECKSUM_AT)
             # Before the rename, after which another command may replace it.
             database = on_failure.enter_context(closing(_connect(draft)))
         on_failure.pop_all()

@@ -24,11 +24,11 @@ from numpy.typing import NDArray
 from kvstate.errors import InvalidArgument
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.misses import MEANINGS, Cause, scope_text
-from kvstate.inspection.private import replacing
 from kvstate.inspection.questions.events import blocks_named
 from kvstate.inspection.questions.summary import summarize
 from kvstate.inspection.questions.why import miss_of
 from kvstate.inspection.readable_log import Warn, readable
+from kvstate.io.atomic import replacing
 from kvstate.model.events import EVENT_TYPES, Event, Reason
 from kvstate.model.schema import to_json
 
@@ -73,8 +73,8 @@ def write_page(index: Index, path: Path, warnings: Sequence[str], warn: Warn) ->
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
         data="\n".join(_DATA.format(k, _base64(zlib.compress(v, 4))) for k, v in data.items()),
     )
-    with replacing(path.resolve()) as (file, _):
-        file.write(page.encode())
+    with replacing(path.resolve()) as draft:
+        draft.write_bytes(page.encode())
 
 
 def _facts(index: Index, names: dict[str | None, int]) -> dict[str, Any]:

@@ -1,60 +1,48 @@
-"""The bounded queue between the cache's thread and a publisher's."""
+"""How events reach a publisher's thread: a queue, and an alarm that it can poll for."""
 
 import logging
 import socket
-import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Final, TypeAlias
 
 from kvstate.diagnostics import report
+from kvstate.io.queue import BoundedQueue, weigh
 from kvstate.model import Event, Snapshot
 
 Item: TypeAlias = Sequence[Event] | Snapshot
 
 _EVENT_OVERHEAD_BYTES: Final = 256
-_BLOCK_ID_BYTES: Final = 4
 
 
 class Handover:
     """Putting never waits. Past the limit, one snapshot takes the place of all that is queued."""
 
     def __init__(self, snapshot: Callable[[], Snapshot], max_bytes: int) -> None:
-        self.num_events = 0
         self.num_overflows = 0
         self._snapshot = snapshot
-        self._max_bytes = max_bytes
-        self._lock = threading.Lock()
-        self._items: deque[tuple[Item, int, int]] = deque()  # with its bytes and events
-        self._bytes = 0
+        self._queue: BoundedQueue[Item] = BoundedQueue(max_bytes)
         self._asleep = False
         self._alarm, self._bell = socket.socketpair()
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._queue)
+
+    @property
+    def num_events(self) -> int:
+        return sum(len(item) for item in self._queue.items() if not isinstance(item, Snapshot))
 
     def put(self, events: Sequence[Event]) -> None:
-        size = 0
-        for event in events:
-            size += _EVENT_OVERHEAD_BYTES + len(getattr(event, "tokens", b""))
-            size += _BLOCK_ID_BYTES * len(getattr(event, "blocks", ()))
-        if self._bytes + size > self._max_bytes:
+        size = weigh(events, _EVENT_OVERHEAD_BYTES)
+        if self._queue.num_bytes + size > self._queue.max_bytes:
             self._replace_all()
         else:
-            with self._lock:
-                self._items.append((events, size, len(events)))
-                self._bytes += size
-                self.num_events += len(events)
+            self._queue.put(events, size)
         self.wake()
 
     def take(self) -> Item | None:
-        with self._lock:
-            if not self._items:
-                return None
-            item, size, num_events = self._items.popleft()
-            self._bytes -= size
-            self.num_events -= num_events
-            return item
+        items = self._queue.take()
+        self._queue.done()
+        return items[0] if items else None
 
     def fileno(self) -> int:
         """Turns readable when `wake` is called after `fall_asleep`."""
@@ -74,15 +62,12 @@ class Handover:
 
     def close(self) -> None:
         self._asleep = False
-        self._items.clear()
+        self._queue = BoundedQueue(0)
         self._alarm.close()
         self._bell.close()
 
     def _replace_all(self) -> None:
-        snapshot = self._snapshot()
-        with self._lock:
-            self._items = deque([(snapshot, 0, 0)])
-            self._bytes = self.num_events = 0
+        self._queue.replace_all(self._snapshot())
         self.num_overflows += 1
         if self.num_overflows.bit_count() == 1:  # ever more rarely, if it keeps happening
             report(logging.WARNING, "publisher fell behind and resyncs", times=self.num_overflows)

@@ -217,10 +217,10 @@ def test_what_a_killed_build_left_is_removed_and_a_running_one_s_is_not(eviction
 
 
 def test_a_read_only_folder_works_with_a_warning(eviction, monkeypatch):
-    def refuse(**_):  # since permissions do not stop root
+    def refuse(*_):  # since permissions do not stop root
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr(tempfile, "mkstemp", refuse)
+    monkeypatch.setattr(tempfile, "mkdtemp", refuse)
     with Inspector(eviction) as inspector:
         assert inspector.why("again").misses[0].cause == "evicted"
         assert inspector.why_prompt(range(9)).misses[0].cause == "evicted"
