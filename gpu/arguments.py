@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvstate.gpu.copies import to_device
 from kvstate.model.terms import InvalidArgument, Layout
 
 Indices: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
@@ -68,25 +69,6 @@ def device_indices(name: str, values: Indices, end: int, device: torch.device) -
             f"not {values.dtype} of shape {tuple(values.shape)}"
         )
     return values.to(device)
-
-
-def to_device(values: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """Send an array without waiting for the device."""
-    if is_capturing(device):
-        raise InvalidArgument("a CUDA graph cannot capture indices on the CPU; use the batch's")
-    tensor = torch.from_numpy(values)
-    if device.type == "cuda":
-        tensor = tensor.pin_memory()  # torch keeps it from reuse until its copy has ended
-    return tensor.to(device, non_blocking=True)
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether work for this device is being recorded into a CUDA graph."""
-    return (
-        device.type == "cuda"
-        and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-        and torch.cuda.is_current_stream_capturing()
-    )
 
 
 def sketch(value: object) -> str:

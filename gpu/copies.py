@@ -1,88 +1,13 @@
-"""Batched block copies, within a device and between tiers.
+"""Copies that do not stall the host: the stream that moves blocks, and uploads of indices."""
 
-One command can use a block twice: an offload frees a device block that an onboarding then fills,
-or two offloads aim at one host block. So its copies are cut into waves. No copy in a wave touches
-a block that another one writes, which makes each wave safe as one batched operation.
-"""
-
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.arguments import is_capturing
-from kvstate.model.events import Copied, Event, Moved
-
-ZEROS = -1  # as a source: the target is wiped
-
-
-@dataclass(slots=True)
-class Wave:
-    group: int
-    sources: list[int] = field(default_factory=list)
-    targets: list[int] = field(default_factory=list)
-    read: set[int] = field(default_factory=set)
-    written: set[int] = field(default_factory=set)
-
-    def admits(self, sources: Sequence[int], targets: Sequence[int]) -> bool:
-        written = self.written
-        return (
-            written.isdisjoint(sources)
-            and written.isdisjoint(targets)
-            and self.read.isdisjoint(targets)
-        )
-
-    def add(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.sources += sources
-        self.targets += targets
-        self.read.update(sources)
-        self.written.update(targets)
-
-
-def waves_of(events: Iterable[Event], wipes: Mapping[int, Sequence[int]]) -> list[Wave]:
-    """The events' copies, in as few waves as keep their order. Each wave is of one group.
-
-    `wipes` has, by the number of the event that allocates them, the blocks to fill with zeros.
-    """
-    waves: list[Wave] = []
-    latest: dict[int, Wave] = {}
-    sources: Sequence[int]
-    targets: Sequence[int]
-    for event in events:
-        if type(event) is Copied:
-            sources, targets = [event.source], [event.target]
-        elif type(event) is Moved:
-            sources, targets = event.blocks, event.targets
-        elif event.number in wipes:
-            targets = wipes[event.number]
-            sources = [ZEROS] * len(targets)
-        else:
-            continue
-        wave = latest.get(event.group)
-        if wave is None or not wave.admits(sources, targets):
-            wave = latest[event.group] = Wave(event.group)
-            waves.append(wave)
-        wave.add(sources, targets)
-    return waves
-
-
-def stretches(
-    sources: NDArray[np.int64], targets: NDArray[np.int64], boundary: int, longest: int | None
-) -> Iterator[tuple[int, int, int]]:
-    """Source, target and length of each stretch that is consecutive on both sides.
-
-    No stretch crosses `boundary`, the first id of the host tier, or has over `longest` blocks.
-    """
-    begins = np.ones(len(sources), np.bool_)
-    begins[1:] = (sources[1:] != sources[:-1] + 1) | (targets[1:] != targets[:-1] + 1)
-    if longest is not None:
-        begins[::longest] = True
-    starts = (begins | (sources == boundary) | (targets == boundary)).nonzero()[0]
-    lengths = np.diff(starts, append=len(sources))
-    return zip(sources[starts].tolist(), targets[starts].tolist(), lengths.tolist(), strict=True)
+from kvstate.model.terms import InvalidArgument
 
 
 class CopyStream:
@@ -130,3 +55,22 @@ class CopyStream:
         if self._stream is not None:
             for stream in (self._stream, *self._waited_for):
                 stream.synchronize()
+
+
+def to_device(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Send an array without waiting for the device."""
+    if is_capturing(device):
+        raise InvalidArgument("a CUDA graph cannot capture indices on the CPU; use the batch's")
+    tensor = torch.from_numpy(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()  # torch keeps it from reuse until its copy has ended
+    return tensor.to(device, non_blocking=True)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is being recorded into a CUDA graph."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        and torch.cuda.is_current_stream_capturing()
+    )

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from kvstate.errors import CacheClosed, ConfigError, InvalidArgument, KVStateError
 from kvstate.gpu import Batch, BatchTables, BlockPool, OutOfStep
-from kvstate.gpu.batch import check_batch
+from kvstate.gpu.tables.batch import check_batch
 from kvstate.log import decode_events, encode_events
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Event

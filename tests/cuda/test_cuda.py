@@ -16,9 +16,9 @@ from kvstate.transfer import Export, import_sequence, load_prefixes, save_prefix
 from tests.unit.gpu.support import (
     assert_batch_is_right,
     assert_reads_back,
+    busy_engine,
     compute,
     make_cache,
-    random_command,
     run,
     true_kv,
 )
@@ -140,14 +140,18 @@ def test_offload_under_load(device, own_stream, options):
 
 @pytest.mark.parametrize("options", POOLS, ids=str)
 def test_every_byte_and_every_table_under_a_busy_engine(device, options):
-    cache = cache_on(device, 12, windows=(None, 5), host_blocks=8, **options)
-    tables = BatchTables(cache, max_sequences=6, max_tokens=512, max_length=128, ragged=True)
-    rng, running = random.Random(1), []
-    for _ in range(200 if device == "cuda" else 30):
-        random_command(cache, running, rng)
-        assert_batch_is_right(cache, running, tables.update(running).padded(6))
-        for sequence in running:
-            assert_reads_back(cache, sequence, sequence.num_tokens)
+    workload = busy_engine(2, device=device, **options)
+    cache = workload.driver.cache
+    tables = BatchTables(
+        cache, max_sequences=8, max_tokens=512, ragged=True, max_length=256, device=device
+    )
+
+    def check(driver, _step):
+        running = [shadow.handle for shadow in driver.sequences[:8]]
+        assert_batch_is_right(cache, running, tables.update(running).padded(8))
+
+    workload.on_step = check
+    workload.run(200 if device == "cuda" else 10)
 
 
 @pytest.mark.parametrize("layer_major", [False, True])

@@ -5,8 +5,10 @@ from zlib import crc32
 
 import torch
 
-from kvstate import AttentionGroup, CacheConfig, KVCacheManager, OutOfBlocks
+from kvstate import AttentionGroup, CacheConfig, KVCacheManager
 from kvstate.gpu import BlockPool
+from kvstate.model import Created, Tier
+from specs.workload import Workload
 
 NUM_LAYERS = 3
 
@@ -69,36 +71,40 @@ def run(cache, tokens, scope=None, **options):
     return sequence.num_reused_tokens
 
 
-def random_command(cache, running, rng):
-    """One command of a busy engine, with its KV written. Keeps `running` up to date."""
+class LabelStore:
+    """For the driver: every layer, part and head of a slot has the label's bytes, each shifted."""
 
-    def tokens(count):
-        return rng.choices([0, 0, 0, 1], k=count)
+    def __init__(self, pool):
+        self.pool = pool
 
-    sequence = rng.choice(running) if running else None
-    kind = rng.choice("aaccdddeftrr") if running else "a"
-    try:
-        if kind == "a" and len(running) < 6:
-            running.append(cache.admit(tokens(rng.randint(1, 14))))
-        elif kind == "c":
-            cache.commit(sequence)
-        elif kind == "d":
-            cache.append(running, tokens(len(running)))
-        elif kind == "e":
-            cache.extend(sequence, tokens(rng.randint(0, 9)))
-        elif kind == "f" and len(running) < 6:
-            running.insert(0, cache.fork(sequence))
-        elif kind == "t":
-            least = max(1, sequence.num_committed_tokens)
-            cache.truncate(sequence, rng.randint(least, sequence.num_tokens))
-        elif kind == "r":
-            cache.release(sequence)
-            running.remove(sequence)
-    except OutOfBlocks:
-        if running:
-            cache.release(running.pop())
-    for member in running if cache.pool is not None else ():
-        compute(cache, member)
+    def write(self, group, slots, labels):
+        digits = torch.tensor(labels)[:, None, None] >> torch.arange(0, 48, 8)
+        kv = ((digits + self._shifts()) % 256).float()
+        for layer, parts in zip((group, group + self.pool.shape.num_groups), kv):
+            self.pool.write(layer, slots, *parts)
+
+    def read(self, group, blocks):
+        digits = (self.pool.read_blocks(blocks, group).long() - self._shifts()) % 256
+        labels = (digits << torch.arange(0, 48, 8)).sum(-1)
+        low, high = labels.amin((1, 2, 4)), labels.amax((1, 2, 4))
+        return low.where(low == high, -1).flatten().tolist()
+
+    def _shifts(self):
+        parts, heads = self.pool.shape.num_parts, self.pool.shape.num_kv_heads
+        return torch.arange(2 * parts * heads).view(2, parts, 1, heads, 1)
+
+
+def busy_engine(seed, **options):
+    """A workload whose driver also reads every slot back from a pool with these options."""
+    groups = [AttentionGroup(), AttentionGroup(window=5)][: 1 + seed % 4 // 2]
+    config = CacheConfig(num_blocks=10, tokens_per_block=4, host_blocks=6, groups=groups)
+    heads = 1 if options.get("kv_layout") == "MLA" else 2
+    pool = make_pool(config, num_layers=2 * len(groups), num_kv_heads=heads, head_dim=6, **options)
+    workload = Workload(seed, config, light=True)
+    pool.apply([Created(0, 0.0, None, None, "start", 0, Tier.DEVICE, config.layout)])
+    workload.driver.cache.subscribe(pool.apply)
+    workload.driver.stores.append(LabelStore(pool))
+    return workload
 
 
 def assert_batch_is_right(cache, sequences, batch):

@@ -143,7 +143,7 @@ def test_a_stale_batch_or_a_misshapen_query_is_refused():
 
 @pytest.fixture
 def capturing(monkeypatch):
-    for module in ("attention", "plan"):
+    for module in ("attention", "attention.plan"):
         monkeypatch.setattr(f"kvstate.gpu.{module}.is_capturing", lambda device: True)
 
 

@@ -1,21 +1,18 @@
-import random
-
 import numpy as np
 import pytest
 import torch
 
 from kvstate import AttentionGroup, CacheConfig, ConfigError, InvalidArgument, KVCacheManager
 from kvstate.gpu import BlockPool, KVShape, OutOfStep
-from kvstate.gpu.copies import stretches, waves_of
-from kvstate.gpu.mirror import upload
+from kvstate.gpu.pool.waves import stretches, waves_of
+from kvstate.gpu.tables.device_buffer import upload
 from kvstate.model import Allocated, Copied, Evicted, Tier
 from kvstate.model.terms import block_list
 from tests.unit.gpu.support import (
-    assert_reads_back,
+    busy_engine,
     compute,
     make_cache,
     make_pool,
-    random_command,
     run,
 )
 
@@ -29,25 +26,13 @@ def event(kind, number, *fields, group=0):
 
 @pytest.mark.parametrize("seed", range(9))
 def test_every_slot_reads_back_under_a_busy_engine(seed):
-    rng = random.Random(seed)
-    options = {
-        "kv_layout": ["NHD", "HND", "MLA"][seed % 3],
-        "num_kv_heads": 1 if seed % 3 == 2 else 2,
-        "dtype": [torch.float32, torch.float16, torch.bfloat16][seed // 3],
-        "num_layers": 4,
-        "layer_major": seed % 2 == 1,
-    }
-    windows = rng.choice([(None,), (None, 5)])
-    cache, running = make_cache(10, windows=windows, host_blocks=6, pool_options=options), []
-    for _ in range(60):
-        random_command(cache, running, rng)
-        for sequence in running:
-            assert_reads_back(cache, sequence, sequence.num_tokens)
-        snapshot = cache.snapshot()
-        for group in range(len(windows)):
-            used = {block for r in snapshot.runs if r.group == group for block in r.blocks}
-            used.update(*(sequence.tables[group] for sequence in snapshot.sequences))
-            assert cache.pool.blocks_in_use(group).tolist() == sorted(used - {-1})
+    workload = busy_engine(
+        seed,
+        kv_layout=["NHD", "HND", "MLA"][seed % 3],
+        dtype=[torch.float32, torch.float16, torch.bfloat16][seed // 3],
+        layer_major=seed % 2 == 1,
+    )
+    workload.run(40)
 
 
 @pytest.mark.parametrize(("prompt", "reused"), [([1, 2, 3, 4, 5], 0), ([11, 12, 13, 14, 15], 4)])

@@ -14,7 +14,8 @@ from kvstate import (
     KVCacheManager,
 )
 from kvstate.gpu import BatchTables, paged_attention
-from tests.unit.gpu.support import assert_batch_is_right, make_cache, random_command
+from specs.workload import Workload
+from tests.unit.gpu.support import assert_batch_is_right, make_cache
 
 FIELDS = "positions slot_mapping query_starts seq_lens block_table indptr indices last_page_len"
 
@@ -45,32 +46,26 @@ def test_a_worked_example():
     assert dtypes == [torch.int64] * 2 + [torch.int32] * 6
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_the_tables_follow_a_busy_engine_at_fixed_addresses(seed):
-    rng = random.Random(seed)
-    windows = rng.choice([(None,), (None,), (None, 5), (3,)])
-    cache = bare_cache(rng.randint(8, 40), windows, rng.randint(1, 4), host_blocks=seed % 2 * 8)
+@pytest.mark.parametrize("seed", range(12))
+def test_any_part_of_any_batch_is_described_at_fixed_addresses(seed):
+    """The driver's own tables see only whole batches."""
+    rng, workload, addresses = random.Random(seed), Workload(seed, light=True), set()
+    cache = workload.driver.cache
     tables = BatchTables(cache, max_sequences=7, max_tokens=1000, max_length=400, ragged=True)
-    running, addresses = [], set()
-    for _ in range(80):
-        random_command(cache, running, rng)
-        chosen = running if rng.random() < 0.7 else rng.sample(running, len(running) // 2)
-        if rng.random() < 0.3 and cache.can_append(chosen):
-            batch = tables.decode(chosen, cache.append(chosen, [0] * len(chosen)))
-            assert (batch.starts + 1).tolist() == [s.num_tokens for s in chosen]
-        elif rng.random() < 0.3:
-            ends = [rng.randint(0, s.num_tokens) for s in chosen]
-            least = [0 if windows == (None,) else s.num_committed_tokens for s in chosen]
-            starts = [min(max(end // 2, low), end) for end, low in zip(ends, least)]
-            batch = tables.update(chosen, starts=starts, ends=ends)
-        elif rng.random() < 0.5:
-            batch = tables.update(chosen)
-            assert batch.starts.tolist() == [s.num_committed_tokens for s in chosen]
-        else:
-            continue
-        batch = batch.padded(7, 1000)
+    has_window = any(group.window for group in cache.layout.groups)
+
+    def check(driver, _step):
+        running = [shadow.handle for shadow in driver.sequences]
+        chosen = rng.sample(running, rng.randint(0, min(7, len(running))))
+        ends = [rng.randint(0, sequence.num_tokens) for sequence in chosen]
+        least = [sequence.num_committed_tokens * has_window for sequence in chosen]
+        starts = [rng.randint(min(low, end), end) for low, end in zip(least, ends)]
+        batch = tables.update(chosen, starts=starts, ends=ends).padded(7, 1000)
         assert_batch_is_right(cache, chosen, batch)
         addresses.add(tuple(getattr(batch, name).data_ptr() for name in FIELDS.split()))
+
+    workload.on_step = check
+    workload.run(50)
     assert len(addresses) == 1
 
 

@@ -25,7 +25,7 @@ class OutOfStep(KVStateError, RuntimeError):
     """A pool missed an event, or got one that is not its manager's. Its KV cannot be trusted."""
 
 
-class Ownership:
+class BlockStates:
     """An engine that sleeps discards the pool's memory, and a kernel's mask would not hide a NaN.
 
     So after `clear`, and whenever the pool is empty (when `clear` has nothing to report), a block's
@@ -86,8 +86,9 @@ class Ownership:
             for flags in self._arbitrary:
                 flags.fill(True)
         flags = self._arbitrary[group]
-        if len(blocks) == 1 and not flags.item(blocks[0]):
-            return []
+        if len(blocks) == 1:  # as in a decode step
+            was_arbitrary, flags[blocks[0]] = flags.item(blocks[0]), False
+            return [blocks[0]] if was_arbitrary else []
         ids = np.frombuffer(blocks, np.int32)
         ids = ids[flags[ids]]
         flags[ids] = False

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from kvstate.gpu.arguments import is_capturing
-from kvstate.gpu.batch import Batch
-from kvstate.gpu.layer import Layer
+from kvstate.gpu.copies import is_capturing
+from kvstate.gpu.pool.layer import LayerView
+from kvstate.gpu.tables.batch import Batch
 from kvstate.model.terms import InvalidArgument, Layout
 
 _CALL_IN_TOKENS = 128  # a separate call costs about as much as attending to so many padded tokens
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
     num_unanswered: int  # padding after the last piece
 
 
-def plan_step(layout: Layout, layer: Layer, batch: Batch, query: torch.Tensor) -> Plan:
+def plan_step(layout: Layout, layer: LayerView, batch: Batch, query: torch.Tensor) -> Plan:
     written = layer.rows_to_write(batch.slot_mapping[layer.group])
     if longest := _padded_length(layout, layer.group, batch, query):
         return Plan(written, [_decode_piece(layout, layer, batch, query, longest)], 0)
@@ -73,7 +73,7 @@ def _padded_length(layout: Layout, group: int, batch: Batch, query: torch.Tensor
 
 
 def _decode_piece(
-    layout: Layout, layer: Layer, batch: Batch, query: torch.Tensor, longest: int
+    layout: Layout, layer: LayerView, batch: Batch, query: torch.Tensor, longest: int
 ) -> Piece:
     size = layout.tokens_per_block
     lengths = batch.seq_lens.clamp(min=1)[:, None]  # padding sees one slot of the block of zeros
@@ -88,7 +88,7 @@ def _decode_piece(
 
 
 def _piece(
-    layer: Layer,
+    layer: LayerView,
     queries: slice | None,
     rows: torch.Tensor,
     room: torch.Tensor,

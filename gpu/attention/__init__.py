@@ -8,10 +8,10 @@ from torch import is_inference_mode_enabled
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvstate.gpu.arguments import is_capturing
-from kvstate.gpu.batch import Batch, check_batch
-from kvstate.gpu.plan import plan_step
+from kvstate.gpu.attention.plan import plan_step
+from kvstate.gpu.copies import is_capturing
 from kvstate.gpu.pool import BlockPool
+from kvstate.gpu.tables.batch import Batch, check_batch
 from kvstate.model.terms import InvalidArgument
 
 _MASKED_QUERIES = 512  # at a time, which bounds the mask and skips most of what it would hide

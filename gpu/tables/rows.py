@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.gpu.mirror import Field
+from kvstate.gpu.tables.device_buffer import MirroredArray
 from kvstate.model.events import Allocated, Copied, Deduplicated, Event, Finished, Forked, Released
 from kvstate.model.terms import Layout
 
@@ -26,10 +26,10 @@ class BatchMember(Protocol):
     def block_table(self, group: int = 0) -> NDArray[np.int32]: ...
 
 
-class Rows:
+class BlockTableRows:
     """A sink. Where a sequence has no block, its row names the pool's block of zeros."""
 
-    def __init__(self, layout: Layout, field: Field) -> None:
+    def __init__(self, layout: Layout, field: MirroredArray) -> None:
         self.table: NDArray[np.int32] = field.host  # [groups, rows, columns]
         self.members: list[BatchMember] = []
         self.is_current = True  # no member has ended

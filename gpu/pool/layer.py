@@ -13,7 +13,7 @@ from kvstate.gpu.shape import FP8, KVShape
 from kvstate.model.terms import InvalidArgument
 
 
-class Layer:
+class LayerView:
     def __init__(
         self, shape: KVShape, group: int, whole: torch.Tensor, scales: tuple[float, float]
     ) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.rows import BatchMember
+from kvstate.gpu.tables.rows import BatchMember
 from kvstate.model.terms import InvalidArgument, check_count
 
 

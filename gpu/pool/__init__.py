@@ -17,14 +17,14 @@ from kvstate.gpu.arguments import (
     is_on_host,
     layout_of,
     sketch,
-    to_device,
 )
-from kvstate.gpu.copies import CopyStream, waves_of
-from kvstate.gpu.layer import Layer
+from kvstate.gpu.copies import CopyStream, to_device
 from kvstate.gpu.memory import allocate
-from kvstate.gpu.ownership import Ownership
+from kvstate.gpu.pool.block_states import BlockStates
+from kvstate.gpu.pool.layer import LayerView
+from kvstate.gpu.pool.storage import GroupStorage, block_bytes, block_shape
+from kvstate.gpu.pool.waves import waves_of
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVLayout, KVShape
-from kvstate.gpu.storage import GroupStorage, block_bytes, block_shape
 from kvstate.model.events import Event
 from kvstate.model.terms import ConfigError, InvalidArgument, Layout, check_count
 
@@ -75,7 +75,7 @@ class BlockPool:
             self._layers = [self._layer_views(layer) for layer in range(self.shape.num_layers)]
         self._copies = CopyStream(self.device)
         self._overlap_copies = overlap_copies
-        self._ownership = Ownership(self.layout)
+        self._block_states = BlockStates(self.layout)
         self.is_shard = False  # other ranks have the rest of its cache's heads
 
     @classmethod
@@ -101,11 +101,11 @@ class BlockPool:
     @property
     def last_event(self) -> int:
         """The number of the last event applied; -1 while the pool serves no manager."""
-        return self._ownership.last_event
+        return self._block_states.last_event
 
     def blocks_in_use(self, group: int = 0) -> NDArray[np.intp]:
         """The ids of the blocks that are not blank, of both tiers, in order."""
-        return self._ownership.states[self._group(group)].nonzero()[0]
+        return self._block_states.states[self._group(group)].nonzero()[0]
 
     def require_fit(self, layout: Layout) -> None:
         """Raise unless the pool has this layout's blocks, and serves no other manager."""
@@ -120,7 +120,7 @@ class BlockPool:
 
     def apply(self, events: Sequence[Event]) -> None:
         """Follow one command's events. Its copies come before any later use of the pool."""
-        wipes = self._ownership.follow(events)
+        wipes = self._block_states.follow(events)
         if waves := waves_of(events, wipes):
             copies = self._copies
             with copies.copying():
@@ -134,7 +134,7 @@ class BlockPool:
     def detach(self) -> None:
         """The manager has closed: every block is blank, and another manager may take the pool."""
         self._copies.finish()
-        self._ownership = Ownership(self.layout)
+        self._block_states = BlockStates(self.layout)
         self.is_shard = False
 
     def wait_for_copies(self) -> None:
@@ -166,7 +166,7 @@ class BlockPool:
         end = self.layout.groups[views.group].num_blocks * self.layout.tokens_per_block
         if is_on_host(slots):
             slots = host_indices("slots", slots, -1, end)
-            slots = to_device(self._ownership.without_sealed(views.group, slots), self.device)
+            slots = to_device(self._block_states.without_sealed(views.group, slots), self.device)
         else:
             slots = device_indices("slots", slots, end, self.device)
         rows = views.rows_to_write(slots)
@@ -234,13 +234,13 @@ class BlockPool:
         ]
         return storages, sum(device_sizes), sum(host_sizes)
 
-    def _layer_views(self, layer: int) -> Layer:
+    def _layer_views(self, layer: int) -> LayerView:
         group = self.shape.layer_groups[layer]
         storage = self._groups[group]
         whole = storage.blocks[:, self.shape.layer_groups[:layer].count(group)]
-        return Layer(self.shape, group, whole, self.scales[layer])
+        return LayerView(self.shape, group, whole, self.scales[layer])
 
-    def _layer(self, layer: int) -> Layer:
+    def _layer(self, layer: int) -> LayerView:
         return self._layers[check_count("layer", layer, 0, len(self._layers) - 1)]
 
     def _group(self, group: int) -> int:

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from kvstate.gpu.arguments import Indices, check_device, host_indices
-from kvstate.gpu.batch import Batch, Buffers, HostArrays, Step
-from kvstate.gpu.mirror import MirroredBuffer, Spec
-from kvstate.gpu.rows import BatchMember, Rows
+from kvstate.gpu.tables.batch import Batch, Buffers, HostArrays, Step
+from kvstate.gpu.tables.device_buffer import ArraySpec, DeviceBuffer
+from kvstate.gpu.tables.rows import BatchMember, BlockTableRows
 from kvstate.model.events import Event
 from kvstate.model.terms import MAX_COUNT, InvalidArgument, Layout, check_count
 
@@ -149,14 +149,14 @@ class BatchTables:
             (rows + 1,),
             (rows,),
         ]
-        specs = [Spec((tokens,), torch.int64), Spec((groups, tokens), torch.int64)]
-        specs += [Spec(shape, torch.int32) for shape in narrow]
-        self._buffer = MirroredBuffer(specs, self.device)
+        specs = [ArraySpec((tokens,), torch.int64), ArraySpec((groups, tokens), torch.int64)]
+        specs += [ArraySpec(shape, torch.int32) for shape in narrow]
+        self._buffer = DeviceBuffer(specs, self.device)
         fields = self._buffer.fields
         self._positions, self._slot_mapping, self._query_starts, self._seq_lens = fields[:4]
         self._key_starts, table, self._indptr, self._last_page_len = fields[4:]
         self._slot_mapping.host[...] = -1
-        self._rows = Rows(layout, table)
+        self._rows = BlockTableRows(layout, table)
         self._buffer.send_all()
         self._buffers = Buffers(*(field.device for field in fields[:6]))
         planned = self._query_starts, self._seq_lens, self._indptr, self._last_page_len

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.arguments import to_device
+from kvstate.gpu.copies import to_device
 from kvstate.gpu.memory import allocate
 
 
-class Field(NamedTuple):
+class MirroredArray(NamedTuple):
     """One array of the buffer."""
 
     host: NDArray[Any]
@@ -25,27 +25,27 @@ class Field(NamedTuple):
         return (rows[:, None] + np.arange(count * per_entry)).ravel()
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype  # int32 or int64
 
 
-class MirroredBuffer:
-    def __init__(self, specs: list[Spec], device: torch.device) -> None:
+class DeviceBuffer:
+    def __init__(self, specs: list[ArraySpec], device: torch.device) -> None:
         """List the int64 arrays first, so that they are aligned."""
         sizes = [prod(shape) * dtype.itemsize for shape, dtype in specs]
         (on_host,) = allocate([sum(sizes)], torch.device("cpu"))
         (on_device,) = allocate([sum(sizes)], device)
         self.host: NDArray[np.int32] = on_host.view(torch.int32).numpy()
         self._device = on_device.view(torch.int32)
-        self.fields: list[Field] = []
+        self.fields: list[MirroredArray] = []
         start = 0
         for size, (shape, dtype) in zip(sizes, specs, strict=True):
             host, twin = (
                 whole[start : start + size].view(dtype).view(shape)
                 for whole in (on_host, on_device)
             )
-            self.fields.append(Field(host.numpy(), twin, start // 4))
+            self.fields.append(MirroredArray(host.numpy(), twin, start // 4))
             start += size
 
     def send_all(self) -> None:

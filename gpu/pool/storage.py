@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.copies import ZEROS, stretches
+from kvstate.gpu.pool.waves import ZEROS, stretches
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVShape
 from kvstate.model.terms import GroupLayout
 
@@ -61,6 +61,8 @@ class GroupStorage:
         out_of, into = np.array(sources), np.array(targets)
         if (wiped := out_of == ZEROS).any():
             self._wipe(np.sort(into[wiped]))
+            if wiped.all():
+                return
             out_of, into = out_of[~wiped], into[~wiped]
         boundary = self.layout.num_blocks
         by_direction: dict[tuple[bool, bool], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
