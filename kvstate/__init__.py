@@ -16,12 +16,13 @@ from kvstate.errors import (
     UnreadableInput,
 )
 from kvstate.log import LogConfig, replay
-from kvstate.manager.capacity import Budget
+from kvstate.manager.handles import Hold, Pin, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.retention import PriorityRange, Retention
-from kvstate.manager.sequence import Hold, Pin, SequenceHandle
 from kvstate.manager.warmup import WarmupPlan
 from kvstate.model import InvariantViolation, Media, ReuseScope, Snapshot
+from kvstate.planning.capacity import Budget
+from kvstate.planning.hits import Lookup
+from kvstate.planning.retention import PriorityRange, Retention
 from kvstate.router import RouterFeed
 from kvstate.state.policy import EvictionPolicy
 
@@ -41,6 +42,7 @@ __all__ = [
     "KVCacheManager",
     "KVStateError",
     "LogConfig",
+    "Lookup",
     "Media",
     "OutOfBlocks",
     "Pin",

@@ -1,8 +1,8 @@
 """A cache's configuration."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from kvstate.errors import ConfigError
 from kvstate.model.terms import MAX_PRIORITY, GroupLayout, Layout
@@ -10,6 +10,7 @@ from kvstate.model.terms import MAX_PRIORITY, GroupLayout, Layout
 MAX_BLOCKS = 1 << 26
 MAX_TOKENS_PER_BLOCK = 1 << 16
 MAX_GROUPS = 64
+MAX_KV_LOOKAHEAD = 64
 
 
 def _not_a_flag(value: object) -> object:
@@ -58,6 +59,20 @@ class CacheConfig(Settings):
     offload_min_priority: Count = Field(default=30, ge=0, le=MAX_PRIORITY)
     pin_budget: float = Field(default=0.5, ge=0, le=1)  # the share of each group that pins may hold
     max_tokens: Count = Field(default=4 << 20, ge=1, lt=1 << 31)  # in one sequence
+    stable_tables: bool = False  # a block that a sequence has been given never changes
+    shared_blocks: bool = False  # the groups draw from one space of ids
+    reserved_blocks: Count = Field(default=0, ge=0)  # the ids below it are never handed out
+    whole_media: bool = False  # no hit ends inside a media item
+    kv_lookahead: Count = Field(default=0, ge=0, le=MAX_KV_LOOKAHEAD)  # later tokens that KV sees
+
+    @model_validator(mode="after")
+    def _ids_agree(self) -> Self:
+        sizes = {(group.num_blocks, group.host_blocks) for group in self.layout.groups}
+        if self.shared_blocks and len(sizes) > 1:
+            raise ValueError("groups that share their blocks cannot have sizes of their own")
+        if self.reserved_blocks >= min(sizes)[0]:
+            raise ValueError("reserved_blocks must be fewer than num_blocks, which includes them")
+        return self
 
     @property
     def layout(self) -> Layout:
@@ -69,4 +84,7 @@ class CacheConfig(Settings):
             )
             for group in self.groups
         )
-        return Layout(self.tokens_per_block, groups, self.partial_reuse)
+        return Layout(
+            self.tokens_per_block, groups, self.partial_reuse,
+            self.shared_blocks, self.reserved_blocks, self.whole_media, self.kv_lookahead,
+        )  # fmt: skip

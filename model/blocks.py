@@ -2,6 +2,8 @@
 
 The tree is made of positions. A position is reached from its parent by one block's tokens and
 media, and usually has a block; behind a sliding window it can outlive that block.
+
+A table's path is its blocks, with each duplicate read as the cached twin that it stands for.
 """
 
 from collections.abc import Sequence
@@ -9,9 +11,10 @@ from copy import copy
 from itertools import pairwise
 from typing import Self, TypeAlias
 
+from .kinds import kind_of
 from .lifecycle import NEXT_PHASE, Phase
 from .rules import InvariantViolation, Rule
-from .terms import DEFAULT_PRIORITY, GroupLayout, Media, ReuseScope, Tier
+from .terms import DEFAULT_PRIORITY, Layout, Media, ReuseScope, Tier
 
 Place: TypeAlias = int | ReuseScope  # a position, or the root of a scope
 Edge: TypeAlias = tuple[Place, bytes, tuple[Media, ...]]  # parent, tokens, media
@@ -19,14 +22,17 @@ DEFAULT_RETENTION = (DEFAULT_PRIORITY, None)
 
 
 class GroupModel:
-    def __init__(self, layout: GroupLayout) -> None:
-        size = layout.num_blocks + layout.host_blocks
-        self.layout = layout
-        # By block.
+    def __init__(self, layout: Layout, index: int) -> None:
+        self.layout = layout.groups[index]
+        self.kind = kind_of(layout, index)
+        self.first_id, size = layout.reserved_blocks, self.layout.num_ids
+        # By block. Groups in one space of ids share the first two.
         self.phase = [Phase.BLANK] * size
         self.holders = [0] * size
         self.position_of: list[int | None] = [None] * size
         self.retention: list[tuple[int, float | None]] = [DEFAULT_RETENTION] * size
+        self.twin_of: dict[int, int] = {}  # for duplicates
+        self.unwritten: set[int] = set()
         # By position.
         self.position_at: dict[Edge, int] = {}
         self.edge_of: dict[int, Edge] = {}
@@ -37,6 +43,7 @@ class GroupModel:
     def copy(self) -> Self:
         twin = copy(self)
         vars(twin).update({name: copy(value) for name, value in vars(self).items()})
+        twin.kind = self.kind
         return twin
 
     def require_tier(self, blocks: Sequence[int], tier: Tier) -> None:
@@ -44,7 +51,7 @@ class GroupModel:
         if not blocks:
             raise InvariantViolation(Rule.WELL_FORMED, "it names no block")
         for block in (min(blocks), max(blocks)):
-            if not 0 <= block < len(self.phase) or self.layout.tier_of(block) != tier:
+            if not self.first_id <= block < len(self.phase) or self.layout.tier_of(block) != tier:
                 detail = f"there is no such {tier.name.lower()} block"
                 raise InvariantViolation(Rule.WELL_FORMED, detail, block)
         if len(set(blocks)) != len(blocks):
@@ -64,16 +71,41 @@ class GroupModel:
         for block in blocks:
             phase[block] = steps[phase[block]]
 
+    def path(self, blocks: Sequence[int]) -> list[int]:
+        return [self.twin_of.get(block, block) for block in blocks]
+
+    def is_on_path(self, block: int) -> bool:
+        return self.position_of[block] is not None or block in self.twin_of
+
+    def num_listings(self, blocks: Sequence[int]) -> dict[int, int]:
+        """How many tables list each block itself, and not a duplicate of it."""
+        counts = {block: self.holders[block] for block in blocks}
+        for duplicate, twin in self.twin_of.items():
+            if twin in counts:
+                counts[twin] -= self.holders[duplicate]
+        return counts
+
+    def require_written(self, blocks: Sequence[int]) -> None:
+        for block in self.unwritten.intersection(blocks) if self.unwritten else ():
+            raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "it is not written yet", block)
+
+    def with_twins(self, blocks: Sequence[int]) -> Sequence[int]:
+        twin_of = self.twin_of
+        return [*blocks, *(twin_of[b] for b in blocks if b in twin_of)] if twin_of else blocks
+
     def hold(self, blocks: Sequence[int]) -> None:
-        holders = self.holders
+        holders, blocks = self.holders, self.with_twins(blocks)
         for block in blocks:
             holders[block] += 1
 
     def let_go(self, blocks: Sequence[int]) -> None:
-        holders = self.holders
+        holders, blocks = self.holders, self.with_twins(blocks)
         for block in blocks:
             holders[block] -= 1
-        self.advance("release", [block for block in blocks if not holders[block]])
+        unheld = [block for block in blocks if not holders[block]]
+        self.advance("release", unheld)
+        for block in unheld if self.twin_of else ():
+            self.twin_of.pop(block, None)
 
     def position(self, block: int) -> int:
         position = self.position_of[block]
@@ -109,7 +141,7 @@ class GroupModel:
 
     def require_children_first(self, blocks: Sequence[int]) -> None:
         """Taken from the end of the list, each block is a leaf when its turn comes."""
-        if self.layout.window is not None:
+        if not self.kind.needs_ancestors:
             return
         gone: dict[Place, int] = {}
         for block in reversed(blocks):
@@ -122,6 +154,7 @@ class GroupModel:
     def take_out(self, blocks: Sequence[int]) -> None:
         """Remove blocks from the tree, and with them every position that no longer leads to one."""
         block_at, num_children = self.block_at, self.num_children
+        self.unwritten.difference_update(blocks)
         for block in reversed(blocks):
             place: Place = self.position(block)
             assert isinstance(place, int)

@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from .terms import Blocks, Layout, Media, ReuseScope, Tier, block_list
+from .terms import Blocks, Layout, Media, RetentionStep, ReuseScope, Tier, block_list
 
 Reason: TypeAlias = Literal[
     "start",  # the cache was made
@@ -20,6 +20,8 @@ Reason: TypeAlias = Literal[
     "hold",  # a transfer holds a sequence's blocks
     "fork",  # a beam or parallel sample
     "grow",  # a sequence got more tokens
+    "schedule",  # the engine said that the next step will write KV
+    "retract",  # that step will not run after all
     "commit",  # the engine said that KV is written
     "partial",  # reuse of part of a block
     "pressure",  # blocks were needed and too few were blank
@@ -64,6 +66,11 @@ class Admitted(Event, frozen=True):
     media: tuple[Media, ...]
     num_reused_tokens: int
     storing: bool
+    counted: bool = True  # whether it belongs in the hit rate
+    retention: tuple[RetentionStep, ...] = ()
+    duration: float | None = None  # of a pin
+    max_reuse: int | None = None
+    num_loaded_tokens: int = 0  # their KV will be copied in, so windows begin after them
 
 
 class Forked(Event, frozen=True):
@@ -100,13 +107,14 @@ class Stored(Event, frozen=True):
 
     start: int
     blocks: Blocks
-    parent: int | None  # the block before them; None at the root
+    parent: int | None  # the cached block before them; None at the root, and after `Bridged`
     scope: ReuseScope
     tokens: bytes
     media: tuple[Media, ...]  # items that start in the first block; none start in the others
     priority: int
     duration: float | None
     replaced: Blocks  # host copies of the same positions, now blank: one for each block, or none
+    written: bool = True  # False: a step that is scheduled will write them
 
 
 class Deduplicated(Event, frozen=True):
@@ -173,6 +181,54 @@ class Reprioritized(Event, frozen=True):
     duration: float | None
 
 
+class Reserved(Event, frozen=True):
+    """Blocks are set aside for the sequence and its forks, in place of any before. All by group."""
+
+    firm: tuple[int, ...]  # how many blocks at the head of the table it keeps to the end
+    claims: tuple[int, ...]  # the most that it holds beyond those
+    decode_claims: tuple[int, ...]  # what is enough once the prompt is committed; then empty
+
+
+class Advanced(Event, frozen=True):
+    """The path moves on over the equal `cached` blocks, and tables keep `blocks` as duplicates."""
+
+    start: int
+    blocks: Blocks
+    cached: Blocks
+    tokens: bytes
+    media: tuple[Media, ...]
+
+
+class Promoted(Event, frozen=True):
+    """Duplicates take the places of their `cached` twins, which no table lists any more."""
+
+    blocks: Blocks
+    cached: Blocks
+
+
+class Bridged(Event, frozen=True):
+    """The path moves from the root over positions behind a window. The next event continues it."""
+
+    scope: ReuseScope
+    tokens: bytes
+    media: tuple[Media, ...]
+
+
+class Written(Event, frozen=True):
+    """Blocks that were stored for a scheduled step now have their KV."""
+
+    blocks: Blocks
+
+
+class Rematched(Event, frozen=True):
+    """A running sequence skips ahead to the end of these tokens, which others have cached."""
+
+    scope: ReuseScope
+    tokens: bytes
+    media: tuple[Media, ...]
+    num_skipped_tokens: int
+
+
 EVENT_TYPES: tuple[type[Event], ...] = (
     Created,
     Admitted,
@@ -190,6 +246,12 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     SubtreeReleased,
     Moved,
     Reprioritized,
+    Reserved,
+    Advanced,
+    Promoted,
+    Bridged,
+    Written,
+    Rematched,
 )
 
 
@@ -214,4 +276,6 @@ def blocks_freed(event: Event) -> Blocks:
             return event.blocks
         case Stored():
             return event.replaced
+        case Promoted():
+            return event.cached
     return block_list()

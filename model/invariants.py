@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import pairwise
 
-from .blocks import GroupModel
+from .blocks import GroupModel, Place
 from .lifecycle import Phase
 from .rules import InvariantViolation, Rule
 from .state import ModelState, held_blocks
@@ -19,18 +19,30 @@ _PHASE_BY_HELD_AND_CACHED = {
 
 def check_state(state: ModelState) -> None:
     """Raise `InvariantViolation` unless the state keeps every rule."""
+    for space in state.layout.spaces:
+        listed: Counter[int] = Counter()
+        cached: list[int] = []
+        for index in space:
+            group = state.groups[index]
+            tables = [held_blocks(sequence.tables[index]) for sequence in state.sequences.values()]
+            held = Counter(block for table in tables for block in group.with_twins(table))
+            own = {*held, *(b for b, place in enumerate(group.position_of) if place is not None)}
+            for block in own.intersection([*listed, *cached]):
+                raise InvariantViolation(Rule.ONE_COPY, "two groups use it", block)
+            listed += held
+            cached += (block for block in own if group.position_of[block] is not None)
+        _check_holders(group, listed, set(cached))
     for index, group in enumerate(state.groups):
-        tables = [held_blocks(sequence.tables[index]) for sequence in state.sequences.values()]
-        _check_holders(group, Counter(block for table in tables for block in table))
-        _check_positions(group)
+        bridge = state.bridge
+        _check_positions(group, bridge.position if bridge and bridge.group == index else None)
         _check_parents(group, state.layout.tokens_per_block * TOKEN_BYTES)
-        for table in tables:
-            _check_table(group, table)
+        for sequence in state.sequences.values():
+            _check_path(group, group.path(held_blocks(sequence.tables[index])))
 
 
-def _check_holders(group: GroupModel, listed: Counter[int]) -> None:
+def _check_holders(group: GroupModel, listed: Counter[int], cached: set[int]) -> None:
     for block, phase in enumerate(group.phase):
-        expected = _PHASE_BY_HELD_AND_CACHED[block in listed, group.position_of[block] is not None]
+        expected = _PHASE_BY_HELD_AND_CACHED[block in listed, block in cached]
         if (group.holders[block], phase) != (listed[block], expected):
             detail = (
                 f"it is {phase.value} with {group.holders[block]} holders, "
@@ -39,8 +51,8 @@ def _check_holders(group: GroupModel, listed: Counter[int]) -> None:
             raise InvariantViolation(Rule.HOLDERS_COUNTED, detail, block)
 
 
-def _check_positions(group: GroupModel) -> None:
-    parents = {edge[0] for edge in group.edge_of.values()}
+def _check_positions(group: GroupModel, bridged: Place | None) -> None:
+    parents = {bridged, *(edge[0] for edge in group.edge_of.values())}
     for position, edge in group.edge_of.items():
         block = group.block_at.get(position)
         if group.position_at[edge] != position:
@@ -49,6 +61,12 @@ def _check_positions(group: GroupModel) -> None:
             raise InvariantViolation(Rule.ONE_COPY, "it is at two positions", block)
         if block is None and position not in parents:
             raise InvariantViolation(Rule.NO_DEAD_BRANCH, "a leaf has no block")
+    for duplicate, twin in group.twin_of.items():
+        if (group.phase[duplicate], group.phase[twin]) != (Phase.PRIVATE, Phase.ACTIVE):
+            raise InvariantViolation(Rule.ONE_COPY, "it is no duplicate of its twin", duplicate)
+    for block in group.unwritten:
+        if group.phase[block] is not Phase.ACTIVE:
+            raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "nobody will write it", block)
 
 
 def _check_parents(group: GroupModel, block_bytes: int) -> None:
@@ -58,7 +76,9 @@ def _check_parents(group: GroupModel, block_bytes: int) -> None:
             continue
         if len(group.edge_of[parent][1]) != block_bytes:
             raise InvariantViolation(Rule.PARENT_FIRST, "its parent is partly filled", block)
-        if group.layout.window is not None:
+        if group.block_at.get(parent) in group.unwritten and block not in group.unwritten:
+            raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "its parent is not written", block)
+        if not group.kind.needs_ancestors:
             continue
         if parent not in group.block_at:
             raise InvariantViolation(Rule.CHILDREN_FIRST, "its parent has left the tree", block)
@@ -67,9 +87,9 @@ def _check_parents(group: GroupModel, block_bytes: int) -> None:
             raise InvariantViolation(Rule.TIERS_ORDERED, "its parent is on the host", block)
 
 
-def _check_table(group: GroupModel, table: list[int]) -> None:
+def _check_path(group: GroupModel, path: list[int]) -> None:
     """The cached blocks of a table come first, and form one path."""
-    for before, block in pairwise(table):
+    for before, block in pairwise(path):
         position = group.position_of[block]
         if position is not None and group.edge_of[position][0] != group.position_of[before]:
             detail = "its parent is not the block before it in a table"

@@ -29,6 +29,7 @@ LIFECYCLE.add_transition("evict", Phase.IDLE, Phase.BLANK)
 LIFECYCLE.add_transition("release_subtree", Phase.IDLE, Phase.BLANK)
 LIFECYCLE.add_transition("release_subtree", Phase.ACTIVE, Phase.PRIVATE)
 LIFECYCLE.add_transition("deduplicate", Phase.PRIVATE, Phase.BLANK)
+LIFECYCLE.add_transition("supersede", Phase.ACTIVE, Phase.BLANK)  # by its duplicate
 LIFECYCLE.add_transition("offload_from", Phase.IDLE, Phase.BLANK)
 LIFECYCLE.add_transition("offload_to", Phase.BLANK, Phase.IDLE)
 LIFECYCLE.add_transition("onboard_from", Phase.ACTIVE, Phase.BLANK)

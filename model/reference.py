@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from .effects import EFFECTS
-from .events import Created, Event
-from .lookup import longest_hit
+from .events import Advanced, Bridged, Created, Deduplicated, Event, Stored
+from .lookup import longest_hit, reusable
 from .rules import InvariantViolation, Rule
 from .state import ModelState
-from .terms import TOKEN_BYTES, Media, ReuseScope
+from .terms import Media, ReuseScope
 
 
 def fold(state: ModelState, event: Event) -> None:
@@ -18,10 +18,17 @@ def fold(state: ModelState, event: Event) -> None:
             raise InvariantViolation(Rule.EVENTS_IN_ORDER, detail)
         if not 0 <= event.group < len(state.groups):
             raise InvariantViolation(Rule.WELL_FORMED, f"there is no group {event.group}")
+        if state.bridge is not None and (
+            not isinstance(event, Stored | Deduplicated | Advanced)
+            or (event.sequence, event.group, event.start) != state.bridge[:3]
+        ):
+            raise InvariantViolation(Rule.NO_DEAD_BRANCH, "a bridged path is not continued")
         EFFECTS[type(event)](state, event)
     except InvariantViolation as violation:
         raise InvariantViolation(violation.rule, violation.detail, violation.block, event) from None
     state.last_event = event.number
+    if type(event) is not Bridged:
+        state.bridge = None
 
 
 def step(state: ModelState, event: Event) -> ModelState:
@@ -32,7 +39,13 @@ def step(state: ModelState, event: Event) -> ModelState:
 
 
 def expected_hit(
-    state: ModelState, tokens: bytes, scope: ReuseScope, media: Sequence[Media] = ()
+    state: ModelState,
+    tokens: bytes,
+    scope: ReuseScope,
+    media: Sequence[Media] = (),
+    *,
+    max_reuse: int | None = None,
 ) -> int:
     """What a request with these packed tokens must reuse: the last one is always computed."""
-    return longest_hit(state.layout, state.groups, scope, tokens[:-TOKEN_BYTES], media)
+    usable = reusable(state.layout, tokens, max_reuse)
+    return longest_hit(state.layout, state.groups, scope, usable, media)

@@ -20,6 +20,7 @@ class Rule(StrEnum):
     PARENT_FIRST = "parent-first"
     CHILDREN_FIRST = "children-first"
     DETACHED_STORES_NOTHING = "detached-stores-nothing"
+    UNWRITTEN_STAYS_PUT = "unwritten-stays-put"
     TIERS_ORDERED = "tiers-ordered"
     NO_DEAD_BRANCH = "no-dead-branch"
     CHECKPOINT_AGREES = "checkpoint-agrees"
@@ -37,12 +38,13 @@ MEANING: dict[Rule, str] = {
         "shrink at the end or behind a window, and are empty when the sequence finishes."
     ),
     Rule.HOLDERS_COUNTED: (
-        "A block's holders are the tables that list it; its phase follows from them and the tree."
+        "A block's holders are the tables that list it or a duplicate of it; its phase follows "
+        "from them and the tree."
     ),
     Rule.FREED_IS_EXACT: "An event's `freed` lists exactly the blocks that it turns blank.",
     Rule.HIT_IS_LONGEST: (
-        "A hit has as many whole blocks as are valid for every group, leaves a request one token "
-        "to compute, and is held in full before the sequence grows."
+        "A hit has as many whole blocks as are valid for every group and allowed, leaves a request "
+        "one token to compute, and is held in full before the sequence grows."
     ),
     Rule.HIT_MATCHES_PROMPT: (
         "A reused block was stored for the same scope, media and tokens, from the first token on."
@@ -52,6 +54,10 @@ MEANING: dict[Rule, str] = {
     Rule.CHILDREN_FIRST: "Without a window, a block leaves the tree only after its descendants.",
     Rule.DETACHED_STORES_NOTHING: (
         "A sequence that holds a dropped block is detached, and a detached one stores nothing."
+    ),
+    Rule.UNWRITTEN_STAYS_PUT: (
+        "A cached block that is not written yet is full and held, has no written descendant, and "
+        "is never copied, pinned or given to a sequence in place of its own."
     ),
     Rule.TIERS_ORDERED: "Without a window, no device block has a host block as its parent.",
     Rule.NO_DEAD_BRANCH: "A position without a block exists only above one with a block.",

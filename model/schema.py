@@ -25,7 +25,14 @@ __all__ = ["event_from_json", "event_json_schema", "to_json"]
 
 UNIONS = (UnionType, Union)  # the second is what `Literal[...] | None` makes
 _INT32_MAX = (1 << 31) - 1
-_WIDE_FIELDS = {"number", "sequence", "parent", "id", "last_event"}  # counters that only grow
+_WIDE_FIELDS = {
+    "number",
+    "sequence",
+    "parent",
+    "id",
+    "reservation",
+    "last_event",
+}  # counters that only grow
 _after = cs.no_info_after_validator_function
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 from .events import Reason
-from .terms import Blocks, Layout, Media, ReuseScope, Tier, block_list
+from .terms import Blocks, Layout, Media, RetentionStep, ReuseScope, Tier, block_list
 
 
 class RunView(Struct, frozen=True):
@@ -26,6 +26,7 @@ class RunView(Struct, frozen=True):
     tier: Tier | None
     priority: int
     duration: float | None
+    written: bool = True
 
 
 class SequenceView(Struct, frozen=True):
@@ -35,6 +36,27 @@ class SequenceView(Struct, frozen=True):
     scope: ReuseScope
     storing: bool
     tables: tuple[Blocks, ...]  # one for each group; NO_BLOCK behind a window
+    counted: bool = True
+    retention: tuple[RetentionStep, ...] = ()
+    expires_at: float | None = None
+    reservation: int | None = None
+
+
+class ReservationView(Struct, frozen=True):
+    """The latest `Reserved` event of a request that still runs."""
+
+    id: int  # that of the sequence that was admitted with it
+    firm: tuple[int, ...]
+    claims: tuple[int, ...]
+    decode_claims: tuple[int, ...]
+
+
+class DuplicateView(Struct, frozen=True):
+    """A private block that stands in a table for an equal cached one."""
+
+    group: int
+    block: int
+    twin: int
 
 
 class Snapshot(Struct, frozen=True):
@@ -42,6 +64,8 @@ class Snapshot(Struct, frozen=True):
     layout: Layout
     runs: tuple[RunView, ...]  # parents before children
     sequences: tuple[SequenceView, ...]  # by id
+    reservations: tuple[ReservationView, ...] = ()  # by id
+    duplicates: tuple[DuplicateView, ...] = ()  # by group and block
 
 
 class Piece(NamedTuple):
@@ -53,6 +77,7 @@ class Piece(NamedTuple):
     tier: Tier | None
     priority: int
     duration: float | None
+    written: bool = True
 
 
 Node = TypeVar("Node")

@@ -1,8 +1,9 @@
 """The values that events are made of.
 
-Block ids are per attention group. A group's device blocks are `0 .. num_blocks - 1` and its host
-blocks follow them, so an id alone tells the tier. Lists of blocks are `array("i")` and tokens are
-packed as little-endian int32, so that a run of either is copied or compared in one C call.
+Each attention group has a space of block ids, or all share one. Its device blocks are
+`0 .. num_blocks - 1` and its host blocks follow them, so an id alone tells the tier. Lists of
+blocks are `array("i")` and tokens are packed as little-endian int32, so that a run of either is
+copied or compared in one C call.
 """
 
 from array import array
@@ -119,12 +120,25 @@ def media_by_block(media: Iterable[Media], tokens_per_block: int) -> dict[int, t
     return starts
 
 
+class RetentionStep(Struct, frozen=True, gc=False):
+    """From block `start` on, a request asks for this priority (None: for none) and duration."""
+
+    start: int
+    priority: int | None
+    duration: float | None
+
+
 class GroupLayout(Struct, frozen=True, gc=False):
     """One attention group. With a window, a token sees itself and `window - 1` before it."""
 
     num_blocks: int
     host_blocks: int = 0
     window: int | None = None
+
+    @property
+    def num_ids(self) -> int:
+        """The blocks of both tiers."""
+        return self.num_blocks + self.host_blocks
 
     def tier_of(self, block: int) -> Tier:
         return Tier.DEVICE if block < self.num_blocks else Tier.HOST
@@ -147,3 +161,18 @@ class Layout(Struct, frozen=True, gc=False):
     tokens_per_block: int
     groups: tuple[GroupLayout, ...]
     partial_reuse: bool
+    shared_blocks: bool = False  # the groups draw from one space of ids
+    reserved_blocks: int = 0  # the ids below it are never handed out
+    whole_media: bool = False  # no hit ends inside a media item
+    kv_lookahead: int = 0  # events then carry keys, which are the tokens shifted by so many
+
+    @property
+    def spaces(self) -> list[range]:
+        """The groups of each space of ids."""
+        count = len(self.groups)
+        return [range(count)] if self.shared_blocks else [range(g, g + 1) for g in range(count)]
+
+    @property
+    def num_device_blocks(self) -> int:
+        """Those that can be handed out, over all spaces."""
+        return sum(self.groups[s[0]].num_blocks - self.reserved_blocks for s in self.spaces)

@@ -28,7 +28,7 @@ REQUIRED = {
     *(f"refused {command}" for command in ("admit", "append", "extend", "add_dummies", "pin")),
     *("Copied grow", "Copied partial", "LeafFreed commit", "LeafFreed partial"),
     *("SubtreeReleased pressure", "Stored over host copies", "Stored with media"),
-    "Evicted window",
+    "Evicted commit",
 }
 
 

@@ -26,12 +26,12 @@ from specs.plants.planting import code_named
 
 ROOT = Path(__file__).parents[1]
 TARGETS = {
-    "model": "blocks effects invariants lookup reference state",
-    "state": "blanks group queue search tree",
-    "manager": (
-        "admission branching capacity decoding dropping eviction expiry growth hits pinning "
-        "reservations storing"
-    ),
+    "model": "blocks invariants lookup reference state",
+    "model.effects": "common removal sequences storing",
+    "state": "group kinds ledger queue search space tree",
+    "planning": "admission capacity growth hits pins room",
+    "manager": "decoding progress",
+    "manager.commands": "admit branch commit drop evict grow pin retain schedule skip store tables",
 }
 # Rewording a message proves nothing, and a missing argument or a `None` merely crashes.
 _SETTINGS = """[mutmut]
@@ -49,7 +49,7 @@ _TESTS = (
 _SLOWEST = "deep or collector or container or outlives or greedy or torch or many_children"
 _ONLY_FOR = {  # slow tests, and the modules that are worth them
     "misfit or peak or reported_engine": ("capacity",),
-    "each_victim": ("queue", "eviction", "tree"),
+    "each_victim": ("queue", "evict", "tree"),
 }
 _MOST_CPU_SECONDS = 40
 
@@ -92,7 +92,7 @@ def _mutants() -> Iterator[Mutant]:
         create_mutations = import_module("mutmut.mutation.file_mutation").create_mutations
         for package, names in TARGETS.items():
             for name in names.split():
-                source = (ROOT / "kvstate" / package / f"{name}.py").read_text()
+                source = (ROOT / "kvstate" / package.replace(".", "/") / f"{name}.py").read_text()
                 tree, mutations, *_ = create_mutations(name, source)
                 bodies = {line for _, lines in _functions(source) for line in lines}
                 for mutation in mutations:

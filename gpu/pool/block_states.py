@@ -9,8 +9,10 @@ from kvstate.model.events import (
     Event,
     LeafFreed,
     Moved,
+    Promoted,
     Released,
     Stored,
+    Written,
     blocks_freed,
     blocks_taken,
 )
@@ -33,7 +35,7 @@ class BlockStates:
     """
 
     def __init__(self, layout: Layout) -> None:
-        sizes = [group.num_blocks + group.host_blocks for group in layout.groups]
+        sizes = [group.num_ids for group in layout.groups]
         self.states: list[NDArray[np.int8]] = [np.full(size, BLANK, np.int8) for size in sizes]
         self.last_event = -1
         self._arbitrary = [np.ones(size, np.bool_) for size in sizes]
@@ -96,10 +98,12 @@ class BlockStates:
         return found
 
     def _follow_caching(self, event: Event) -> None:
-        if type(event) is Stored:
+        if type(event) is Stored and event.written:
             self._mark_whole(event.group, event.blocks, event.tokens, CACHED)
         elif type(event) is Moved:
             self._mark_whole(event.group, event.targets, event.tokens, SEALED)
+        elif type(event) is Written or type(event) is Promoted:
+            self.states[event.group][np.frombuffer(event.blocks, np.int32)] = CACHED
         elif type(event) is LeafFreed:
             self.states[event.group][np.frombuffer(event.blocks, np.int32)] = PRIVATE
         elif type(event) is Released:

@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.gpu.tables.device_buffer import MirroredArray
-from kvstate.model.events import Allocated, Copied, Deduplicated, Event, Finished, Forked, Released
+from kvstate.model.events import (
+    Allocated,
+    Copied,
+    Deduplicated,
+    Event,
+    Finished,
+    Forked,
+    Released,
+    Rematched,
+)
 from kvstate.model.terms import Layout
 
 
@@ -65,7 +74,7 @@ class BlockTableRows:
                 self._swap(event)
             elif type(event) is Forked:
                 self._computed[event.sequence] = self._computed.get(event.parent, 0)
-            elif type(event) is Finished:
+            elif type(event) is Finished or type(event) is Rematched:  # read its table anew
                 self._computed.pop(event.sequence, None)
                 if row_of.pop(event.sequence, None) is not None:
                     self.is_current = False

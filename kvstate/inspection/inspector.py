@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
+from kvstate.arguments import Tokens, check_request_id, check_scope
 from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.inspection.index.file import Index, open_index
 from kvstate.inspection.misses import Explanation
@@ -17,7 +18,6 @@ from kvstate.inspection.questions.why import why_prompt, why_request
 from kvstate.inspection.readable_log import warn_of_ending
 from kvstate.inspection.report.page import check_destination, write_page
 from kvstate.log import LogReader
-from kvstate.manager.arguments import Tokens, check_request_id, check_scope
 from kvstate.model import Event, Media, ReuseScope
 from kvstate.model.terms import check_count
 from kvstate.state import LiveState

@@ -201,8 +201,14 @@ def _what(event: ev.Event) -> str:
             return f"{event.num_tokens} tokens from block {event.source} to {event.target}"
         case ev.Moved():
             return f"{_blocks(event.blocks)} to {event.tier.name.lower()} {_blocks(event.targets)}"
-        case ev.Deduplicated():
+        case ev.Deduplicated() | ev.Advanced() | ev.Promoted():
             return f"{_blocks(event.blocks)} for the cached {_blocks(event.cached)}"
+        case ev.Reserved():
+            return f"{sum(event.firm):,} blocks firm and {sum(event.claims):,} claimed"
+        case ev.Bridged():
+            return f"{len(event.tokens) // TOKEN_BYTES:,} tokens behind the window"
+        case ev.Rematched():
+            return f"{event.num_skipped_tokens:,} more tokens reused"
         case ev.Reprioritized():
             return f"{_blocks(event.blocks)} to priority {event.priority}"
     blocks = _blocks(event.blocks)  # type: ignore[attr-defined]

@@ -1,5 +1,9 @@
-"""The manager: commands that read the state, refuse or decide, and emit events.
+"""The manager. Every call takes one path:
 
-`KVCacheManager` checks arguments and opens a command; the other modules decide, one concern each.
+    manager.py      checks the arguments and opens a command
+    ../planning/    reads the state, and refuses or makes a plan
+    commands/       emits the plan's events
+    journal.py      gives each to the model, then to `LiveState.apply`, then to the pool and sinks
+
 A command refuses only before its first event.
 """

@@ -13,15 +13,15 @@ from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple, runtime_chec
 
 from msgspec.structs import astuple
 
+from kvstate.config import CacheConfig
 from kvstate.diagnostics import report
 from kvstate.errors import CacheClosed, ConcurrentUse, ConfigError, KVStateError, PluginError
-from kvstate.manager.sequence import Running
 from kvstate.model import Event, InvariantViolation, Layout, ModelState, Tier, fold
 from kvstate.model.events import Reason
 from kvstate.state import LiveState
+from kvstate.state.sequence import Actor
 
 Sink: TypeAlias = Callable[[Sequence[Event]], object]
-Stamp: TypeAlias = tuple[int, float, str | None, int | None, Reason, int, Tier]
 Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
 
@@ -57,10 +57,11 @@ class Journal:
     """
 
     def __init__(
-        self, state: LiveState, verify: bool, pool: Pool | None, clock: Callable[[], float]
+        self, state: LiveState, config: CacheConfig, pool: Pool | None, clock: Callable[[], float]
     ) -> None:
         self.state = state
-        self.model = ModelState.empty(state.layout) if verify else None
+        self.config = config
+        self.model = ModelState.empty(state.layout) if config.verify else None
         self.pool = pool
         self.clock = clock
         self.now = 0.0
@@ -69,7 +70,7 @@ class Journal:
         self.stopped: str | None = None  # why no command may ever start again
         self._open: dict[None, int] = {}  # the thread that is in a command; `setdefault` is atomic
         self._num_commands = 0
-        self._publishing = False
+        self._publishing = self._is_closed = False
         self._batch: list[Event] = []
         self._intact = True  # no event is half applied
 
@@ -81,14 +82,6 @@ class Journal:
         """Raise unless the cache is whole: between two commands, or seen from a sink."""
         if self.stopped is not None or (self._open and not self.in_sink):
             raise self._obstacle()
-
-    def require_closable(self) -> None:
-        if self.stopped is None and (self._publishing or self._is_anothers_turn()):
-            raise self._obstacle()
-
-    @property
-    def is_usable(self) -> bool:
-        return self.stopped is None and not self._open
 
     def read(self, question: Callable[[*Arguments], Answer], *arguments: *Arguments) -> Answer:
         """Answer, unless another thread's command overlaps. A reader never holds a command up."""
@@ -123,22 +116,48 @@ class Journal:
                 self._publish(events)
         self._open.clear()
 
-    def stamp(
-        self, cause: Running | None, reason: Reason, group: int = 0, tier: Tier = Tier.DEVICE
-    ) -> Stamp:
-        """The fields that the next event begins with."""
-        number = self.state.last_event + 1
+    def emit(
+        self,
+        kind: Callable[[int, float, str | None, int | None, Reason, int, Tier, *Arguments], Event],
+        cause: Actor | None,
+        reason: Reason,
+        group: int,
+        tier: Tier,
+        *fields: *Arguments,
+    ) -> None:
+        """Make the next event, with its number and time, and apply it."""
+        state = self.state
         if cause is None:
-            return number, self.now, None, None, reason, group, tier
-        return number, self.now, cause.holder.request, cause.id, reason, group, tier
-
-    def emit(self, event: Event) -> None:
+            event = kind(state.last_event + 1, self.now, None, None, reason, group, tier, *fields)
+        else:
+            number, name = state.last_event + 1, cause.request
+            event = kind(number, self.now, name, cause.id, reason, group, tier, *fields)
         self._intact = False
         if self.model is not None:
             fold(self.model, event)
-        self.state.apply(event)
+        state.apply(event)
         self._batch.append(event)
         self._intact = True
+
+    def close(self, last_command: Callable[[], None]) -> None:
+        """Give a last command if the cache is whole, and close the sinks in any case."""
+        if self._is_closed:
+            return
+        if self._publishing or (self.stopped is None and self._is_anothers_turn()):
+            raise self._obstacle()
+        self._is_closed = True
+        try:
+            if self.stopped is None and not self._open:
+                with self:
+                    last_command()
+        finally:
+            self.stopped = "the cache is closed; make a new one"
+            for sink in self.sinks:
+                self.drop_sink(sink)
+            if self.pool is not None:
+                self.pool.detach()
+        if self.failures:
+            raise self.failures[0]
 
     def note_failure(self, plugin: object, error: Exception) -> None:
         failure = PluginError(f"{plugin!r:.100} failed and was dropped: {error!r}")

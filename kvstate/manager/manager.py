@@ -1,67 +1,360 @@
-"""`KVCacheManager`: the serving calls, and on top of them control over what stays cached."""
+"""`KVCacheManager`. Each call checks its arguments, plans, and has a command emit the events."""
 
+import logging
+import os
+import time
+from array import array
 from collections.abc import Callable, Iterable, Sequence
-from inspect import isawaitable, isgenerator
 from itertools import zip_longest
+from typing import Self, TypeVar, TypeVarTuple
+from uuid import UUID
 
-from kvstate.errors import InvalidArgument, InvalidSequence
-from kvstate.manager import branching, dropping, pinning
-from kvstate.manager.arguments import (
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstate.arguments import (
     Tokens,
     check_duration,
+    check_flag,
+    check_indices,
+    check_length,
+    check_lengths,
     check_list,
-    check_media,
-    check_scope,
-    pack_prompt,
+    check_request_id,
+    check_sequences,
     pack_tokens,
 )
-from kvstate.manager.hits import find_hit
-from kvstate.manager.reservations import check_room, refuse
-from kvstate.manager.sequence import Hold, Pin, SequenceHandle, running_of
-from kvstate.manager.serving import ServingCalls
-from kvstate.model import Media, ReuseScope, unpack_tokens
-from kvstate.model.terms import TOKEN_BYTES
+from kvstate.config import CacheConfig
+from kvstate.diagnostics import report
+from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, OutOfBlocks
+from kvstate.log import LogConfig, LogWriter
+from kvstate.manager import preconditions as require
+from kvstate.manager.commands import admit, branch, commit, drop, grow, pin, retain, schedule, skip
+from kvstate.manager.decoding import DecodeBatch
+from kvstate.manager.handles import Hold, Pin, SequenceHandle
+from kvstate.manager.journal import Journal, Pool, Sink
+from kvstate.manager.prefill import compute
+from kvstate.manager.progress import Progress, Roster
+from kvstate.model import Created, Media, ReuseScope, Tier
+from kvstate.model.events import Reason
+from kvstate.model.terms import TOKEN_BYTES, check_count
+from kvstate.planning import growth, pins
+from kvstate.planning.admission import terms_of
+from kvstate.planning.capacity import Budget, batch_blocks
+from kvstate.planning.hits import Lookup, find_hit
+from kvstate.planning.prompt import Prompt
+from kvstate.planning.questions import CacheQuestions
+from kvstate.planning.retention import Retention
+from kvstate.planning.room import check_firm_hold, largest_holders, room_in_each_group
+from kvstate.planning.stats import CacheStats
+from kvstate.policies.builtin import policies_for
+from kvstate.state import LiveState
+from kvstate.state.policy import PolicyFactory
+
+Answer = TypeVar("Answer")
+Arguments = TypeVarTuple("Arguments")
+_NO_SLOTS = np.empty(0, np.int64)
 
 
-class KVCacheManager(ServingCalls):
+class KVCacheManager(CacheQuestions):
     """Manages one paged KV cache. One thread drives it, and a refused call changes nothing."""
 
-    def release_subtree(
-        self, prefix: Tokens, scope: ReuseScope | None = None, *, media: Iterable[Media] = ()
-    ) -> int:
-        """Drop the block that completes `prefix` and all below it; for no tokens, the whole scope.
+    def __init__(
+        self,
+        config: CacheConfig,
+        pool: Pool | None = None,
+        log: str | os.PathLike[str] | LogConfig | None = None,
+        *,
+        policy: PolicyFactory | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Start an empty cache. `policy` makes each group's policy, in place of the config's."""
+        if not isinstance(config, CacheConfig):
+            raise ConfigError(f"config must be a CacheConfig, not {type(config).__name__}")
+        if policy is not None and not callable(policy):
+            raise ConfigError("policy must be a factory; name a built-in one in the CacheConfig")
+        layout = config.layout
+        if pool is not None:
+            if not isinstance(pool, Pool):
+                raise ConfigError(f"pool must be a BlockPool, not {type(pool).__name__}")
+            pool.require_fit(layout)
+        state = LiveState(layout, policies_for(config, policy, self._note_failure))
+        super().__init__(state, config.max_tokens)
+        self._journal = journal = Journal(state, config, pool, clock)
+        self._roster = Roster(len(layout.groups), state.size, layout.kv_lookahead)
+        self._last_batch: DecodeBatch | None = None
+        self._refusals = 0
+        self._log = None if log is None else LogWriter(log, config, state.snapshot, clock)
+        journal.sinks = () if self._log is None else (self._log,)
+        with journal:
+            journal.emit(Created, None, "start", 0, Tier.DEVICE, layout)
 
-        Returns the number of blocks dropped. Sequences that begin with the prefix run on, but store
-        nothing more.
+    @property
+    def config(self) -> CacheConfig:
+        return self._journal.config
+
+    @property
+    def pool(self) -> Pool | None:
+        return self._journal.pool
+
+    # Beginning and ending
+
+    def admit(
+        self,
+        tokens: Tokens | Lookup,
+        scope: ReuseScope | None = None,
+        *,
+        media: Iterable[Media] = (),
+        chunk_tokens: int | None = None,
+        reserve: Budget | None = None,
+        retention: Retention | None = None,
+        store: bool = True,
+        counted: bool = True,
+        request_id: str | int | UUID | None = None,
+        max_reuse: int | None = None,
+        unnamed_tokens: int = 0,
+        loaded_tokens: int = 0,
+        headroom: int = 0,
+    ) -> SequenceHandle:
+        """Match the prompt, hold the hit and allocate the rest, or raise `OutOfBlocks`.
+
+        With `chunk_tokens`, the sequence takes only so many tokens past its hit; `extend` it with
+        the others. With `reserve`, blocks are set aside so that it never runs out within that
+        budget. With `store=False` it reuses but adds nothing to the cache. With `counted=False` it
+        stays out of the hit rate, as a preempted request that meets its own blocks should.
+
+        `max_reuse` caps the hit. `unnamed_tokens` adds slots as `grow` does. `loaded_tokens` says
+        that the KV of the first so many will be copied in, so no block is needed behind a window.
+        `headroom` is how many blocks must stay available afterwards.
         """
-        packed, chosen = pack_tokens(prefix, self.config.max_tokens), check_scope(scope)
-        items = check_media(media, packed)
+        name = None if request_id is None else check_request_id(request_id)
+        store, counted = check_flag("store", store), check_flag("counted", counted)
+        if retention is not None and not isinstance(retention, Retention):
+            raise InvalidArgument(f"retention must be a Retention, not {type(retention).__name__}")
+        request = self._request(tokens, scope, media, max_reuse)
+        terms = terms_of(chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom)
+        self.expire()
+        with (journal := self._journal):
+            plan = self._plan(request, terms)
+            if plan.refusal is not None:
+                raise self._refuse(plan.refusal)
+            progress = admit.admit(journal, self._roster, plan, name, store, counted, retention)
+            return SequenceHandle(progress)
+
+    def skip_ahead(self, sequence: SequenceHandle) -> int:
+        """Let a chunked sequence reuse whole blocks of its prompt that were cached since.
+
+        All its tokens must be committed. Returns how many it gains, which count as committed too.
+        """
+        self.expire()
         with self._journal:
-            if packed:
-                return dropping.drop_prefix(self._core, chosen, packed, items)
-            return dropping.drop_scopes(self._core, lambda other: other == chosen, "drop")
+            return skip.skip_ahead(self._journal, require.running(self._roster, sequence))
 
-    def release_scopes(self, *, lora: str | None = None, salt: str | None = None) -> int:
-        """Drop all of one adapter, whatever the salt, or all of one salt, whatever the adapter."""
-        if (lora is None) == (salt is None):
-            raise InvalidArgument("give either lora or salt; for one scope, use release_subtree")
-        wanted = ReuseScope(lora, salt)
+    def fork(self, sequence: SequenceHandle) -> SequenceHandle:
+        """A new beam or sample that shares all blocks. A shared tail is copied when written to."""
+        return self.reorder([sequence], (0, 0))[1]
 
-        def chosen(scope: ReuseScope) -> bool:
-            return scope.salt == wanted.salt if wanted.lora is None else scope.lora == wanted.lora
+    def reorder(
+        self, beams: Sequence[SequenceHandle], parents: Iterable[int]
+    ) -> list[SequenceHandle]:
+        """The next step's beams: number i continues `beams[parents[i]]`. Others are released."""
+        handles, roster = check_sequences(beams), self._roster
+        chosen = check_indices("parents", "a parent", parents, len(handles))
+        with (journal := self._journal):
+            members = require.all_running(roster, handles)
+            pruned = dict(enumerate(members))
+            result = [handles[index] if pruned.pop(index, None) else None for index in chosen]
+            forked = [members[index] for index, kept in zip(chosen, result) if kept is None]
+            require.can_branch(roster, self.config, forked, pruned.values())
+            if self.config.stable_tables:  # forks copy at once, into what pruning frees
+                self._make_room_for_forks(forked, [pruned.pop(index) for index in list(pruned)])
+            forks = (SequenceHandle(branch.fork(journal, roster, p, "fork")) for p in forked)
+            next_beams = [kept or next(forks) for kept in result]
+            for progress in pruned.values():
+                branch.finish(journal, roster, progress, "prune")
+            return next_beams
 
+    def release(self, sequence: SequenceHandle) -> None:
+        """End a sequence, finished or aborted. What it committed stays cached."""
+        with (journal := self._journal):
+            progress = require.running(self._roster, sequence)
+            if progress.num_scheduled:
+                require.no_followers(self._roster, progress)
+            branch.release(journal, self._roster, progress)
+
+    def add_dummy_sequences(
+        self,
+        lengths: Iterable[int],
+        *,
+        beam_width: int = 1,
+        draft_tokens: int = 0,
+        extra_tokens: int = 0,
+    ) -> list[SequenceHandle] | None:
+        """Warm-up sequences to release, one for each beam, or None if they do not all fit."""
+        budget, checked = Budget(0, beam_width, draft_tokens, extra_tokens), check_lengths(lengths)
+        self.expire()
+        with (journal := self._journal):
+            too_long = max(checked, default=0) + budget.lookahead > self._max_tokens
+            needed = batch_blocks(checked, budget, self._state.size)
+            if too_long or needed > room_in_each_group(self._state):
+                return None
+            dummies = branch.add_dummies(journal, self._roster, checked, budget)
+            return list(map(SequenceHandle, dummies))
+
+    # Growing
+
+    def can_append(self, sequences: Sequence[SequenceHandle], num_tokens: int = 1) -> bool:
+        """Whether every one of the sequences can get `num_tokens` more."""
+        handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
+        self._catch_up()
+        return self._read(self._can_grow, handles, count)
+
+    def append(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> NDArray[np.int64]:
+        """One decode step: each sequence gets one token, or on `OutOfBlocks` none does.
+
+        Returns each token's slot; with several groups, one row of slots for each.
+        """
+        handles = check_sequences(sequences)
+        packed = pack_tokens(tokens, len(handles) + self._max_tokens)
+        self.expire()
         with self._journal:
-            return dropping.drop_scopes(self._core, chosen, "drop")
+            batch = self._batch(handles)
+            if len(packed) != len(handles) * TOKEN_BYTES:
+                raise InvalidTokens(
+                    f"append takes one token for each of its {len(handles)} sequences, "
+                    f"not {len(packed) // TOKEN_BYTES}; use extend for several"
+                )
+            if np.count_nonzero(batch.unnamed()):
+                require.all_named(batch.members)
+            # A list's integers exist already, and making them anew is a large part of a step.
+            return self._step(batch, tokens if type(tokens) is list else array("I", packed))
 
-    def clear(self) -> int:
-        """Drop everything, as for new weights. Running sequences go on, but store nothing more."""
+    def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
+        """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
+        packed = pack_tokens(tokens, self._max_tokens)
+        self.expire()
         with self._journal:
-            return dropping.drop_scopes(self._core, lambda scope: True, "clear")
+            progress, count = require.running(self._roster, sequence), len(packed) // TOKEN_BYTES
+            require.all_named([progress] if count else [])
+            self._take_blocks([progress], count)
+            progress.add(packed)
+            return self._last_slots([progress], count)
+
+    def grow(self, sequences: Sequence[SequenceHandle], num_tokens: int = 1) -> NDArray[np.int64]:
+        """As `append`, before the tokens are known. `resolve` names them later.
+
+        Returns the slots of each sequence in turn.
+        """
+        handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
+        self.expire()
+        with self._journal:
+            if count == 1:
+                return self._step(self._batch(handles), None)
+            members = require.all_running(self._roster, handles)
+            self._take_blocks(members, count)
+            for progress in members:
+                progress.add(b"", count)
+            return self._last_slots(members, count)
+
+    def resolve(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> None:
+        """Name each sequence's oldest unnamed token, or with k tokens for each, its oldest k."""
+        handles = check_sequences(sequences)
+        packed = pack_tokens(tokens, len(handles) * self._max_tokens)
+        count, extra = divmod(len(packed) // TOKEN_BYTES, len(handles) or 1)
+        if extra:
+            raise InvalidTokens(
+                f"resolve takes equally many tokens for each of its {len(handles)} sequences, "
+                f"not {len(packed) // TOKEN_BYTES} in all"
+            )
+        with self._journal:
+            if count == 1 and (batch := self._batch(handles)).unnamed().all():
+                batch.add_unnamed(-1)
+                batch.name(array("I", packed))
+                return
+            members, size = require.all_running(self._roster, handles), count * TOKEN_BYTES
+            require.unnamed(members, count)
+            for index, progress in enumerate(members):
+                progress.name(packed[index * size : (index + 1) * size])
+
+    def truncate(self, sequence: SequenceHandle, length: int, *, keep_blocks: bool = False) -> None:
+        """Keep the first `length` tokens, as when drafts are rejected. Commit only afterwards.
+
+        With `keep_blocks`, and always with stable tables, later tokens get the same blocks again.
+        """
+        keep_blocks = check_flag("keep_blocks", keep_blocks) or self.config.stable_tables
+        length = check_count("length", length, 1)
+        with (journal := self._journal):
+            progress = require.running(self._roster, sequence)
+            require.can_truncate(self._state, self.config, progress, length)
+            is_own = growth.owns_from(self._state, progress.sequence, length)
+            grow.truncate(
+                journal, progress, length, keep_blocks and (is_own or length == progress.length)
+            )
+
+    # Writing
+
+    def schedule(self, sequence: SequenceHandle, num_tokens: int | None = None) -> None:
+        """Say that the step now being built will write the first `num_tokens` (default: all).
+
+        Requests admitted for the same step can then reuse their whole blocks. `commit` says that
+        the step has run, and `retract` that it will not.
+        """
+        count = None if num_tokens is None else check_count("num_tokens", num_tokens)
+        with self._journal:
+            progress = require.running(self._roster, sequence)
+            schedule.schedule(self._journal, progress, require.committable(progress, count))
+
+    def retract(self, sequence: SequenceHandle) -> list[SequenceHandle]:
+        """Say that the sequence's scheduled, uncommitted tokens will not be written.
+
+        It keeps its blocks. Returns the sequences that had reused them, which are now released.
+        """
+        with self._journal:
+            leader = require.running(self._roster, sequence)
+            ended = schedule.followers(self._roster, leader)
+            handles = [progress.handle for progress in ended]
+            branch.retract(self._journal, self._roster, leader, ended)
+            return handles
+
+    def commit(
+        self,
+        sequence: SequenceHandle,
+        num_tokens: int | None = None,
+        *,
+        within_windows: bool = False,
+    ) -> None:
+        """Say that the KV of the first `num_tokens` (default: all) is written, so reusable.
+
+        If equal blocks were cached meanwhile, the sequence switches to them, unless tables are
+        stable. `within_windows` is for KV that was copied in without the blocks behind its windows.
+        """
+        count = None if num_tokens is None else check_count("num_tokens", num_tokens)
+        within_windows = check_flag("within_windows", within_windows)
+        with (journal := self._journal):
+            progress = require.running(self._roster, sequence)
+            count = require.committable(progress, count)
+            if progress.num_loaded > count:
+                require.whole_windows(self._state, progress, count)
+            if within_windows and count > progress.num_committed:
+                require.own_gaps(self._state, self._roster, progress, count)
+                commit.commit_within_windows(journal, self._roster, progress, count)
+            else:
+                commit.commit(journal, self._roster, progress, count)
+
+    def commit_all(self, sequences: Sequence[SequenceHandle]) -> None:
+        """`commit` each sequence in full, as after a decode step."""
+        handles, roster = check_sequences(sequences), self._roster
+        with (journal := self._journal):
+            shift = self._state.layout.kv_lookahead
+            for progress, count in self._batch(handles).commit_within_blocks(shift):
+                commit.commit(journal, roster, progress, count)
+
+    # Keeping
 
     @property
     def pins(self) -> tuple[Pin, ...]:
         """The pins, oldest first."""
-        return tuple(self._core.pins.values())
+        return tuple(progress.handle for progress in self._pinned())
 
     def pin(
         self,
@@ -73,20 +366,12 @@ class KVCacheManager(ServingCalls):
         duration: float | None = None,
     ) -> Pin:
         """Keep as much of `tokens` as is cached on the device, for `duration` seconds if given."""
-        core, packed = self._core, pack_prompt(tokens, self.config.max_tokens)
-        scope, items, duration = (
-            check_scope(scope),
-            check_media(media, packed),
-            check_duration(duration),
-        )
+        prompt, duration = self._prompt(tokens, scope, media), check_duration(duration)
+        if not prompt.tokens:
+            raise InvalidTokens("a prompt needs at least one token")
         self.expire()
-        name = None if name is None else pinning.check_names(core, [name])[0]
-        with self._journal:
-            hit = find_hit(core, scope, packed, items, len(packed) // TOKEN_BYTES)
-            if not hit.num_tokens:
-                raise InvalidArgument("none of these tokens are cached; use pin_prompts instead")
-            pinning.check_budget(core, hit)
-            return pinning.place(core, (scope, items, packed), name, duration)
+        (name,) = [None] if name is None else pins.check_names(self._state, [name])
+        return self._pin(prompt, name, duration, within_budget=True)
 
     def pin_prompts(
         self,
@@ -103,83 +388,232 @@ class KVCacheManager(ServingCalls):
         With `chunk_tokens` it is called for each chunk. The budget is checked before any work.
         If a prompt fails, none of them stays pinned.
         """
-        scope, duration = check_scope(scope), check_duration(duration)
+        state, share, duration = self._state, self.config.pin_budget, check_duration(duration)
         if not callable(prefill):
             raise InvalidArgument(f"prefill must be a callable, not {type(prefill).__name__}")
-        prompts = check_list("prompts", prompts)
+        wanted = [self._prompt(tokens, scope) for tokens in check_list("prompts", prompts)]
         names = None if names is None else check_list("names", names)
-        prefixes: list[pinning.Prefix]
-        prefixes = [(scope, (), pack_prompt(prompt, self.config.max_tokens)) for prompt in prompts]
-        if names is not None and len(names) != len(prefixes):
-            raise InvalidArgument(f"there are {len(prefixes)} prompts but {len(names)} names")
-        least = TOKEN_BYTES if self.config.partial_reuse else self._core.block_bytes
-        if any(len(packed) < least for _, _, packed in prefixes):
-            raise InvalidArgument("without partial reuse, a prompt must fill a block to be pinned")
+        if names is not None and len(names) != len(wanted):
+            raise InvalidArgument(f"there are {len(wanted)} prompts but {len(names)} names")
         self.expire()
-        names = pinning.check_names(self._core, names or ())
-        pinning.check_estimate(self._core, prefixes)
+        names = pins.check_names(state, names or ())
+        present = [(progress.prompt, progress.num_reused) for progress in self._pinned()]
+        pins.check_estimate(state, share, present, wanted)
         placed: list[Pin] = []
         try:
-            for prefix, name in zip_longest(prefixes, names):
-                self._compute(unpack_tokens(prefix[2]), scope, prefill, name, chunk_tokens)
-                with self._journal:  # releasing evicts nothing, so all of it is still there
-                    placed.append(pinning.place(self._core, prefix, name, duration))
-            pinning.check_budget(self._core)
+            for prompt, name in zip_longest(wanted, names):
+                compute(self, prompt, prefill, name, chunk_tokens)
+                placed.append(self._pin(prompt, name, duration, within_budget=False))
+            pins.check_budget(state, share)
         except BaseException:
-            for pin in placed:
-                self.unpin(pin)
+            for each in placed:
+                self.unpin(each)
             raise
         return placed
 
     def unpin(self, pin: Pin | str) -> bool:
         """Remove a pin, given or named. Returns False if it had ended already."""
-        found = self._core.pins.get(pin) if isinstance(pin, str) else pin
-        return found is not None and self._end(found, Pin)
+        if isinstance(pin, str):
+            found = self._state.ledger.pins.get(pin)
+            return found is not None and self._end(self._roster.by_id[found.id].handle, Pin)
+        return self._end(pin, Pin)
 
     def hold(self, sequence: SequenceHandle) -> Hold:
         """Keep the sequence's present blocks in place for a transfer, even if it is aborted."""
-        core, running = self._core, self._running(sequence)
         with self._journal:
-            for group in core.groups if running.reservation is not None else ():
-                table = running.holder.tables[group.index]
-                if refusal := check_room(core, group, 0, [table.blocks[table.first :]]):
-                    raise refuse(core, refusal)
-            return Hold(branching.fork(core, running, "hold"))
+            progress = require.running(self._roster, sequence)
+            require.nothing_scheduled(self._roster, progress)
+            if refusal := check_firm_hold(self._state, progress.sequence):
+                raise self._refuse(refusal)
+            return Hold(branch.fork(self._journal, self._roster, progress, "hold"))
 
     def release_hold(self, hold: Hold) -> bool:
         """End a hold, completed or given up. Returns False if it had ended already."""
         return self._end(hold, Hold)
 
-    def _end(self, holder: Pin | Hold, kind: type[Pin | Hold]) -> bool:
-        if not isinstance(holder, kind):
-            raise InvalidSequence(f"expected a {kind.__name__}, not {holder!r:.60}")
-        running = running_of(holder)
-        if running.finished:
-            return False
-        if self._core.running.get(running.id) is not running:
-            raise InvalidSequence(f"{holder!r} belongs to another manager; use that one")
+    def expire(self) -> None:
+        """End the pins and priorities whose time is up. Calls that take blocks do this first."""
+        if self._state.has_deadlines and not (journal := self._journal).in_sink:
+            with journal:
+                pin.expire_pins(journal, self._roster)
+                retain.expire_priorities(journal)
+
+    # Dropping
+
+    def release_subtree(
+        self, prefix: Tokens, scope: ReuseScope | None = None, *, media: Iterable[Media] = ()
+    ) -> int:
+        """Drop the block that completes `prefix` and all below it; for no tokens, the whole scope.
+
+        Returns the number of blocks dropped. Sequences that begin with the prefix run on, but store
+        nothing more.
+        """
+        prompt = self._prompt(prefix, scope, media)
+        if not prompt.tokens:
+            return self._drop_scopes(prompt.scope.__eq__, "drop")
+        if not prompt.num_keys:
+            raise InvalidArgument("a prefix must have more tokens than CacheConfig.kv_lookahead")
         with self._journal:
-            branching.finish(self._core, running, "release")
+            return drop.drop_prefix(self._journal, self._roster, prompt)
+
+    def release_scopes(self, *, lora: str | None = None, salt: str | None = None) -> int:
+        """Drop all of one adapter, whatever the salt, or all of one salt, whatever the adapter."""
+        if (lora is None) == (salt is None):
+            raise InvalidArgument("give either lora or salt; for one scope, use release_subtree")
+        wanted = ReuseScope(lora, salt)
+        if wanted.lora is None:
+            return self._drop_scopes(lambda scope: scope.salt == wanted.salt, "drop")
+        return self._drop_scopes(lambda scope: scope.lora == wanted.lora, "drop")
+
+    def clear(self) -> int:
+        """Drop everything, as for new weights. Running sequences go on, but store nothing more."""
+        return self._drop_scopes(lambda scope: True, "clear")
+
+    # Looking outwards
+
+    def stats(self) -> CacheStats:
+        stats, sinks = CacheStats.of(self._state), self._journal.sinks
+        stats.refusals, stats.plugin_failures = self._refusals, len(self._journal.failures)
+        stats.sink_backlog = max((getattr(sink, "backlog", 0) for sink in sinks), default=0)
+        stats.log_lost_events = 0 if self._log is None else self._log.lost_events
+        return stats
+
+    def subscribe(self, sink: Sink) -> None:
+        """Call `sink` with each later command's events, on this thread, once they are applied.
+
+        A sink that raises is dropped, logged and counted, and `close` then raises `PluginError`.
+        If it has a `close` method, that is called when it is dropped or the cache closes.
+        """
+        if not callable(sink):
+            raise InvalidArgument("a sink must be a callable that takes a list of events")
+        with self._journal:
+            self._journal.sinks += (sink,)
+
+    def unsubscribe(self, sink: Sink) -> None:
+        if sink in self._journal.sinks:
+            self._journal.drop_sink(sink)
+
+    def flush(self, *, sync: bool = False) -> None:
+        """Wait until the log has every event so far; with `sync`, until the disk has them."""
+        if self._log is not None:
+            self._log.flush(sync=sync)
+
+    def close(self) -> None:
+        """Release every holder, empty the tree and close the sinks. A second call does nothing."""
+        self._journal.close(self._empty)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # What the calls share
+
+    def _read(self, question: Callable[[*Arguments], Answer], *arguments: *Arguments) -> Answer:
+        return self._journal.read(question, *arguments)
+
+    def _catch_up(self) -> None:
+        self._journal.require_readable()
+        self.expire()
+
+    def _refuse(self, refusal: OutOfBlocks) -> OutOfBlocks:
+        refusal.holders = largest_holders(self._state, self._state.groups[refusal.group].space)
+        self._refusals += 1
+        report(logging.DEBUG, "refused", needed=refusal.needed, available=refusal.available)
+        return refusal
+
+    def _batch(self, handles: list[SequenceHandle]) -> DecodeBatch:
+        batch, roster = self._last_batch, self._roster
+        if batch is None or batch.num_ended != roster.num_ended or not batch.is_of(handles):
+            members = require.all_running(roster, handles)
+            batch = self._last_batch = DecodeBatch(roster, handles, members)
+        return batch
+
+    def _step(self, batch: DecodeBatch, tokens: Iterable[int] | None) -> NDArray[np.int64]:
+        """Give each member one more token, named or not."""
+        size = self._state.size
+        planned = batch.to_plan(size)
+        longest = self._take_blocks(planned, 1, batch.members) if planned else 0
+        if tokens is None:
+            batch.add_unnamed(1)
+        else:
+            batch.name(tokens)
+        slots = batch.advance(planned, size)
+        for progress in planned if longest + size > self._max_tokens else ():
+            progress.invalidate()  # so that its next token is checked against the limit
+        return slots
+
+    def _can_grow(self, handles: list[SequenceHandle], count: int) -> bool:
+        writers = [(p.sequence, p.length) for p in require.all_running(self._roster, handles)]
+        if max((length for _, length in writers), default=0) + count > self._max_tokens:
+            return False
+        copy_on_write = not self.config.stable_tables
+        return growth.plan_growth(self._state, writers, count, copy_on_write).refusal is None
+
+    def _take_blocks(
+        self, members: list[Progress], count: int, batch: list[Progress] | None = None
+    ) -> int:
+        """The blocks for `count` more tokens each, or a refusal. Returns the longest's length."""
+        lengths = list(map(self._roster.counts.length.__getitem__, [p.row for p in members]))
+        longest = max(lengths, default=0)
+        check_length(longest + count, self._max_tokens)
+        state, writers = self._state, list(zip([p.sequence for p in members], lengths))
+        plan = growth.plan_growth(state, writers, count, not self._journal.config.stable_tables)
+        if plan.refusal is not None:
+            beams = [(p.sequence, p.length) for p in batch or members]
+            raise self._refuse(growth.never_fits(state, beams, count, plan.refusal) or plan.refusal)
+        grow.grow(self._journal, plan)
+        return longest
+
+    def _last_slots(self, members: list[Progress], count: int) -> NDArray[np.int64]:
+        rows = []
+        for group in range(len(self._state.groups)):
+            slots = [p.slots(group, p.length - count, p.length) for p in members]
+            rows.append(slots[0] if len(slots) == 1 else np.concatenate([_NO_SLOTS, *slots]))
+        return rows[0] if len(rows) == 1 else np.stack(rows)
+
+    def _make_room_for_forks(self, forked: list[Progress], pruned: list[Progress]) -> None:
+        plan = growth.plan_forks(
+            self._state, *([(p.sequence, p.length) for p in each] for each in (forked, pruned))
+        )
+        if plan.refusal is not None:
+            raise self._refuse(plan.refusal)
+        grow.raise_claims(self._journal, plan)
+        for progress in pruned:
+            branch.finish(self._journal, self._roster, progress, "prune")
+
+    def _pinned(self) -> list[Progress]:
+        return [self._roster.by_id[each.id] for each in self._state.ledger.pins.values()]
+
+    def _pin(
+        self, prompt: Prompt, name: str | None, duration: float | None, *, within_budget: bool
+    ) -> Pin:
+        with (journal := self._journal):
+            hit = find_hit(self._state, prompt, prompt.num_keys, written_only=True)
+            if not hit.num_tokens:
+                raise InvalidArgument("none of these tokens are cached; use pin_prompts instead")
+            if within_budget:
+                pins.check_budget(self._state, self.config.pin_budget, hit)
+            if refusal := pins.check_hold(self._state, hit):
+                raise self._refuse(refusal)
+            return Pin(pin.place(journal, self._roster, prompt, hit, name, duration))
+
+    def _end(self, holder: Pin | Hold, kind: type[Pin | Hold]) -> bool:
+        if isinstance(holder, kind) and holder.is_released:
+            return False
+        with self._journal:
+            progress = require.running(self._roster, holder, kind)
+            branch.finish(self._journal, self._roster, progress, "release")
         return True
 
-    def _compute(
-        self,
-        tokens: list[int],
-        scope: ReuseScope,
-        prefill: Callable[[SequenceHandle], object],
-        name: str | None,
-        chunk: int | None,
-    ) -> None:
-        sequence = self.admit(tokens, scope, request_id=name, chunk_tokens=chunk, counted=False)
-        try:
-            while sequence.num_committed_tokens < len(tokens):
-                if chunk and (done := sequence.num_committed_tokens) == sequence.num_tokens:
-                    self.extend(sequence, tokens[done : done + chunk])
-                result = prefill(sequence)
-                if isawaitable(result) or isgenerator(result):
-                    getattr(result, "close", lambda: None)()
-                    raise InvalidArgument("prefill must have written the KV when it returns")
-                self.commit(sequence)
-        finally:
-            if not sequence.is_released:
-                self.release(sequence)
+    def _drop_scopes(self, chosen: Callable[[ReuseScope], bool], reason: Reason) -> int:
+        with self._journal:
+            return drop.drop_scopes(self._journal, self._roster, chosen, reason)
+
+    def _empty(self) -> None:
+        branch.finish_all(self._journal, self._roster)
+        drop.drop_scopes(self._journal, self._roster, lambda scope: True, "close")
+
+    def _note_failure(self, policy: object, error: Exception) -> None:
+        self._journal.note_failure(policy, error)

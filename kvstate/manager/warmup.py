@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
+from kvstate.arguments import check_list
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument
-from kvstate.manager.arguments import check_list
-from kvstate.manager.capacity import Budget
+from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.sequence import SequenceHandle
 from kvstate.model.terms import check_count
+from kvstate.planning.capacity import Budget
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,8 @@ from prometheus_client.utils import floatToGoString
 
 from kvstate.errors import InvalidArgument
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.stats import CacheStats
 from kvstate.model.terms import check_name
+from kvstate.planning.stats import CacheStats
 
 _COUNTERS = {
     "requests": "Requests admitted. A refused attempt is not one.",

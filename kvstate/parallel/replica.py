@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from kvstate.gpu import BlockPool
 from kvstate.manager.journal import Sink
 from kvstate.model import Created, Event, Finished, Layout, Tier
-from kvstate.state.live import Holder, LiveState
+from kvstate.state import LiveState
+from kvstate.state.sequence import SequenceState
 
 
 class Member:
@@ -16,9 +17,9 @@ class Member:
 
     num_committed_tokens = num_reused_tokens = 0
 
-    def __init__(self, number: int, holder: Holder, tokens_per_block: int) -> None:
-        self.id = number
-        self._tables = holder.tables
+    def __init__(self, sequence: SequenceState, tokens_per_block: int) -> None:
+        self.id = sequence.id
+        self._tables = sequence.tables
         self._tokens_per_block = tokens_per_block
 
     @property
@@ -52,8 +53,8 @@ class Replica:
 
     def member(self, number: int) -> Member:
         if number not in self._members:
-            holder = self._state.holders[number]
-            self._members[number] = Member(number, holder, self.layout.tokens_per_block)
+            sequence = self._state.sequences[number]
+            self._members[number] = Member(sequence, self.layout.tokens_per_block)
         return self._members[number]
 
     def subscribe(self, sink: Sink) -> None:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from kvstate.config import CacheConfig
 from kvstate.gpu import BlockPool
-from kvstate.manager.sequence import SequenceHandle
+from kvstate.manager.handles import SequenceHandle
 
 _EXACT_IN_FP32 = 1 << 24
 

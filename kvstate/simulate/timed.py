@@ -17,7 +17,7 @@ from pydantic import Field
 
 from kvstate.config import CacheConfig, Settings
 from kvstate.errors import OutOfBlocks
-from kvstate.manager.sequence import SequenceHandle
+from kvstate.manager.handles import SequenceHandle
 from kvstate.simulate.player import Player, Result, Timings
 from kvstate.simulate.request import Request
 

@@ -1,132 +1,195 @@
 """One attention group's live state, and what each event does to it."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
 
 from kvstate.model import events as ev
-from kvstate.model.terms import NO_BLOCK, TOKEN_BYTES, Blocks, GroupLayout, Layout, block_list
-from kvstate.state.blanks import BlankCount, BlankStack
-from kvstate.state.policy import EvictionPolicy
+from kvstate.model.terms import NO_BLOCK, TOKEN_BYTES, Blocks, Layout, Media, Tier, block_list
+from kvstate.state.counters import FOR_LACK_OF_ROOM, Counters
+from kvstate.state.kinds import kind_of
 from kvstate.state.run import Run
-from kvstate.state.search import common_tokens
+from kvstate.state.search import common_tokens, media_starts, stop_at_media, walk
+from kvstate.state.sequence import Table
+from kvstate.state.space import BlockSpace
 from kvstate.state.tree import DEVICE, HOST, Tree
 
 _NO_BLOCKS = block_list([NO_BLOCK])
 
 
-class Table:
-    """A sequence's blocks in one group.
-
-    `[0, first)` lie behind the window, `[first, num_stored)` are a path in the tree, and the rest
-    are private. The path begins and ends at the edge of a run, so runs can count their holders.
-    """
-
-    __slots__ = ("blocks", "first", "num_stored")
-
-    def __init__(self, blocks: Blocks, first: int = 0, num_stored: int = 0) -> None:
-        self.blocks = blocks
-        self.first = first
-        self.num_stored = num_stored
-
-
 class Group:
-    def __init__(self, layout: Layout, index: int, policies: Sequence[EvictionPolicy]) -> None:
-        """Without `policies` the group can follow events but not decide them."""
+    def __init__(self, layout: Layout, index: int, space: BlockSpace, counters: Counters) -> None:
         self.index = index
-        self.layout: GroupLayout = layout.groups[index]
-        block_bytes = layout.tokens_per_block * TOKEN_BYTES
-        self.tree = Tree(
-            self.layout, block_bytes, policies, layout.partial_reuse and bool(policies)
-        )
-        blanks = BlankStack if policies else BlankCount
-        num_blocks = self.layout.num_blocks
-        self.blanks = (blanks(0, num_blocks), blanks(num_blocks, self.layout.host_blocks))
+        self.size = layout.tokens_per_block
+        self.kind = kind_of(layout.groups[index], self.size)
+        self.space = space
+        self.tree = Tree(index, self.kind, space.num_ids, space.policies, layout.partial_reuse)
+        space.trees.append(self.tree)
         self.tables: dict[int | None, Table] = {}  # by sequence
-        self.extra_holders: Counter[int] = Counter()  # of private blocks, beyond the first
+        self.listers: dict[int, set[int | None]] = {}  # of each private block that several list
+        self.twins: dict[int, int] = {}  # for each duplicate, the cached block that it stands for
+        self.num_in_use = [0, 0]  # blocks that are not blank, by tier
+        self._counters = counters
 
-    @property
-    def num_available(self) -> int:
-        return self.blanks[DEVICE].count + self.tree.num_idle[DEVICE]
+    # Reading
+
+    def path(self, table: Table, start: int, end: int) -> Blocks:
+        """The cached blocks that the table's entries `[start, end)` are, or stand for."""
+        blocks = table.blocks[start:end]
+        return block_list(map(self.twins.get, blocks, blocks)) if self.twins else blocks
 
     def last_run(self, table: Table) -> Run | None:
         """The run at the end of the table's path."""
         if table.num_stored == table.first:
             return None
-        return self.tree.run_of(table.blocks[table.num_stored - 1])
+        block = table.blocks[table.num_stored - 1]
+        return self.tree.run_of(self.twins.get(block, block))
+
+    def end_in_tokens(self, run: Run) -> int:
+        return run.start * self.size + len(run.tokens) // TOKEN_BYTES
+
+    def private_blocks(self, table: Table, start: int, end: int) -> Blocks:
+        """Those of the table's entries `[start, end)` that are not in the tree."""
+        if self.twins and start < table.num_stored:
+            on_path = table.blocks[start : min(end, table.num_stored)]
+            duplicates = block_list(filter(self.twins.__contains__, on_path))
+            return duplicates + table.blocks[table.num_stored : end]
+        return table.blocks[start if start > table.num_stored else table.num_stored : end]
 
     def is_shared(self, private: Blocks) -> bool:
-        return bool(self.extra_holders) and not self.extra_holders.keys().isdisjoint(private)
+        return bool(self.listers) and not self.listers.keys().isdisjoint(private)
 
-    def sharers(self, owner: Table, start: int, private: Blocks) -> list[tuple[int, int, int]]:
-        """The other sequences that hold some of the owner's private blocks, with their ranges."""
-        found = []
-        for sequence, table in self.tables.items():
-            low = high = max(start, table.first)
-            end = min(start + len(private), len(table.blocks))
-            while high < end and table.blocks[high] == private[high - start]:
-                high += 1
-            if high > low and table is not owner and sequence is not None:
-                found.append((sequence, low, high))
+    def is_sole_holder(self, table: Table, index: int) -> bool:
+        block = table.blocks[index]
+        if index >= table.num_stored or block in self.twins:
+            return block not in self.listers
+        return self.tree.run_of(block).holders == 1
+
+    def sharers(self, owner: int | None, start: int, private: Blocks) -> dict[int | None, range]:
+        """The other sequences that list some of the owner's private blocks, with their indices."""
+        found: dict[int | None, range] = {}
+        for index, block in enumerate(private, start) if self.is_shared(private) else ():
+            for sequence in self.listers.get(block, ()):
+                found[sequence] = range(
+                    found[sequence][0] if sequence in found else index, index + 1
+                )
+        found.pop(owner, None)
         return found
 
-    def fork(self, parent: Table) -> Table:
-        table = Table(parent.blocks[:], parent.first)
-        self.hold_path(table, parent.first, parent.num_stored)
-        self.extra_holders.update(parent.blocks[parent.num_stored :])
-        return table
+    def successors(self, cached: Blocks) -> dict[int, int]:
+        """A duplicate for each of these blocks that only duplicates still hold."""
+        wanted = set(cached)
+        heirs: dict[int, int] = {}
+        holders: Counter[int] = Counter()
+        for duplicate, twin in self.twins.items():
+            if twin in wanted:
+                heirs.setdefault(twin, duplicate)
+                holders[twin] += len(self.listers.get(duplicate, ())) or 1
+        unlisted = (b for b in cached if b in heirs and holders[b] == self.tree.run_of(b).holders)
+        return {twin: heirs[twin] for twin in unlisted}
 
-    def hold_path(self, table: Table, start: int, end: int) -> None:
-        """The table's blocks `[start, end)` are cached, and continue its path."""
-        tree = self.tree
-        for run in tree.carve(table.blocks[start:end]):
-            tree.hold(run)
-        table.num_stored = end
+    # Events
+
+    def forked(self, parent: int, child: int) -> Table:
+        source = self.tables[parent]
+        table = Table(source.blocks[:], source.first)
+        self.hold_path(table, source.first, source.num_stored)
+        for block in self.private_blocks(table, table.first, len(table.blocks)):
+            self.listers.setdefault(block, {parent}).add(child)
+        return table
 
     def reused(self, event: ev.Reused) -> None:
         table = self.tables[event.sequence]
-        if event.start and not table.blocks:
-            table.first = event.start
-            table.blocks += _NO_BLOCKS * event.start
+        if event.start > len(table.blocks):
+            _pad(table, event.start)
         table.blocks += event.blocks
         self.hold_path(table, event.start, len(table.blocks))
 
     def allocated(self, event: ev.Allocated) -> None:
-        self.blanks[DEVICE].take(len(event.blocks))
-        self.tables[event.sequence].blocks += event.blocks
+        table = self.tables[event.sequence]
+        if event.start > len(table.blocks):
+            _pad(table, event.start)
+        table.blocks += event.blocks
+        self._take(DEVICE, event.blocks)
 
     def copied(self, event: ev.Copied) -> None:
         table = self.tables[event.sequence]
-        self.blanks[DEVICE].take(1)
+        self._take(DEVICE, block_list([event.target]))
         self._let_go(table, event.start, event.start + 1, event)
-        table.blocks[-1] = event.target
+        table.blocks[event.start] = event.target
         table.num_stored = min(table.num_stored, event.start)
 
     def stored(self, event: ev.Stored) -> None:
         tree, table, blocks = self.tree, self.tables[event.sequence], event.blocks
-        sharers = self._take_sharers(table, event.start, blocks) if self.extra_holders else ()
-        parent = tree.root(event.scope) if event.parent is None else tree.run_of(event.parent)
-        if (
-            not (parent.children or sharers or event.media)
-            and parent.holders == 1
+        sharers = self._take_sharers(event) if self.listers else None
+        if event.parent is None:
+            parent, table.bridge = table.bridge or tree.root(event.scope), None
+            self._store_below(parent, event)
+        elif (
+            (parent := tree.run_of(event.parent)).holders == 1
+            and not (parent.children or sharers or event.media)
             and parent.priority == event.priority
             and parent.duration == event.duration
+            and parent.writer == (None if event.written else event.sequence)
         ):
             tree.extend(parent, event.tokens, blocks)
         else:
             self._store_below(parent, event)
         table.num_stored = event.start + len(blocks)
-        for other, low, high in sharers:
-            self.hold_path(other, low, high)
+        if sharers:
+            for sequence, span in sharers.items():
+                self.hold_path(self.tables[sequence], span.start, span.stop)
         if event.replaced:
-            self.blanks[HOST].give(event.replaced)
+            self._give(HOST, event.replaced)
 
     def deduplicated(self, event: ev.Deduplicated) -> None:
-        owner, start = self.tables[event.sequence], event.start
-        sharers = self._take_sharers(owner, start, event.blocks)
-        for table, low, high in [(owner, start, start + len(event.blocks)), *sharers]:
-            table.blocks[low:high] = event.cached[low - start : high - start]
-            self.hold_path(table, low, high)
-        self.blanks[DEVICE].give(event.blocks)
+        start, own = event.start, range(event.start, event.start + len(event.blocks))
+        for sequence, span in {event.sequence: own, **self._take_sharers(event)}.items():
+            table = self.tables[sequence]
+            cached = event.cached[span.start - start : span.stop - start]
+            table.blocks[span.start : span.stop], table.bridge = cached, None
+            self.hold_path(table, span.start, span.stop)
+        self._give(DEVICE, event.blocks)
+
+    def advanced(self, event: ev.Advanced) -> None:
+        own = range(event.start, event.start + len(event.blocks))
+        sharers = self.sharers(event.sequence, event.start, event.blocks)
+        self.twins.update(zip(event.blocks, event.cached))
+        self.tables[event.sequence].bridge = None
+        for sequence, span in {event.sequence: own, **sharers}.items():
+            self.hold_path(self.tables[sequence], span.start, span.stop)
+
+    def promoted(self, event: ev.Promoted) -> None:
+        heirs = dict(zip(event.cached, event.blocks))
+        for run in self.tree.carve(event.cached):
+            self.tree.replace_blocks(run, block_list(map(heirs.__getitem__, run.blocks)), DEVICE)
+        for block in event.blocks:
+            del self.twins[block]
+            self.listers.pop(block, None)
+        self.twins = {block: heirs.get(twin, twin) for block, twin in self.twins.items()}
+        self._give(DEVICE, event.cached)
+
+    def bridged(self, event: ev.Bridged) -> None:
+        tree, size, starts = self.tree, self.tree.block_bytes, media_starts(event.media, self.size)
+        above, end = tree.root(event.scope), len(event.tokens) // size
+        path, depth = walk(above, event.tokens, end, starts, size)
+        if path:
+            above = path[-1]
+            above = tree.split(above, depth - above.start) if depth < above.end else above
+        while depth < end:
+            stop = stop_at_media(list(starts), depth, end)
+            tokens = event.tokens[depth * size : stop * size]
+            run = tree.new_run(
+                event.scope, depth, tokens, block_list(), starts.get(depth, ()), None
+            )
+            tree.add(above, run)
+            above, depth = run, stop
+        self.tables[event.sequence].bridge = above
+
+    def written(self, event: ev.Written) -> None:
+        table = self.tables.get(event.sequence)
+        for run in reversed(self.tree.carve(event.blocks)):
+            self.tree.set_written(run)
+            if table is not None and table.first < run.start < table.num_stored:
+                self.tree.join_held(run)  # as if it had been stored written
 
     def released(self, event: ev.Released) -> None:
         table = self.tables[event.sequence]
@@ -140,9 +203,13 @@ class Group:
             table.blocks[start:end] = _NO_BLOCKS * (end - start)
             table.first, table.num_stored = end, max(table.num_stored, end)
         if event.freed:
-            self.blanks[DEVICE].give(event.freed)
+            self._give(DEVICE, event.freed)
+            for block in self.twins.keys() & event.freed if self.twins else ():
+                del self.twins[block]
 
     def leaf_freed(self, event: ev.LeafFreed) -> None:
+        if event.reason in FOR_LACK_OF_ROOM:
+            self._count_eviction(self.tree.run_of(event.blocks[0]), 1, event)
         if self.tree.run_of(event.blocks[0]).holders == 1:
             self.tables[event.sequence].num_stored -= 1
         else:
@@ -150,17 +217,22 @@ class Group:
         self.tree.remove(event.blocks)
 
     def evicted(self, event: ev.Evicted) -> None:
+        if event.reason in FOR_LACK_OF_ROOM:
+            self._count_eviction(self.tree.run_of(event.blocks[-1]), len(event.blocks), event)
         self.tree.remove(event.blocks)
-        self.blanks[event.tier].give(event.blocks)
+        self._give(event.tier, event.blocks)
 
     def subtree_released(self, event: ev.SubtreeReleased) -> None:
+        if event.reason in FOR_LACK_OF_ROOM:
+            for run in self.tree.carve(event.blocks):
+                self._count_eviction(run, len(run.blocks), event)
         if len(event.freed) < len(event.blocks):
             self._make_private(event.blocks)
         self.tree.remove(event.blocks)
-        self.blanks[event.tier].give(event.freed)
+        self._give(event.tier, event.freed)
 
     def moved(self, event: ev.Moved) -> None:
-        self.blanks[event.tier].take(len(event.targets))
+        self._take(event.tier, event.targets)
         for run in self.tree.carve(event.blocks):
             targets = event.targets[run.start - event.start : run.end - event.start]
             self.tree.replace_blocks(run, targets, event.tier)
@@ -169,11 +241,34 @@ class Group:
         if event.tier is DEVICE:
             table = self.tables[event.sequence]
             table.blocks[event.start : event.start + len(event.targets)] = event.targets
-        self.blanks[HOST if event.tier is DEVICE else DEVICE].give(event.blocks)
+            self._counters.onboarded_blocks += len(event.blocks)
+        else:
+            self._counters.offloaded_blocks += len(event.blocks)
+        self._give(HOST if event.tier is DEVICE else DEVICE, event.blocks)
 
     def reprioritized(self, event: ev.Reprioritized) -> None:
         for run in self.tree.carve(event.blocks):
             self.tree.set_retention(run, event.priority, event.duration)
+
+    # The edits that events share
+
+    def hold_path(self, table: Table, start: int, end: int) -> None:
+        """The table's path goes on over its entries `[start, end)`."""
+        tree = self.tree
+        for run in tree.carve(self.path(table, start, end)):
+            tree.hold(run)
+        table.num_stored = end
+
+    def _take(self, tier: Tier, blocks: Blocks) -> None:
+        self.space.blanks[tier].take(blocks)
+        self.num_in_use[tier] += len(blocks)
+
+    def _give(self, tier: Tier, blocks: Blocks) -> None:
+        self.space.blanks[tier].give(blocks)
+        self.num_in_use[tier] -= len(blocks)
+
+    def _count_eviction(self, run: Run, num_blocks: int, event: ev.Event) -> None:
+        self._counters.count_eviction(num_blocks, event.time - run.idle_since)
 
     def _store_below(self, parent: Run, event: ev.Stored) -> None:
         """Fill the positions that exist already, behind a window or on the host; add the rest."""
@@ -194,42 +289,48 @@ class Group:
             tree.set_retention(parent, event.priority, event.duration)
             done += count
         if done < len(event.blocks):
-            tokens = bytearray(event.tokens[done * size :])
-            media = () if done else event.media
-            run = Run(event.scope, event.start + done, tokens, event.blocks[done:], media, DEVICE)
+            media: tuple[Media, ...] = () if done else event.media
+            tokens, blocks = event.tokens[done * size :], event.blocks[done:]
+            run = tree.new_run(event.scope, event.start + done, tokens, blocks, media, DEVICE)
             run.holders, run.priority, run.duration = 1, event.priority, event.duration
+            run.writer = None if event.written else event.sequence
             tree.add(parent, run)
 
     def _let_go(self, table: Table, start: int, end: int, event: ev.Event) -> None:
-        tree, extra_holders = self.tree, self.extra_holders
+        tree, listers = self.tree, self.listers
         if start < table.num_stored:
-            for run in tree.carve(
-                table.blocks[start : end if end < table.num_stored else table.num_stored]
-            ):
+            stop = end if end < table.num_stored else table.num_stored
+            for run in tree.carve(self.path(table, start, stop)):
                 tree.let_go(run, event)
-        if extra_holders:
-            for block in extra_holders.keys() & table.blocks[max(start, table.num_stored) : end]:
-                extra_holders[block] -= 1
-                if not extra_holders[block]:
-                    extra_holders.pop(block)
+        if listers:
+            for block in listers.keys() & self.private_blocks(table, start, end):
+                listers[block].remove(event.sequence)
+                if len(listers[block]) == 1:
+                    del listers[block]
 
-    def _take_sharers(
-        self, owner: Table, start: int, private: Blocks
-    ) -> list[tuple[Table, int, int]]:
-        """These blocks stop being private, so their other holders are counted by runs instead."""
-        if not self.is_shared(private):
-            return []
-        for block in private:
-            self.extra_holders.pop(block, None)
-        return [(self.tables[s], low, high) for s, low, high in self.sharers(owner, start, private)]
+    def _take_sharers(self, event: ev.Stored | ev.Deduplicated) -> dict[int | None, range]:
+        """The blocks stop being private, so their other holders are counted by runs instead."""
+        sharers = self.sharers(event.sequence, event.start, event.blocks)
+        for block in event.blocks if sharers else ():
+            self.listers.pop(block, None)
+        return sharers
 
     def _make_private(self, leaving: Blocks) -> None:
         """Before held blocks leave the tree, end every path above them."""
         held = {run for run in self.tree.carve(leaving) if run.holders}
         ends = {run.end for run in held}
-        for table in [table for table in self.tables.values() if table.num_stored in ends]:
-            while (run := self.last_run(table)) is not None and run in held:
+        listers: dict[int, set[int | None]] = defaultdict(set)
+        for sequence, table in self.tables.items():
+            while table.num_stored in ends and (run := self.last_run(table)) and run in held:
                 table.num_stored = run.start
-        for run in held:
-            if run.holders > 1:
-                self.extra_holders.update(dict.fromkeys(run.blocks, run.holders - 1))
+                for block in table.blocks[run.start : run.end] if run.holders > 1 else ():
+                    listers[block].add(sequence)
+        self.listers |= {block: found for block, found in listers.items() if len(found) > 1}
+        if self.twins:
+            self.twins = {b: t for b, t in self.twins.items() if self.tree.run_of(t) not in held}
+
+
+def _pad(table: Table, first: int) -> None:
+    """An empty table's blocks begin here, with the rest behind the window."""
+    table.blocks += _NO_BLOCKS * (first - len(table.blocks))
+    table.first = table.num_stored = first

@@ -1,57 +1,53 @@
 """The live state of a whole cache."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from kvstate.model import events as ev
-from kvstate.model.snapshot import Piece, RunView, SequenceView, Snapshot, add_canonical_runs
-from kvstate.model.terms import NO_BLOCK, Layout, ReuseScope
-from kvstate.state.group import Group, Table
+from kvstate.model.snapshot import (
+    DuplicateView,
+    Piece,
+    ReservationView,
+    RunView,
+    Snapshot,
+    add_canonical_runs,
+)
+from kvstate.model.terms import TOKEN_BYTES, Layout
+from kvstate.state.counters import Counters
+from kvstate.state.group import Group
+from kvstate.state.ledger import Ledger
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
+from kvstate.state.sequence import SequenceState, Table
+from kvstate.state.space import BlockSpace
 from kvstate.state.tree import DEVICE, HOST
 
-_GROUP_EFFECTS: dict[type[ev.Event], Callable[[Group, Any], None]] = {
-    ev.Reused: Group.reused,
-    ev.Allocated: Group.allocated,
-    ev.Copied: Group.copied,
-    ev.Stored: Group.stored,
-    ev.Deduplicated: Group.deduplicated,
-    ev.Released: Group.released,
-    ev.LeafFreed: Group.leaf_freed,
-    ev.Evicted: Group.evicted,
-    ev.SubtreeReleased: Group.subtree_released,
-    ev.Moved: Group.moved,
-    ev.Reprioritized: Group.reprioritized,
-}
 _piece_fields = attrgetter(*Piece._fields)
-
-
-class Holder(Struct, eq=False):
-    """A sequence, as far as events tell of it."""
-
-    request: str | None
-    kind: ev.Reason
-    scope: ReuseScope
-    storing: bool
-    tables: list[Table]
+_UNKNOWN_WRITER = 0  # a snapshot does not say which sequence will write a block
 
 
 class LiveState:
     def __init__(
         self, layout: Layout, policies: Sequence[Sequence[EvictionPolicy]] | None = None
     ) -> None:
-        """The state before `Created`. A manager gives `policies`, by group and then by tier."""
+        """The state before `Created`. A manager gives `policies`, by space and then by tier."""
         self.layout = layout
-        self.groups = [
-            Group(layout, index, policies[index] if policies else ())
-            for index in range(len(layout.groups))
-        ]
-        self.holders: dict[int, Holder] = {}
+        self.size = layout.tokens_per_block
+        self.counters = Counters()
+        self.spaces: dict[BlockSpace, list[Group]] = {}
+        for number, indices in enumerate(layout.spaces):
+            space = BlockSpace(layout, indices, policies[number] if policies else ())
+            self.spaces[space] = [Group(layout, index, space, self.counters) for index in indices]
+        self.groups = [group for groups in self.spaces.values() for group in groups]
+        self.moving_groups = [group for group in self.groups if group.kind.evicts_interior]
+        self.sequences: dict[int, SequenceState] = {}
+        self.ledger = Ledger(len(self.groups))
+        self.has_deadlines = False  # whether any priority or pin was ever given a duration
         self.last_event = -1
 
     def apply(self, event: ev.Event) -> None:
@@ -59,34 +55,57 @@ class LiveState:
         if effect is not None:
             effect(self.groups[event.group], event)
         elif event.sequence is not None:
-            self._apply_to_holder(event.sequence, event)
+            _SEQUENCE_EFFECTS[type(event)](self, event.sequence, event)
         self.last_event = event.number
 
-    def _apply_to_holder(self, sequence: int, event: ev.Event) -> None:
-        if type(event) is ev.Admitted:
-            holder = self.holders[sequence] = Holder(
-                event.request, event.reason, event.scope, event.storing, []
-            )
-            for group in self.groups:
-                table = group.tables[sequence] = Table(array("i"))
-                holder.tables.append(table)
-        elif type(event) is ev.Finished:
-            del self.holders[sequence]
-            for group in self.groups:
-                del group.tables[sequence]
-        elif type(event) is ev.Forked:
-            parent = self.holders[event.parent]
-            tables = [group.fork(parent.tables[group.index]) for group in self.groups]
-            self._begin(
-                sequence, Holder(event.request, event.reason, parent.scope, parent.storing, tables)
-            )
-        elif type(event) is ev.Detached:
-            self.holders[sequence].storing = False
+    def _admitted(self, number: int, event: ev.Admitted) -> None:
+        tables = [Table(array("i")) for _ in self.groups]
+        expires_at = None if event.duration is None else event.time + event.duration
+        sequence = SequenceState(
+            number, event.request, event.reason, event.scope, event.storing, tables,
+            event.counted, event.retention, expires_at, None, number,
+        )  # fmt: skip
+        self._begin(sequence)
+        if event.counted and event.reason == "request":
+            counters = self.counters
+            counters.requests += 1
+            counters.prompt_tokens += len(event.tokens) // TOKEN_BYTES
+            counters.reused_tokens += event.num_reused_tokens
 
-    def _begin(self, sequence: int, holder: Holder) -> None:
-        self.holders[sequence] = holder
+    def _rematched(self, number: int, event: ev.Rematched) -> None:
+        if self.sequences[number].counted:
+            self.counters.reused_tokens += event.num_skipped_tokens
+
+    def _forked(self, number: int, event: ev.Forked) -> None:
+        parent = self.sequences[event.parent]
+        child = replace(parent, id=number, request=event.request, kind=event.reason)
+        child.tables = [group.forked(parent.id, number) for group in self.groups]
+        if event.reason != "fork":
+            child.reservation = None
+        self._begin(child)
+
+    def _reserved(self, number: int, event: ev.Reserved) -> None:
+        sequence = self.sequences[number]
+        key = sequence.reservation = sequence.reservation or number
+        terms = ReservationView(key, event.firm, event.claims, event.decode_claims)
+        self.ledger.reserve(terms).members[number] = sequence
+
+    def _detached(self, number: int, event: ev.Detached) -> None:
+        self.sequences[number].storing = False
+
+    def _finished(self, number: int, event: ev.Finished) -> None:
+        self.ledger.leave(self.sequences.pop(number))
         for group in self.groups:
-            group.tables[sequence] = holder.tables[group.index]
+            del group.tables[number]
+
+    def _begin(self, sequence: SequenceState) -> None:
+        self.sequences[sequence.id] = sequence
+        for group in self.groups:
+            group.tables[sequence.id] = sequence.tables[group.index]
+        self.ledger.enter(sequence)
+        if sequence.retention or sequence.expires_at is not None:
+            timed = any(step.duration is not None for step in sequence.retention)
+            self.has_deadlines |= timed or sequence.expires_at is not None
 
     def snapshot(self) -> Snapshot:
         runs: list[RunView] = []
@@ -99,44 +118,81 @@ class LiveState:
                 lambda run: list(run.children.values()),
                 lambda run: Piece(*_piece_fields(run)),
             )
-        sequences = (
-            SequenceView(
-                number, h.request, h.kind, h.scope, h.storing, tuple(t.blocks[:] for t in h.tables)
-            )
-            for number, h in sorted(self.holders.items())
+        sequences = (sequence.view() for _, sequence in sorted(self.sequences.items()))
+        reservations = (entry.terms for _, entry in sorted(self.ledger.reservations.items()))
+        duplicates = (
+            DuplicateView(group.index, *pair)
+            for group in self.groups
+            for pair in sorted(group.twins.items())
         )
-        return Snapshot(self.last_event, self.layout, tuple(runs), tuple(sequences))
+        return Snapshot(
+            self.last_event, self.layout, tuple(runs),
+            tuple(sequences), tuple(reservations), tuple(duplicates),
+        )  # fmt: skip
 
     @classmethod
     def restore(cls, snapshot: Snapshot) -> Self:
-        """A state that follows events from a checkpoint on."""
+        """A state that follows events from a checkpoint on. Its counters begin at zero."""
         state = cls(snapshot.layout)
         state.last_event = snapshot.last_event
         runs: list[Run] = []
         for view in snapshot.runs:
             tree = state.groups[view.group].tree
-            tokens = bytearray(view.tokens)
-            run = Run(view.scope, view.start, tokens, view.blocks[:], view.media, view.tier)
-            run.end = view.start - (-len(tokens) // tree.block_bytes)
+            run = tree.new_run(
+                view.scope, view.start, view.tokens, view.blocks[:], view.media, view.tier
+            )
             run.priority, run.duration = view.priority, view.duration
+            run.writer = None if view.written else _UNKNOWN_WRITER
             tree.add(tree.root(view.scope) if view.parent is None else runs[view.parent], run)
             runs.append(run)
-        for s in snapshot.sequences:
-            tables = [Table(blocks[:], blocks.count(NO_BLOCK)) for blocks in s.tables]
-            state._begin(s.id, Holder(s.request, s.kind, s.scope, s.storing, tables))
+        for terms in snapshot.reservations:
+            state.ledger.reserve(terms)
+        for duplicate in snapshot.duplicates:
+            state.groups[duplicate.group].twins[duplicate.block] = duplicate.twin
+        for sequence in snapshot.sequences:
+            state._begin(SequenceState.restore(sequence))
         for group in state.groups:
             _restore_holds(group)
         return state
 
 
 def _restore_holds(group: Group) -> None:
-    seen: set[int] = set()
-    for table in group.tables.values():
-        end = table.first
-        while end < len(table.blocks) and group.tree.has_ever_cached(table.blocks[end]):
+    listers: dict[int, set[int | None]] = defaultdict(set)
+    for sequence, table in group.tables.items():
+        end, path = table.first, group.path(table, 0, len(table.blocks))
+        while end < len(path) and group.tree.has_ever_cached(path[end]):
             end += 1
         group.hold_path(table, table.first, end)
-        group.extra_holders.update(seen.intersection(table.blocks[end:]))
-        seen.update(table.blocks[end:])
-    group.blanks[DEVICE].take(group.tree.num_cached[DEVICE] + len(seen))
-    group.blanks[HOST].take(group.tree.num_cached[HOST])
+        for block in group.private_blocks(table, table.first, len(path)):
+            listers[block].add(sequence)
+    group.listers = {block: found for block, found in listers.items() if len(found) > 1}
+    group.num_in_use = [group.tree.num_cached[DEVICE] + len(listers), group.tree.num_cached[HOST]]
+    for blanks, count in zip(group.space.blanks, group.num_in_use):
+        blanks.count -= count
+
+
+_GROUP_EFFECTS: dict[type[ev.Event], Callable[[Group, Any], None]] = {
+    ev.Reused: Group.reused,
+    ev.Allocated: Group.allocated,
+    ev.Copied: Group.copied,
+    ev.Stored: Group.stored,
+    ev.Deduplicated: Group.deduplicated,
+    ev.Advanced: Group.advanced,
+    ev.Promoted: Group.promoted,
+    ev.Bridged: Group.bridged,
+    ev.Written: Group.written,
+    ev.Released: Group.released,
+    ev.LeafFreed: Group.leaf_freed,
+    ev.Evicted: Group.evicted,
+    ev.SubtreeReleased: Group.subtree_released,
+    ev.Moved: Group.moved,
+    ev.Reprioritized: Group.reprioritized,
+}
+_SEQUENCE_EFFECTS: dict[type[ev.Event], Callable[[LiveState, int, Any], None]] = {
+    ev.Admitted: LiveState._admitted,
+    ev.Rematched: LiveState._rematched,
+    ev.Forked: LiveState._forked,
+    ev.Reserved: LiveState._reserved,
+    ev.Detached: LiveState._detached,
+    ev.Finished: LiveState._finished,
+}

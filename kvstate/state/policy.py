@@ -9,7 +9,7 @@ from kvstate.state.run import Run
 
 
 class EvictionPolicy(ABC):
-    """Orders the idle runs of one group's device blocks. It reads runs and never changes them.
+    """Orders the idle runs of one space's device blocks. It reads runs and never changes them.
 
     A run may shrink while it is on offer; its priority changes only between offers.
     """

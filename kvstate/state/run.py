@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+from msgspec import Struct, field
 from sortedcontainers import SortedList
 
 from kvstate.model.terms import DEFAULT_PRIORITY, Blocks, Media, ReuseScope, Tier
@@ -10,7 +11,7 @@ from kvstate.model.terms import DEFAULT_PRIORITY, Blocks, Media, ReuseScope, Tie
 Key: TypeAlias = bytes | tuple[bytes, tuple[Media, ...]]
 
 
-class Run:
+class Run(Struct, eq=False):
     """A chain of positions that agree in tier, retention and holders, and branch only at the end.
 
     The last block may be partly filled, and then the run is a leaf. A run whose positions have
@@ -18,57 +19,33 @@ class Run:
     Policies may read any field, and own `tag`.
     """
 
-    __slots__ = (
-        "blocks",
-        "children",
-        "device_children",
-        "duration",
-        "end",
-        "holders",
-        "id",
-        "idle_since",
-        "key",
-        "last_used",
-        "media",
-        "offered",
-        "parent",
-        "priority",
-        "scope",
-        "sorted_keys",
-        "start",
-        "tag",
-        "tier",
-        "tokens",
-        "view",
-    )
+    group: int
+    scope: ReuseScope
+    start: int  # depth in blocks
+    end: int
+    tokens: bytearray
+    blocks: Blocks
+    media: tuple[Media, ...]
+    tier: Tier | None
+    holders: int = 0  # how many paths pass through it
+    priority: int = DEFAULT_PRIORITY
+    duration: float | None = None
+    writer: int | None = None  # the sequence whose scheduled step will write it, until it has
+    last_used: int = 0  # the number of the event that left it idle
+    idle_since: float = 0.0
+    tag: Any = None  # both halves keep it when the run is split
+    key: Key = b""
+    parent: "Run | None" = None
+    id: int = 0
+    children: "dict[Key, Run]" = field(default_factory=dict)
+    sorted_keys: "SortedList[bytes] | None" = None  # only once there are many children
+    device_children: int = 0
+    offered: bool = False  # whether its tier's policy counts it as a candidate
+    view: Any = None  # what a policy from outside sees of it
 
-    def __init__(
-        self,
-        scope: ReuseScope,
-        start: int,
-        tokens: bytearray,
-        blocks: Blocks,
-        media: tuple[Media, ...],
-        tier: Tier | None,
-    ) -> None:
-        self.id = 0
-        self.scope = scope
-        self.start = start  # depth in blocks
-        self.end = start + len(blocks)
-        self.tokens = tokens
-        self.blocks = blocks
-        self.media = media
-        self.tier = tier
-        self.key: Key = b""
-        self.parent: Run | None = None
-        self.children: dict[Key, Run] = {}
-        self.sorted_keys: SortedList[bytes] | None = None  # only once there are many children
-        self.device_children = 0
-        self.holders = 0
-        self.priority = DEFAULT_PRIORITY
-        self.duration: float | None = None
-        self.last_used = 0  # the number of the event that left it idle
-        self.idle_since = 0.0
-        self.offered = False  # whether its tier's policy counts it as a candidate
-        self.tag: Any = None  # both halves keep it when the run is split
-        self.view: Any = None  # what a policy from outside sees of it
+    @property
+    def written(self) -> bool:
+        return self.writer is None
+
+    def __repr__(self) -> str:
+        return f"<Run of blocks {self.start} to {self.end} in group {self.group}>"

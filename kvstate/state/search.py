@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 
 import numpy as np
 
@@ -21,6 +22,11 @@ def common_tokens(cached: bytes | bytearray, tokens: bytes, offset: int = 0) -> 
     differs = np.frombuffer(cached, "<i4", count) != np.frombuffer(tokens, "<i4", count, offset)
     first = int(differs.argmax())
     return first if differs[first] else count
+
+
+def media_starts(media: Iterable[Media], size: int) -> dict[int, tuple[Media, ...]]:
+    """Ordered items, under the depth of the block in which each starts."""
+    return {depth: tuple(items) for depth, items in groupby(media, lambda m: m.start // size)}
 
 
 def stop_at_media(media_depths: list[int], depth: int, stop: int) -> int:
@@ -65,13 +71,13 @@ def walk(
 
 
 def best_partial(run: Run, depth: int, wanted: bytes, block_bytes: int) -> tuple[int, Run]:
-    """The block at `depth`, in `run` or right below it, that shares most tokens with `wanted`."""
+    """The written block at `depth`, in `run` or right below it, most like `wanted`."""
     if not wanted:
         return 0, run
     if depth < run.end:
         offset = (depth - run.start) * block_bytes
         block = run.tokens[offset : offset + block_bytes]
-        return (0 if run.tier is None else common_tokens(block, wanted)), run
+        return (common_tokens(block, wanted) if run.blocks and run.written else 0), run
     keys: Iterable[Key] = run.children
     if run.sorted_keys is not None:  # the longest common prefix is with a neighbour in byte order
         before = run.sorted_keys.irange(maximum=wanted, reverse=True)
@@ -82,8 +88,8 @@ def best_partial(run: Run, depth: int, wanted: bytes, block_bytes: int) -> tuple
             count = common_tokens(key, wanted)
             # On a tie take the block that is used up, since taking it over loses nothing.
             better = count > best or (count == best and count * TOKEN_BYTES == len(key))
-            if better and run.children[key].tier is not None:
-                best, source = count, run.children[key]
+            if better and (child := run.children[key]).blocks and child.written:
+                best, source = count, child
     return best, source
 
 

@@ -11,7 +11,16 @@ import numpy as np
 from sortedcontainers import SortedList
 
 from kvstate.model.events import Event
-from kvstate.model.terms import DEFAULT_PRIORITY, Blocks, GroupLayout, ReuseScope, Tier, block_list
+from kvstate.model.terms import (
+    DEFAULT_PRIORITY,
+    TOKEN_BYTES,
+    Blocks,
+    Media,
+    ReuseScope,
+    Tier,
+    block_list,
+)
+from kvstate.state.kinds import GroupKind
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.queue import RunQueue
 from kvstate.state.run import Run
@@ -25,20 +34,26 @@ _FEW_BLOCKS = 24  # up to here a Python loop is faster than a numpy call
 
 class Tree:
     def __init__(
-        self, layout: GroupLayout, block_bytes: int, policies: Sequence[EvictionPolicy], index: bool
+        self,
+        group: int,
+        kind: GroupKind,
+        num_ids: int,
+        policies: Sequence[EvictionPolicy],
+        partial_reuse: bool,
     ) -> None:
-        """`policies` has one for each tier, or none. `index` serves partial matches."""
-        self.block_bytes = block_bytes
-        self.windowed = layout.window is not None
+        """`policies` has one for each tier, or none in a state that only follows events."""
+        self.group = group
+        self.block_bytes = kind.size * TOKEN_BYTES
+        self.evicts_interior = kind.evicts_interior
         self.policies = policies
         self.roots: dict[ReuseScope, Run] = {}
         self.num_cached = [0, 0]  # by tier
         self.num_idle = [0, 0]
         self.deadlines = RunQueue()  # idle runs whose priority will expire
-        self._index = index
+        self._sorts_keys = partial_reuse and bool(policies)
         self._runs: dict[int, Run] = {}
         self._free_ids: list[int] = []
-        self._run_id_of = array("i", [0]) * (layout.num_blocks + layout.host_blocks)
+        self._run_id_of = array("i", [0]) * num_ids
         self._run_ids = np.frombuffer(self._run_id_of, np.int32)
 
     def run_of(self, block: int) -> Run:
@@ -52,8 +67,20 @@ class Tree:
         """The scope's root, made for a caller that is about to give it a child."""
         root = self.roots.get(scope)
         if root is None:
-            root = self.roots[scope] = Run(scope, 0, bytearray(), block_list(), (), None)
+            root = self.roots[scope] = self.new_run(scope, 0, b"", block_list(), (), None)
         return root
+
+    def new_run(
+        self,
+        scope: ReuseScope,
+        start: int,
+        tokens: bytes,
+        blocks: Blocks,
+        media: tuple[Media, ...],
+        tier: Tier | None,
+    ) -> Run:
+        end = start - -len(tokens) // self.block_bytes
+        return Run(self.group, scope, start, end, bytearray(tokens), blocks, media, tier)
 
     def add(self, parent: Run, run: Run) -> None:
         """Hang a new run under `parent`."""
@@ -64,7 +91,7 @@ class Tree:
         self._register(run)
         self._enter_tier(run)
         if parent.offered:
-            self._review(parent)
+            self._update_evictable(parent)
 
     def extend(self, run: Run, tokens: bytes, blocks: Blocks) -> None:
         """Lengthen a held leaf on the device."""
@@ -87,15 +114,20 @@ class Tree:
             assert run.tier is not None
             self.num_idle[run.tier] += len(run.blocks)
             run.last_used, run.idle_since = event.number, event.time
-            self._review(run)
+            self._update_evictable(run)
             if run.duration is not None:
                 self._start_timer(run)
 
     def set_retention(self, run: Run, priority: int, duration: float | None) -> None:
         self._withdraw(run)
         run.priority, run.duration = priority, duration
-        self._review(run)
+        self._update_evictable(run)
         self._start_timer(run)
+
+    def set_written(self, run: Run) -> None:
+        self._leave_tier(run)
+        run.writer = None
+        self._enter_tier(run)
 
     def replace_blocks(self, run: Run, blocks: Blocks, tier: Tier | None) -> None:
         """Give the run's positions other blocks, or none."""
@@ -104,19 +136,20 @@ class Tree:
         run.blocks, run.tier = blocks, tier
         self._point(blocks, run)
         self._enter_tier(run)
-        self._review(run)
-        self._review(run.parent)
+        self._update_evictable(run)
+        self._update_evictable(run.parent)
         self._start_timer(run)
 
     def split(self, run: Run, num_blocks: int) -> Run:
         """Cut off and return the first `num_blocks`. `run` stays the tail, with its children."""
         parent, cut = run.parent, num_blocks * self.block_bytes
         assert parent is not None
-        blocks = run.blocks[:num_blocks]
-        head = Run(run.scope, run.start, run.tokens[:cut], blocks, run.media, run.tier)
-        head.end, head.key, head.parent = run.start + num_blocks, run.key, parent
-        head.holders, head.priority, head.duration = run.holders, run.priority, run.duration
-        head.last_used, head.idle_since, head.tag = run.last_used, run.idle_since, run.tag
+        head = Run(
+            run.group, run.scope, run.start, run.start + num_blocks,
+            run.tokens[:cut], run.blocks[:num_blocks], run.media, run.tier,
+            run.holders, run.priority, run.duration, run.writer,
+            run.last_used, run.idle_since, run.tag, run.key, parent,
+        )  # fmt: skip
         head.device_children = int(run.tier is DEVICE)
         del run.tokens[:cut], run.blocks[:num_blocks]
         run.start, run.media, run.parent = head.end, (), head
@@ -124,8 +157,8 @@ class Tree:
         parent.children[head.key] = head
         head.children[run.key] = run
         self._register(head)
-        if self.windowed:
-            self._review(head)
+        if self.evicts_interior:
+            self._update_evictable(head)
         if head.duration is not None:
             self._start_timer(head)
         return head
@@ -158,6 +191,7 @@ class Tree:
             if run.children:
                 self.replace_blocks(run, block_list(), None)
                 run.holders, run.priority, run.duration = 0, DEFAULT_PRIORITY, None
+                run.writer = None
                 self._join_above(run)
                 self.join_below(run)
             else:
@@ -170,6 +204,14 @@ class Tree:
         """
         if len(run.children) == 1:
             self._join_above(*run.children.values())
+
+    def join_held(self, run: Run) -> None:
+        """Merge a run with its parent if they are alike. The caller's table holds both."""
+        parent = run.parent
+        assert parent is not None
+        alike = (parent.priority, parent.duration) == (run.priority, run.duration)
+        if alike and parent.holders == run.holders == 1 and _can_absorb(run, parent):
+            self._absorb(run, parent)
 
     def _trim(self, run: Run, count: int) -> None:
         assert run.tier is not None
@@ -186,20 +228,21 @@ class Tree:
             self._retire(run)
             run.parent = None
             if parent.children or parent.tier is not None:
-                self._review(parent)
+                self._update_evictable(parent)
                 return
             run = parent
         del self.roots[run.scope]
 
     def _join_above(self, run: Run) -> None:
-        """Let an idle run absorb a parent that is alike and has no other child."""
+        """Merge an idle run with its parent if they are alike."""
         parent = run.parent
         assert parent is not None
+        if _can_absorb(run, parent) and (run.tier is None or _are_idle_alike(parent, run)):
+            self._absorb(run, parent)
+
+    def _absorb(self, run: Run, parent: Run) -> None:
         above = parent.parent
-        if above is None or len(parent.children) > 1 or run.media or run.tier is not parent.tier:
-            return
-        if run.tier is not None and not _are_idle_alike(parent, run):
-            return
+        assert above is not None
         self._withdraw(parent)
         self._point(parent.blocks, run)
         parent.tokens += run.tokens
@@ -219,13 +262,13 @@ class Tree:
         if tier is DEVICE:
             parent.device_children += 1
         if parent.sorted_keys is not None:
-            if type(run.key) is bytes:
+            if type(run.key) is bytes and run.writer is None:
                 parent.sorted_keys.add(run.key)
-        elif self._index and len(parent.children) > _MOST_CHILDREN_SCANNED:
+        elif self._sorts_keys and len(parent.children) > _MOST_CHILDREN_SCANNED:
             parent.sorted_keys = SortedList(
                 key
                 for key, child in parent.children.items()
-                if type(key) is bytes and child.tier is not None
+                if type(key) is bytes and child.tier is not None and child.writer is None
             )
 
     def _leave_tier(self, run: Run) -> None:
@@ -239,14 +282,14 @@ class Tree:
         if tier is DEVICE:
             parent.device_children -= 1
         if parent.sorted_keys is not None and type(run.key) is bytes:
-            parent.sorted_keys.remove(run.key)
+            parent.sorted_keys.discard(run.key)
 
-    def _review(self, run: Run) -> None:
+    def _update_evictable(self, run: Run) -> None:
         """Offer the run for eviction if it may go now, and withdraw it if it may not."""
         if run.tier is None or not self.policies:
             return
         below = run.device_children if run.tier is DEVICE else run.children
-        may_go = not run.holders and (self.windowed or not below)
+        may_go = not run.holders and (self.evicts_interior or not below)
         if may_go != run.offered:
             run.offered = may_go
             if may_go:
@@ -282,6 +325,11 @@ class Tree:
             run_id_of, run_id = self._run_id_of, run.id
             for block in blocks:
                 run_id_of[block] = run_id
+
+
+def _can_absorb(run: Run, parent: Run) -> bool:
+    is_only_child = parent.parent is not None and len(parent.children) == 1
+    return is_only_child and not run.media and run.tier is parent.tier
 
 
 def _are_idle_alike(a: Run, b: Run) -> bool:

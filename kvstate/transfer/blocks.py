@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvstate.arguments import Tokens
 from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.gpu import BlockPool
-from kvstate.manager.capacity import Budget, blocks_for
+from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.retention import Retention
-from kvstate.manager.sequence import SequenceHandle
 from kvstate.model import Layout
+from kvstate.planning.capacity import Budget
+from kvstate.planning.retention import Retention
+from kvstate.state.kinds import blocks_for, kind_of
 from kvstate.transfer.format import Contents, Entry
 
 _BYTES_AT_ONCE = 64 << 20  # bounds the memory that writing needs beside the file's
@@ -28,6 +31,8 @@ def pool_of(cache: KVCacheManager) -> BlockPool:
         raise InvalidArgument(
             "a tensor-parallel cache's KV cannot be moved: rank 0 has only a part"
         )
+    if cache.layout.kv_lookahead:
+        raise InvalidArgument("KV that depends on later tokens (kv_lookahead) cannot be moved")
     return cache.pool
 
 
@@ -44,7 +49,7 @@ def collect(pool: BlockPool, entries: list[Entry]) -> Contents:
     """Copy out the blocks that the entries' tables name in the pool, each block once."""
     size, blocks, tables = pool.layout.tokens_per_block, [], []
     for group, layout in enumerate(pool.layout.groups):
-        filled = np.zeros(layout.num_blocks + layout.host_blocks + 1, np.int64)  # -1 is the last
+        filled = np.zeros(layout.num_ids + 1, np.int64)  # -1 is the last
         for entry in entries:
             table = entry.tables[group]
             counts = np.minimum(entry.num_written - np.arange(len(table)) * size, size)
@@ -66,18 +71,34 @@ def lacks_blocks(cache: KVCacheManager, entry: Entry, num_present: int) -> bool:
     """Whether a sequence with the KV of `num_present` tokens needs a block that is not there."""
     size, count = cache.layout.tokens_per_block, entry.num_written
     return num_present < count and any(
-        (table[max(num_present // size, group.first_needed_block(count, size)) :] < 0).any()
+        (table[max(num_present // size, kind_of(group, size).first_needed(count)) :] < 0).any()
         for group, table in zip(cache.layout.groups, entry.tables, strict=True)
     )
 
 
 def fill(
-    cache: KVCacheManager, sequence: SequenceHandle, entry: Entry, blocks: list[torch.Tensor]
+    cache: KVCacheManager,
+    sequence: SequenceHandle,
+    entry: Entry,
+    blocks: list[torch.Tensor],
+    loaded: int,
 ) -> None:
-    """Write and commit the KV that a sequence with all the entry's blocks lacks."""
-    _write(pool_of(cache), sequence, entry, blocks, entry.num_written)
-    for end, crosses_gap in _stops(cache.layout, entry, sequence.num_committed_tokens):
+    """Write and commit the KV that a sequence lacks. `loaded` is what `admit` was given."""
+    start, size = sequence.num_committed_tokens, cache.layout.tokens_per_block
+    span = slice(start // size, blocks_for(entry.num_written, size) * (start < entry.num_written))
+    for group, kv in enumerate(blocks):
+        targets, sources = sequence.block_table(group)[span], entry.tables[group][span]
+        both = (sources >= 0) & (targets >= 0)
+        _write(pool_of(cache), group, kv, sources[both], targets[both])
+    stops = [(entry.num_written, True)] if loaded else _stops(cache.layout, entry, start)
+    for end, crosses_gap in stops:
         cache.commit(sequence, end, within_windows=crosses_gap)
+
+
+def tokens_to_load(cache: KVCacheManager, count: int, tokens: Tokens, **options: Any) -> int:
+    """For `admit`. A window group takes all of a prompt if it fits, so that all is cached."""
+    has_windows = any(group.window for group in cache.layout.groups)
+    return count if has_windows and not cache.can_admit(tokens, **options) else 0
 
 
 def admit_entry(
@@ -92,58 +113,34 @@ def admit_entry(
     request_id: str | int | None = None,
 ) -> SequenceHandle:
     """A running sequence with the entry's tokens, whose written ones are committed."""
-    tokens, scope, media = entry.tokens, entry.scope, entry.media
-    # A window's pool may be shorter than the prompt, which then passes through it in chunks.
-    in_chunks = any(group.window for group in cache.layout.groups) and not cache.can_admit(
-        tokens, scope, media=media, reserve=reserve
-    )
-    if lacks_blocks(cache, entry, cache.match(tokens, scope, media=media)):
+    if lacks_blocks(cache, entry, cache.match(entry.tokens, entry.scope, media=entry.media)):
         raise UnreadableInput("it leaves out KV that this cache does not have; export all of it")
+    shape: dict[str, Any] = {"scope": entry.scope, "media": entry.media, "reserve": reserve}
+    loaded = tokens_to_load(cache, entry.num_written, entry.tokens, **shape)
     sequence = cache.admit(
-        tokens,
-        scope,
-        media=media,
-        chunk_tokens=2 * cache.layout.tokens_per_block if in_chunks else None,
-        reserve=reserve or (Budget() if in_chunks else None),
+        entry.tokens,
         retention=retention,
-        store=store and not in_chunks,  # chunks are committed whether they have KV or not
+        store=store,
         counted=counted,
         request_id=request_id,
+        loaded_tokens=loaded,
+        **shape,
     )
     try:
-        (_fill_in_chunks if in_chunks else fill)(cache, sequence, entry, blocks)
+        fill(cache, sequence, entry, blocks, loaded)
     except BaseException:
         cache.release(sequence)
         raise
     return sequence
 
 
-def _fill_in_chunks(
-    cache: KVCacheManager, sequence: SequenceHandle, entry: Entry, blocks: list[torch.Tensor]
-) -> None:
-    pool, size = pool_of(cache), cache.layout.tokens_per_block
-    while (committed := sequence.num_committed_tokens) < entry.num_written:
-        cache.extend(sequence, entry.tokens[sequence.num_tokens : committed + 2 * size])
-        length = sequence.num_tokens
-        end = entry.num_written if entry.num_written <= length else length - length % size
-        _write(pool, sequence, entry, blocks, end)
-        cache.commit(sequence, end)
-    cache.extend(sequence, entry.tokens[sequence.num_tokens :])
-
-
 def _write(
-    pool: BlockPool, sequence: SequenceHandle, entry: Entry, blocks: list[torch.Tensor], end: int
+    pool: BlockPool, group: int, kv: torch.Tensor, sources: NDArray[Any], targets: NDArray[Any]
 ) -> None:
-    """Fill those uncommitted blocks with tokens below `end` that the entry has KV for."""
-    size, start = pool.layout.tokens_per_block, sequence.num_committed_tokens
-    span = slice(start // size, blocks_for(end, size) if start < end else 0)
-    for group, kv in enumerate(blocks):
-        targets, sources = sequence.block_table(group)[span], entry.tables[group][span]
-        targets, sources = targets[sources >= 0], sources[sources >= 0]
-        stride = max(1, _BYTES_AT_ONCE * len(kv) // max(1, kv.nbytes))
-        for low in range(0, len(targets), stride):
-            chosen = kv.view(torch.uint8)[torch.from_numpy(sources[low : low + stride])]
-            pool.write_blocks(targets[low : low + stride], chosen.view(kv.dtype), group)
+    stride = max(1, _BYTES_AT_ONCE * len(kv) // max(1, kv.nbytes))
+    for low in range(0, len(targets), stride):
+        chosen = kv.view(torch.uint8)[torch.from_numpy(sources[low : low + stride])]
+        pool.write_blocks(targets[low : low + stride], chosen.view(kv.dtype), group)
 
 
 def _stops(layout: Layout, entry: Entry, start: int) -> Iterator[tuple[int, bool]]:
@@ -160,7 +157,7 @@ def _stops(layout: Layout, entry: Entry, start: int) -> Iterator[tuple[int, bool
 
     def is_whole(end: int) -> bool:
         return all(
-            first_gap(indices, group.first_needed_block(end, size)) >= end
+            first_gap(indices, kind_of(group, size).first_needed(end)) >= end
             for group, indices in zip(layout.groups, gaps, strict=True)
         )
 

@@ -9,17 +9,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from kvstate.arguments import Tokens, check_media, check_scope, pack_prompt
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.manager.arguments import Tokens, check_media, check_scope, pack_prompt
-from kvstate.manager.capacity import blocks_for
+from kvstate.manager.handles import Handle, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.retention import Retention
-from kvstate.manager.sequence import BlockHolder, SequenceHandle
 from kvstate.model import Media, ReuseScope, Snapshot, unpack_tokens
-from kvstate.model.terms import TOKEN_BYTES, media_by_block
+from kvstate.model.terms import TOKEN_BYTES
+from kvstate.planning.hits import find_hit
+from kvstate.planning.prompt import prompt_of
+from kvstate.planning.retention import Retention
 from kvstate.state import LiveState
-from kvstate.state.search import best_partial, walk
+from kvstate.state.kinds import blocks_for
 from kvstate.transfer.blocks import admit_entry, collect, lacks_blocks, pool_of, refusing
 from kvstate.transfer.files import check_path, read_file, write_file
 from kvstate.transfer.format import Entry, Identity, pack
@@ -36,7 +37,7 @@ class Prefix(NamedTuple):
 def save_prefixes(
     cache: KVCacheManager,
     path: str | os.PathLike[str],
-    prefixes: Iterable[Tokens | Prefix | BlockHolder] | None = None,
+    prefixes: Iterable[Tokens | Prefix | Handle] | None = None,
     *,
     model: str,
 ) -> list[int]:
@@ -99,9 +100,9 @@ def _branches(snapshot: Snapshot) -> Iterator[Prefix]:
             yield Prefix(tokens, run.scope, media)
 
 
-def _locate(cache: KVCacheManager, state: LiveState, item: Tokens | Prefix | BlockHolder) -> Entry:
+def _locate(cache: KVCacheManager, state: LiveState, item: Tokens | Prefix | Handle) -> Entry:
     """The cached part of a prefix, with the pool's ids in its tables."""
-    prefix = item if isinstance(item, (Prefix, BlockHolder)) else Prefix(item)
+    prefix = item if isinstance(item, (Prefix, Handle)) else Prefix(item)
     packed, scope = pack_prompt(prefix.tokens, cache.config.max_tokens), check_scope(prefix.scope)
     length, size = len(packed) // TOKEN_BYTES, cache.layout.tokens_per_block
     reach = max((m.end for m in prefix.media if isinstance(m, Media)), default=0)
@@ -109,22 +110,16 @@ def _locate(cache: KVCacheManager, state: LiveState, item: Tokens | Prefix | Blo
     whole = Entry(
         np.frombuffer(packed, "<i4"), length, scope, check_media(prefix.media, packed), ()
     )
-    entry = _shortened(whole, _num_cached(cache, whole))
-    depth, extra = divmod(entry.num_written, size)
-    starts, block_bytes = media_by_block(entry.media, size), size * TOKEN_BYTES
+    prompt = prompt_of(cache.layout, packed, scope, whole.media)
+    hit = find_hit(state, prompt, length, written_only=True)
     tables = []
-    for group in state.groups if entry.num_written else ():
-        root, table = group.tree.roots[scope], np.full(depth + bool(extra), -1, np.int32)
-        path, _ = walk(root, packed, depth, starts, block_bytes)
+    for path in hit.paths if hit.num_tokens else ():
+        table = np.full(blocks_for(hit.num_tokens, size), -1, np.int32)
         for run in path:
             if run.blocks:
-                table[run.start : min(run.end, depth)] = run.blocks[: depth - run.start]
-        if extra:
-            tail = packed[depth * block_bytes : entry.num_written * TOKEN_BYTES]
-            _, run = best_partial(path[-1] if path else root, depth, tail, block_bytes)
-            table[depth] = run.blocks[depth - run.start]
+                table[run.start : run.end] = run.blocks[: len(table) - run.start]
         tables.append(table)
-    return entry._replace(tables=tuple(tables))
+    return _shortened(whole, hit.num_tokens)._replace(tables=tuple(tables))
 
 
 def _num_cached(cache: KVCacheManager, entry: Entry) -> int:

@@ -6,21 +6,30 @@ The sender reads bytes from an `Export`, and carries them by any means. The rece
 
 from collections.abc import Iterable
 from io import BytesIO
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
 import torch
 
+from kvstate.arguments import Tokens, check_media, pack_prompt
 from kvstate.errors import InvalidArgument, KVStateError, OutOfBlocks, UnreadableInput
-from kvstate.manager.arguments import Tokens
-from kvstate.manager.capacity import Budget, blocks_for
+from kvstate.manager.handles import Hold, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.retention import Retention
-from kvstate.manager.sequence import Hold, SequenceHandle
 from kvstate.model import Media, ReuseScope
 from kvstate.model.terms import check_count
-from kvstate.transfer.blocks import admit_entry, collect, fill, lacks_blocks, pool_of, refusing
+from kvstate.planning.capacity import Budget
+from kvstate.planning.retention import Retention
+from kvstate.state.kinds import blocks_for
+from kvstate.transfer.blocks import (
+    admit_entry,
+    collect,
+    fill,
+    lacks_blocks,
+    pool_of,
+    refusing,
+    tokens_to_load,
+)
 from kvstate.transfer.format import Entry, Identity, pack, read_metadata, unpack
 
 
@@ -96,14 +105,17 @@ class Import(_Transfer):
         """Admit the prompt as `sequence`, which is the caller's to release."""
         self._cache = cache
         self._identity = Identity.of(pool_of(cache), model)
+        prompt = np.frombuffer(pack_prompt(tokens, cache.config.max_tokens), np.int32)
+        items = check_media(media, prompt.tobytes())
+        shape: dict[str, Any] = {"scope": scope, "media": items, "reserve": reserve}
+        self._loaded = tokens_to_load(cache, len(prompt) - 1, prompt, **shape)
         self.sequence = cache.admit(
-            tokens,
-            scope,
-            media=media,
-            reserve=reserve,
+            prompt,
+            loaded_tokens=self._loaded,
             retention=retention,
             store=store,
             request_id=request_id,
+            **shape,
         )
         try:
             self.hold = cache.hold(self.sequence)
@@ -130,13 +142,18 @@ class Import(_Transfer):
                 raise UnreadableInput("its tokens, scope or media are not this import's")
             if lacks_blocks(cache, entry, sequence.num_committed_tokens):
                 raise UnreadableInput("it leaves out KV that this import did not find cached")
+            if entry.num_written < self._loaded:
+                raise UnreadableInput(
+                    "it has only part of the prompt's KV, "
+                    "and this import's windows have blocks only for its end"
+                )
         cache.release_hold(self.hold)  # or the last block, which it shares, would be copied
         try:
             cache.extend(sequence, entry.tokens[len(own) :])
         except OutOfBlocks:  # the import stays open
             self.hold = cache.hold(sequence)
             raise
-        fill(cache, sequence, entry, blocks)
+        fill(cache, sequence, entry, blocks, self._loaded)
         self._is_open = False
         return True
 

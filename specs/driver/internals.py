@@ -5,8 +5,9 @@ from kvstate import KVCacheManager
 
 def indexes(cache: KVCacheManager) -> list[object]:
     """The containers that must be empty when nothing is held or cached."""
-    core = cache._core
-    found: list[object] = [core.running, core.reservations]
-    for group in core.groups:
-        found += [group.tree.roots, group.tree._runs, group.tree.deadlines, group.extra_holders]
-    return found
+    state, ledger = cache._state, cache._state.ledger
+    found: list[object] = [cache._roster.by_id, ledger.reservations, ledger.pins, *ledger.claims]
+    for group in state.groups:
+        tree = group.tree
+        found += [tree.roots, tree._runs, tree.deadlines, group.listers, group.twins]
+    return [*found, ledger.pin_deadlines]

@@ -56,7 +56,9 @@ class Resumer:
             require(resumed == snapshot, Check.CHECKPOINT_RESUMES, "it leads to {}", resumed)
         for group, modelled in zip(live.groups, model.groups, strict=True):
             free = modelled.holders[: modelled.layout.num_blocks].count(0)
-            require(group.num_available == free, Check.CHECKPOINT_RESUMES, "its counts differ")
+            require(
+                group.space.num_available == free, Check.CHECKPOINT_RESUMES, "its counts differ"
+            )
 
 
 class PoolWatcher:

@@ -10,7 +10,6 @@ _THRESHOLDS = [
         ("state.tree", "_FEW_BLOCKS"),
         ("state.tree", "_MOST_CHILDREN_SCANNED"),
         ("state.search", "_SHORT_BYTES"),
-        ("manager.decoding", "_FIRST_CAPACITY"),
         ("router.publish.projection", "_FEW_REMOVALS"),
         ("router.wire.hashes", "_FEW_BLOCKS"),
         ("router.wire.encoding", "_FEW_TOKEN_BYTES"),

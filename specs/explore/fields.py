@@ -1,78 +1,92 @@
 """Every field of a manager, and whether the state key reads it. A test keeps the lists complete."""
 
 from kvstate import CacheConfig
-from kvstate.manager.stats import Counters
 from kvstate.model import GroupLayout, Layout, ModelState, ReuseScope
+from kvstate.state.counters import Counters
 
 READ = {
     "BlankStack": "count",
-    "Core": "groups has_deadlines next_slots reservations running",
-    "DecodeBatch": "members",
-    "Group": "blanks extra_holders tables tree",
+    "BlockSpace": "blanks policies",
+    "Counts": "committed length next_slots store_at",
+    "DecodeBatch": "members num_ended",
+    "Group": "listers num_in_use tables tree twins",
     "GuardedPolicy": "_queue",
-    "Holder": "kind scope storing",
-    "KVCacheManager": "_core",
+    "KVCacheManager": "_last_batch _roster _state",
     "LeastRecentlyUsed": "_queue",
-    "NextSlots": "_last_batch _slots",
-    "Pin": "expires_at",
-    "Reservation": "claims decode_claims num_firm",
+    "Ledger": "reservations",
+    "LiveState": "groups has_deadlines ledger spaces",
+    "Progress": (
+        "awaited counts head num_loaded num_reused num_scheduled prompt prompt_length sequence tail"
+    ),
+    "Prompt": "max_reuse media tokens",
+    "Reservation": "members terms",
+    "ReservationView": "claims decode_claims firm",
+    "Roster": "by_id",
     "Run": (
         "blocks children device_children duration end holders idle_since last_used media offered "
-        "priority start tier tokens"
+        "priority start tier tokens writer"
     ),
     "RunQueue": "_heap _run_of",
-    "Running": "head holder media num_committed prompt_length reservation retention row tail",
+    "SequenceState": "expires_at family kind retention scope storing",
     "Table": "blocks first num_stored",
-    "Tree": "deadlines num_cached num_idle policies roots",
+    "Tree": "deadlines num_cached num_idle roots",
 }
 LEFT_OUT = {
     "the same in every state of a world, between two commands": {
-        "Core": "block_bytes block_size config journal learners state windowed",
-        "Group": "index layout",
+        "BlockSpace": "_first_host_id capacity groups has_host num_ids observer",
+        "FullAttention": "size",
+        "Group": "index kind size",
         "GuardedPolicy": "_failed _on_failure",
         "Journal": (
-            "_batch _intact _open _publishing clock failures model pool sinks state stopped"
+            "_batch _intact _is_closed _open _publishing clock config failures model pool sinks "
+            "state stopped"
         ),
-        "KVCacheManager": "_closed _journal _log",
-        "LiveState": "groups layout",
-        "NextSlots": "_last_safe_length _size",
+        "KVCacheManager": "_journal _log _max_tokens",
+        "LiveState": "layout moving_groups size",
+        "Progress": "shift size",
+        "Roster": "_shift _size",
         "Run": "sorted_keys tag view",
-        "Running": "finished tokens_per_block",
-        "Tree": "_index block_bytes windowed",
+        "Table": "bridge",
+        "Tree": "_sorts_keys block_bytes evicts_interior group",
     },
     "an index of, or another way to, something that is read": {
-        "Core": "next_pin_deadline pins",
-        "DecodeBatch": "handles rows tails",
+        "BlockSpace": "trees",
+        "Counts": "unnamed",
+        "DecodeBatch": "_counts _handles _rows _tails",
+        "Group": "space",
         "GuardedPolicy": "_policy",
-        "Holder": "tables",
-        "LiveState": "holders",
-        "NextSlots": "_handle_at _running_of",
-        "Pin": "_running",
-        "Reservation": "members",
-        "Run": "key parent scope",
+        "Ledger": "claims pin_deadlines pins",
+        "LiveState": "sequences",
+        "Pin": "_progress",
+        "Progress": "handle media_starts",
+        "Prompt": "key_media keys num_keys scope",
+        "Roster": "counts",
+        "Run": "group key parent scope",
         "RunQueue": "_ticket_of",
-        "Running": "media_starts",
-        "SequenceHandle": "_running",
-        "Tree": "_run_id_of _run_ids _runs",
+        "SequenceHandle": "_progress",
+        "SequenceState": "reservation tables",
+        "Tree": "_run_id_of _run_ids _runs policies",
     },
     "a name, a time, or the supply of names": {
         "BlankStack": "_ids",
-        "Core": "_next_sequence",
-        "Holder": "request",
         "Journal": "_num_commands now",
         "LiveState": "last_event",
-        "NextSlots": "_free_rows",
+        "Progress": "row",
+        "ReservationView": "id",
+        "Roster": "_free_rows _last_id num_ended",
         "Run": "id",
         "RunQueue": "_next_ticket",
-        "Running": "family id",
+        "SequenceState": "id request",
         "Tree": "_free_ids",
     },
     "reported, and never decided on": {
-        "Core": "counters",
-        "Running": "num_reused",
+        "Group": "_counters",
+        "KVCacheManager": "_refusals",
+        "LiveState": "counters",
+        "SequenceState": "counted",
     },
 }
-_OPAQUE = (CacheConfig, Counters, Layout, GroupLayout, ReuseScope, ModelState)
+_OPAQUE = (CacheConfig, Counters, GroupLayout, Layout, ModelState, ReuseScope)
 
 
 def fields_within(root: object) -> set[str]:

@@ -19,8 +19,7 @@ from typing import Any, cast
 
 from xxhash import xxh3_128_digest
 
-from kvstate.manager.core import Core
-from kvstate.manager.sequence import Running
+from kvstate.manager.progress import Progress
 from kvstate.model import Tier
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state.group import Group
@@ -31,24 +30,38 @@ from specs.driver import Driver
 
 
 def state_key(driver: Driver) -> bytes:
-    core, now = driver.cache._core, driver.clock.now
-    names = [{-1: -1} for _ in core.groups]
-    facts: list[Any] = [core.has_deadlines]
-    for group, name_of, model in zip(core.groups, names, driver.model.groups):
-        facts.append(_group_facts(group, name_of, now))
-        facts.append([(model.phase[b]._name_, model.holders[b]) for b in name_of if b >= 0])
-    reservations = list(core.reservations)
-    facts += [_running_facts(core, running, names) for running in core.running.values()]
-    facts += [(r.num_firm, r.claims, r.decode_claims) for r in reservations]
-    order = list(core.running)
-    batch = core.next_slots._last_batch
-    facts.append(batch and [order.index(member.id) for member in batch.members])
+    cache, now = driver.cache, driver.clock.now
+    state, roster = cache._state, cache._roster
+    names = {space: {-1: -1} for space in state.spaces}
+    order = list(roster.by_id)
+    facts: list[Any] = [state.has_deadlines]
+    facts += [_group_facts(group, names[group.space], order, now) for group in state.groups]
+    for space, groups in state.spaces.items():
+        model, runs = driver.model.groups[space.groups[0]], [r for g in groups for r in _runs(g)]
+        facts.append([(model.phase[b]._name_, model.holders[b]) for b in names[space] if b >= 0])
+        queues = [cast(LeastRecentlyUsed, policy)._queue for policy in space.policies]
+        ages = sorted({run.last_used for run in runs if run.blocks and not run.holders})
+        facts += (
+            [_in_order(queue, runs) for queue in queues],
+            [ages.index(run.last_used) for run in runs if run.blocks and not run.holders],
+            [blanks.count for blanks in space.blanks],
+        )
+    by_group = [names[group.space] for group in state.groups]
+    families = [progress.sequence.family for progress in roster.by_id.values()]
+    facts += [_progress_facts(progress, by_group, order) for progress in roster.by_id.values()]
+    facts.append(list(map(families.index, families)))
+    for reservation in state.ledger.reservations.values():
+        terms, members = reservation.terms, list(map(order.index, reservation.members))
+        facts.append((terms.firm, terms.claims, terms.decode_claims, members))
+    batch = cache._last_batch
+    is_kept = batch is not None and batch.num_ended == roster.num_ended
+    facts.append([order.index(m.sequence.id) for m in batch.members] if batch and is_kept else None)
     for shadow in driver.shadows:
         promise, deadline = shadow.promise, shadow.deadline
-        terms = promise and repr((promise.budget, promise.chunk_tokens, promise.void))
+        budget = promise and repr((promise.budget, promise.chunk_tokens, promise.void))
         remaining = None if deadline is None else max(0.0, deadline - now)
         facts.append(
-            (order.index(shadow.handle.id), shadow.may_store, shadow.prompt, terms, remaining)
+            (order.index(shadow.handle.id), shadow.may_store, shadow.prompt, budget, remaining)
         )
     return xxh3_128_digest(marshal.dumps(facts, 2))  # later versions encode object identity
 
@@ -65,33 +78,35 @@ def tree_key(driver: Driver) -> bytes:
             len(run.children),
             len(run.blocks),
         )
-        for index, group in enumerate(driver.cache._core.groups)
-        for run in subtree(group.tree.roots.values())
+        for index, group in enumerate(driver.cache._state.groups)
+        for run in _runs(group)
     ]
     return marshal.dumps(facts, 2)
 
 
-def _group_facts(group: Group, name_of: dict[int, int], now: float) -> list[Any]:
-    tree, name = group.tree, name_of.setdefault
-    runs = subtree(tree.roots.values())
-    ages = sorted({run.last_used for run in runs if run.blocks and not run.holders})
-    facts: list[Any] = [repr(list(tree.roots)), tree.num_cached, tree.num_idle]
+def _runs(group: Group) -> list[Run]:
+    return subtree(group.tree.roots.values())
+
+
+def _group_facts(group: Group, name_of: dict[int, int], order: list[int], now: float) -> list[Any]:
+    tree, name, runs = group.tree, name_of.setdefault, _runs(group)
+    facts: list[Any] = [repr(list(tree.roots)), tree.num_cached, tree.num_idle, group.num_in_use]
     for run in runs:
-        idle = bool(run.blocks) and not run.holders
+        is_timed = bool(run.blocks) and not run.holders and run.duration is not None
         facts += (
             (run.tokens, run.media and repr(run.media), run.start, run.end, len(run.children)),
             [name(block, len(name_of)) for block in run.blocks],
             (run.tier is Tier.HOST, run.holders, run.device_children, run.offered),
-            (run.priority, run.duration, idle and ages.index(run.last_used)),
-            idle and run.duration is not None and now - run.idle_since,
+            (run.priority, run.duration, is_timed and now - run.idle_since),
+            run.writer and order.index(run.writer) + 1,
         )
-    queues = [cast(LeastRecentlyUsed, policy)._queue for policy in tree.policies]
-    facts += [_in_order(queue, runs) for queue in (*queues, tree.deadlines)]
+    facts.append(_in_order(tree.deadlines, runs))
     for table in group.tables.values():
         blocks = [name(block, len(name_of)) for block in table.blocks]
         facts += (blocks, table.first, table.num_stored)
-    facts.append(sorted([(name_of.get(b, -1), n) for b, n in group.extra_holders.items()]))
-    return [facts, group.blanks[0].count, group.blanks[1].count]
+    facts.append(sorted((name_of.get(b, -1), len(found)) for b, found in group.listers.items()))
+    facts.append([(name_of.get(b, -1), name_of.get(twin, -1)) for b, twin in group.twins.items()])
+    return facts
 
 
 def _in_order(queue: RunQueue, runs: list[Run]) -> list[int]:
@@ -99,16 +114,23 @@ def _in_order(queue: RunQueue, runs: list[Run]) -> list[int]:
     return [runs.index(run_of[ticket]) for _, ticket in sorted(queue._heap) if ticket in run_of]
 
 
-def _running_facts(core: Core, running: Running, names: list[dict[int, int]]) -> tuple[Any, ...]:
-    holder, reservation, size = running.holder, running.reservation, core.block_size
-    next_slots = None
-    if running.row is not None:
-        slots = [int(row[running.row]) for row in core.next_slots._slots]
-        in_use = slots[0] % size  # else the manager looks again, and reads none of them
-        next_slots = in_use and [(n.get(s // size), s % size) for n, s in zip(names, slots)]
+def _progress_facts(
+    progress: Progress, names: list[dict[int, int]], order: list[int]
+) -> tuple[Any, ...]:
+    sequence, prompt, counts, size = (
+        progress.sequence,
+        progress.prompt,
+        progress.counts,
+        progress.size,
+    )
+    slots = [column[progress.row] for column in counts.next_slots]
+    in_use = slots[0] % size  # else the manager plans again, and reads none of them
+    awaited = [(order.index(n), end) for n, end in (progress.awaited or {}).items() if n in order]
     return (
-        (holder.kind, holder.scope.lora, holder.scope.salt, holder.storing),
-        (running.head, running.tail, running.prompt_length, running.num_committed),
-        (running.media and repr(running.media), running.retention, next_slots),
-        reservation and list(core.reservations).index(reservation),
+        (sequence.kind, sequence.scope.lora, sequence.scope.salt, sequence.storing),
+        (progress.head, progress.tail, progress.prompt_length, prompt.tokens, prompt.max_reuse),
+        (progress.length, progress.num_committed, counts.store_at[progress.row]),
+        (progress.num_reused, progress.num_loaded, progress.num_scheduled, awaited),
+        (prompt.media and repr(prompt.media), sequence.retention and repr(sequence.retention)),
+        in_use and [(name.get(slot // size), slot % size) for name, slot in zip(names, slots)],
     )

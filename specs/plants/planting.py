@@ -35,7 +35,8 @@ class Plant(NamedTuple):
     @property
     def needs_observers(self) -> bool:
         """Whether it lies in the pool, the log or the feed, which a light driver leaves out."""
-        return not all(edit.function.startswith(("manager.", "state.")) for edit in self.edits)
+        core = ("arguments", "manager.", "planning.", "state.")
+        return not all(edit.function.startswith(core) for edit in self.edits)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from kvstate import (
     ReuseScope,
     RouterFeed,
 )
-from kvstate.model import Evicted
+from kvstate.model import Evicted, Tier
 from kvstate.model.terms import block_list
 from specs.driver.mirror import StrictRouter, full_blocks
 from tests.helpers import kinds, make_cache, run, span
@@ -206,7 +206,7 @@ def test_17_layer_groups_that_disagree_about_the_hit(full, window, hit):
     with journal:  # the evictions that pressure would bring, chosen so as to reach each state
         for group, gone in enumerate([range(full, 3), {0, 1, 2} - {window}]):
             for block in gone:
-                journal.emit(Evicted(*journal.stamp(None, "pressure", group), block_list([block])))
+                journal.emit(Evicted, None, "pressure", group, Tier.DEVICE, block_list([block]))
     assert cache.match(span(1, 13)) == cache.admit(span(1, 13)).num_reused_tokens == hit
 
 

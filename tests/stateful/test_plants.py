@@ -21,9 +21,9 @@ def test_the_machine_catches_the_plant_with_calls_that_pass_without_it(plant):
 @pytest.mark.parametrize(
     "edit",
     [
-        Edit("manager.eviction:make_room", "no such text", ""),
-        Edit("manager.eviction:make_room", "group", ""),
-        Edit("manager.eviction:no_such_function", "", ""),
+        Edit("manager.commands.evict:make_room", "no such text", ""),
+        Edit("manager.commands.evict:make_room", "group", ""),
+        Edit("manager.commands.evict:no_such_function", "", ""),
         Edit("manager.no_such_module:make_room", "", ""),
     ],
 )

@@ -14,16 +14,16 @@ from kvstate.adapters.transformers.prompts import Prompt, read_prompts
 from kvstate.adapters.transformers.runner import Runner
 from kvstate.adapters.transformers.support import checked_shape, differs, refusal, trial_pass
 from kvstate.adapters.transformers.turn import Turn
+from kvstate.arguments import Tokens, check_sequences
 from kvstate.config import AttentionGroup, CacheConfig
 from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, RequestTooLarge
 from kvstate.gpu import BlockPool, KVShape, attention_windows
 from kvstate.log import LogConfig
-from kvstate.manager.arguments import Tokens, check_sequences
-from kvstate.manager.capacity import Budget
+from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.sequence import SequenceHandle
 from kvstate.model import ReuseScope
 from kvstate.model.terms import check_count
+from kvstate.planning.capacity import Budget
 
 _DEFAULT_CONFIG = CacheConfig(num_blocks=1024)
 

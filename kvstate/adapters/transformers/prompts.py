@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kvstate.adapters.transformers.options import Options
 from kvstate.adapters.transformers.runner import Runner
+from kvstate.arguments import pack_prompt
 from kvstate.errors import InvalidArgument, InvalidTokens
-from kvstate.manager.arguments import pack_prompt
 from kvstate.model import unpack_tokens
 
 

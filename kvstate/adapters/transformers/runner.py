@@ -14,8 +14,8 @@ from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.gpu import Batch, BatchTables, BlockPool, KVShape, paged_attention
 from kvstate.log import LogConfig
+from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.manager.sequence import SequenceHandle
 from kvstate.model.terms import check_count
 
 

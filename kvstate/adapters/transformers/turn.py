@@ -24,9 +24,9 @@ from kvstate.adapters.transformers.options import FIXED_SETTINGS, Options
 from kvstate.adapters.transformers.prompts import Prompt
 from kvstate.adapters.transformers.runner import Runner
 from kvstate.errors import OutOfBlocks
-from kvstate.manager.capacity import Budget
-from kvstate.manager.sequence import SequenceHandle
+from kvstate.manager.handles import SequenceHandle
 from kvstate.model import ReuseScope
+from kvstate.planning.capacity import Budget
 
 _Row = tuple[int, ...]  # the number of its prompt in the turn, then its new tokens
 

@@ -75,5 +75,8 @@ def _apply(event: ev.Event, ledger: Ledger) -> None:
     elif isinstance(event, ev.Moved):
         ledger.store(group, _TIERS[event.tier], event.targets.tolist(), None)
         ledger.remove(group, {_TIERS[1 - event.tier]: event.blocks.tolist()})
+    elif isinstance(event, ev.Promoted):
+        ledger.remove(group, {DEVICE: event.cached.tolist()})
+        ledger.store(group, DEVICE, event.blocks.tolist(), None)
     elif isinstance(event, ev.Evicted | ev.LeafFreed | ev.SubtreeReleased):
         ledger.remove(group, {_TIERS[event.tier]: event.blocks.tolist()})

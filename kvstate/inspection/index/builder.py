@@ -198,7 +198,7 @@ class _Builder:
             facts.first_time = time
         facts.now, facts.last_time = number, time
         for group in self._replay.state.groups:
-            tree, held = group.tree, group.layout.num_blocks - group.num_available
+            tree, held = group.tree, group.num_in_use[0] - group.tree.num_idle[0]
             counts = (held, tree.num_idle[0], tree.num_cached[1])
             if counts != self._occupancy.get(group.index):
                 self._occupancy[group.index] = counts

@@ -90,8 +90,8 @@ def _scopes_of(event: ev.Event, state: LiveState) -> set[ReuseScope]:
     """That of the sequence that caused the event, and those of the cached blocks that it takes."""
     scopes = {event.scope} if isinstance(event, ev.Admitted | ev.Moved) else set()
     sequence = event.parent if isinstance(event, ev.Forked) else event.sequence
-    if sequence in state.holders:
-        scopes.add(state.holders[sequence].scope)
+    if sequence in state.sequences:
+        scopes.add(state.sequences[sequence].scope)
     if isinstance(event, ev.Evicted | ev.SubtreeReleased | ev.Reprioritized):
         scopes.update(run.scope for run in state.groups[event.group].tree.carve(event.blocks))
     return scopes

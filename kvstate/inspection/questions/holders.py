@@ -31,8 +31,8 @@ class Holdings(Struct, frozen=True):
 def holdings(index: Index, state: LiveState) -> Holdings:
     event = state.last_event
     time = index.time_of(event)
-    held, unshared = dict.fromkeys(state.holders, 0), dict.fromkeys(state.holders, 0)
-    for group in state.groups if state.holders else ():
+    held, unshared = dict.fromkeys(state.sequences, 0), dict.fromkeys(state.sequences, 0)
+    for group in state.groups if state.sequences else ():
         tables = {
             sequence: np.array(table.blocks[table.first :], np.int32)
             for sequence, table in group.tables.items()
@@ -43,12 +43,12 @@ def holdings(index: Index, state: LiveState) -> Holdings:
             held[sequence] += len(blocks)
             unshared[sequence] += int((counts[blocks] == 1).sum())
     holders = []
-    for sequence, holder in sorted(state.holders.items()):  # sequences are numbered as they begin
+    for sequence, holder in sorted(state.sequences.items()):  # sequences are numbered as they begin
         query = "SELECT first, began, last, ended FROM sequences WHERE id = ?"
         first, began, last, ended = index.one(query, sequence)
         age = None if began is None else time - began
         who = (sequence, holder.request, holder.kind, holder.scope)
         holders.append(Holder(*who, first, age, held[sequence], unshared[sequence], last, ended))
-    total = sum(group.layout.num_blocks for group in state.groups)
-    available = sum(group.num_available for group in state.groups)
+    total = state.layout.num_device_blocks
+    available = sum(space.num_available for space in state.spaces)
     return Holdings(event, total, total - available, tuple(holders))

@@ -84,8 +84,8 @@ def difference(before: LiveState, after: LiveState) -> Difference:
     old, new = list(_unmatched(before, after)), list(_unmatched(after, before))
 
     def only_in(state: LiveState, other: LiveState) -> tuple[str, ...]:
-        numbers = sorted(state.holders.keys() - other.holders.keys())
-        return tuple(state.holders[number].request or str(number) for number in numbers)
+        numbers = sorted(state.sequences.keys() - other.sequences.keys())
+        return tuple(state.sequences[number].request or str(number) for number in numbers)
 
     return Difference(
         before.last_event,

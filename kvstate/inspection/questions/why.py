@@ -1,22 +1,18 @@
 """Why a request reused what it did, and what a prompt would reuse now."""
 
 from collections.abc import Iterable
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from msgspec.structs import replace
 
+from kvstate.arguments import MAX_TOKEN, Tokens, pack_prompt
 from kvstate.errors import InvalidArgument
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.index.miss_causes import Prompt, explain
 from kvstate.inspection.misses import Cause, Explanation, Miss
-from kvstate.manager.arguments import MAX_TOKEN, Tokens, check_media, check_scope, pack_prompt
-from kvstate.manager.hits import find_hit
-from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
-from kvstate.state import LiveState
-
-if TYPE_CHECKING:
-    from kvstate.manager.core import Core
+from kvstate.model.terms import Media, ReuseScope
+from kvstate.planning.hits import find_hit
+from kvstate.planning.prompt import prompt_of
 
 
 def admissions_of(index: Index, request: str) -> tuple[int, ...]:
@@ -51,25 +47,13 @@ def miss_of(index: Index, row: tuple[Any, ...]) -> Miss:
 def why_prompt(
     index: Index, tokens: Tokens, scope: ReuseScope | None, media: Iterable[Media]
 ) -> Explanation:
-    packed, scope = pack_prompt(tokens, MAX_TOKEN), check_scope(scope)
-    items, history, now = check_media(media, packed), index.history, index.facts.now
-    length, path = len(packed) // TOKEN_BYTES, history.follow(packed, items)
-    num_reused = find_hit(
-        _as_core(index.state_at(now)), scope, packed, items, length - 1
-    ).num_tokens
-    prompt = Prompt(now, None, history.scope_ids.get(scope, -1), length, items, path)
-    misses = explain(history, index.layout, prompt, num_reused, index.facts.pending_prompts)
-    return Explanation(None, now, scope, length, num_reused, tuple(misses))
-
-
-def _as_core(state: LiveState) -> "Core":
-    """What the manager's own lookup reads, so that the answer is the one that it would give."""
-    size = state.layout.tokens_per_block
-    parts = SimpleNamespace(
-        config=state.layout,
-        block_size=size,
-        block_bytes=size * TOKEN_BYTES,
-        groups=state.groups,
-        windowed=[group for group in state.groups if group.tree.windowed],
+    asked = prompt_of(index.layout, pack_prompt(tokens, MAX_TOKEN), scope, media)
+    history, now, length = index.history, index.facts.now, asked.length
+    num_reused = find_hit(index.state_at(now), asked, asked.reusable).num_tokens
+    path, scope_id = (
+        history.follow(asked.keys, asked.key_media),
+        history.scope_ids.get(asked.scope, -1),
     )
-    return cast("Core", parts)
+    prompt = Prompt(now, None, scope_id, length, asked.key_media, path)
+    misses = explain(history, index.layout, prompt, num_reused, index.facts.pending_prompts)
+    return Explanation(None, now, asked.scope, length, num_reused, tuple(misses))

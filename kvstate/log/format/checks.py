@@ -17,6 +17,8 @@ def _check_layout(layout: Layout) -> None:
         and all(
             1 <= group.num_blocks <= MAX_BLOCKS
             and 0 <= group.host_blocks <= MAX_BLOCKS
+            and layout.reserved_blocks < group.num_blocks
+            and not (layout.shared_blocks and group.num_ids != layout.groups[0].num_ids)
             and (group.window is None or 2 <= group.window < 1 << 31)
             for group in layout.groups
         )
@@ -26,7 +28,7 @@ def _check_layout(layout: Layout) -> None:
 
 def require_memory(layout: Layout, *, bytes_per_block: int) -> None:
     """A few bytes of header can ask for any pool, so refuse one that would swamp this machine."""
-    num_blocks = sum(group.num_blocks + group.host_blocks for group in layout.groups)
+    num_blocks = sum(group.num_ids for group in layout.groups)
     needed = num_blocks * bytes_per_block
     if needed > memory_limit():
         raise UnreadableInput(
@@ -54,7 +56,7 @@ def check_snapshot(snapshot: Snapshot) -> None:
     _need(len(edges) == len(snapshot.runs), "two runs of the checkpoint are at one position")
     for (index, tier), lists in cached.items():
         group, ids = layout.groups[index], np.sort(np.concatenate(lists))
-        exist = ids[0] >= 0 and ids[-1] < group.num_blocks + group.host_blocks
+        exist = ids[0] >= 0 and ids[-1] < group.num_ids
         in_tier = group.tier_of(ids[0]) == group.tier_of(ids[-1]) == tier
         _need(exist and in_tier, "the checkpoint caches a block that its tier does not have")
         _need(bool(np.diff(ids).all()), "the checkpoint caches a block twice")
@@ -66,6 +68,23 @@ def check_snapshot(snapshot: Snapshot) -> None:
             for table, group in zip(sequence.tables, layout.groups, strict=True)
         )
         _need(fits, f"sequence {sequence.id} of the checkpoint has an impossible table")
+    _check_ledger(snapshot)
+
+
+def _check_ledger(snapshot: Snapshot) -> None:
+    groups, members = (
+        snapshot.layout.groups,
+        {s.reservation for s in snapshot.sequences if s.reservation},
+    )
+    sound = sorted(members) == [view.id for view in snapshot.reservations] and all(
+        len(view.firm) == len(view.claims) == len(groups) for view in snapshot.reservations
+    )
+    _need(sound, "the checkpoint's reservations are not those of its sequences")
+    for view in snapshot.duplicates:
+        exists = (
+            view.group < len(groups) and max(view.block, view.twin) < groups[view.group].num_blocks
+        )
+        _need(exists, "the checkpoint has a duplicate that is no device block")
 
 
 def _check_run(snapshot: Snapshot, index: int, run: RunView) -> None:

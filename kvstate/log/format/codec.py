@@ -35,7 +35,7 @@ _BODY = msgspec.msgpack.Decoder(tuple[_Sizes, bytes, Annotated[list[msgspec.Raw]
 _CODES = {kind: code for code, kind in enumerate(KINDS)}
 _TOKENS_AT: dict[type[ev.Event], int] = {
     kind: kind.__struct_fields__.index("tokens")
-    for kind in (ev.Admitted, ev.Stored, ev.Deduplicated)
+    for kind in (ev.Admitted, ev.Stored, ev.Deduplicated, ev.Advanced)
 }
 _MOST_USES = 5  # of the prompts' bytes; it bounds how much larger than a record its events can be
 _LENGTH_BYTES = 8

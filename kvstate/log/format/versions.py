@@ -3,9 +3,9 @@
 A format only adds to the one before it: new structs, and new fields at the end of old ones. Logs
 are written in the newest format. To change what is stored, add an entry to `FORMATS`:
 
-    2: Format(
+    3: Format(
         rows={ev.Resized: f"{_EVENT} num_blocks"},
-        added={ev.Admitted: {"counted": True, "length": lambda old: len(old["tokens"]) // 4}},
+        added={ev.Admitted: {"urgent": False, "length": lambda old: len(old["tokens"]) // 4}},
     ),
 """
 
@@ -13,8 +13,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kvstate.model import events as ev
-from kvstate.model.snapshot import RunView, SequenceView, Snapshot
-from kvstate.model.terms import GroupLayout, Layout, Media, ReuseScope
+from kvstate.model.snapshot import DuplicateView, ReservationView, RunView, SequenceView, Snapshot
+from kvstate.model.terms import GroupLayout, Layout, Media, RetentionStep, ReuseScope
 
 
 class Format(NamedTuple):
@@ -60,6 +60,43 @@ FORMATS = {
             Snapshot: "last_event layout runs sequences",
         },
         added={},
+    ),
+    2: Format(
+        rows={
+            ev.Reserved: f"{_EVENT} firm claims decode_claims",
+            ev.Advanced: f"{_EVENT} start blocks cached tokens media",
+            ev.Promoted: f"{_EVENT} blocks cached",
+            ev.Bridged: f"{_EVENT} scope tokens media",
+            ev.Written: f"{_EVENT} blocks",
+            ev.Rematched: f"{_EVENT} scope tokens media num_skipped_tokens",
+            RetentionStep: "start priority duration",
+            ReservationView: "id firm claims decode_claims",
+            DuplicateView: "group block twin",
+        },
+        added={
+            ev.Admitted: {
+                "counted": True,
+                "retention": (),
+                "duration": None,
+                "max_reuse": None,
+                "num_loaded_tokens": 0,
+            },
+            ev.Stored: {"written": True},
+            Layout: {
+                "shared_blocks": False,
+                "reserved_blocks": 0,
+                "whole_media": False,
+                "kv_lookahead": 0,
+            },
+            RunView: {"written": True},
+            SequenceView: {
+                "counted": True,
+                "retention": (),
+                "expires_at": None,
+                "reservation": None,
+            },
+            Snapshot: {"reservations": (), "duplicates": ()},
+        },
     ),
 }
 

@@ -11,7 +11,9 @@ from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.log.format.checks import require_memory
 from kvstate.log.format.records import Checkpoint, Gap
 from kvstate.log.reading.reader import LogReader
-from kvstate.model import Admitted, Event, Reused, Snapshot
+from kvstate.model import Admitted, Allocated, Event, Rematched, Reused, Snapshot
+from kvstate.planning.questions import CacheQuestions
+from kvstate.planning.stats import CacheStats
 from kvstate.state import LiveState
 
 _STATE_BYTES_PER_BLOCK = 8
@@ -19,38 +21,59 @@ _STATE_BYTES_PER_BLOCK = 8
 IMPOSSIBLE = (LookupError, ValueError, TypeError, AttributeError, AssertionError, OverflowError)
 
 
-class Replay:
-    """A cache's state after some event of its log. It can be moved on with `apply`."""
+class Replay(CacheQuestions):
+    """A cache's state after some event of its log. It can be moved on with `apply`.
+
+    It answers `match`, `can_admit` and the other questions as the live cache did at that event.
+    """
 
     def __init__(self, reader: LogReader) -> None:
         """The state before the first event."""
         require_memory(reader.header.layout, bytes_per_block=_STATE_BYTES_PER_BLOCK)
+        super().__init__(LiveState(reader.header.layout), reader.header.config["max_tokens"])
         self.reader = reader
-        self.state = LiveState(reader.header.layout)
         self._prompt_bytes = 0
+        self._has_every_event = True
+
+    @property
+    def state(self) -> LiveState:
+        return self._state
 
     @property
     def last_event(self) -> int:
-        return self.state.last_event
+        return self._state.last_event
 
     def snapshot(self) -> Snapshot:
         with self._guard(self.last_event):
-            return self.state.snapshot()
+            return self._state.snapshot()
+
+    def stats(self) -> CacheStats:
+        """The live cache's counters. They take a pass over the log, which must have every event."""
+        whole = self if self._has_every_event else Replay(self.reader)
+        items = self.reader.read(0)
+        while whole.last_event < self.last_event:
+            if not isinstance(item := next(items, None), list):
+                raise InvalidArgument(f"{self.reader.path} lacks events, so it has no totals")
+            for event in item[: self.last_event - whole.last_event]:
+                whole.apply(event)
+        return CacheStats.of(whole.state)
 
     def apply(self, event: Event) -> None:
         """Apply the next event, unchecked. One that cannot be applied is an `UnreadableInput`."""
         try:
-            if type(event) is Admitted:
+            if isinstance(event, Admitted | Rematched):
                 self._prompt_bytes = len(event.tokens)
-            elif type(event) is Reused and event.start > self._prompt_bytes:
-                raise ValueError("it would make a table longer than its prompt")
-            self.state.apply(event)
+            elif isinstance(event, Reused | Allocated) and event.start > self._prompt_bytes:
+                table = self._state.groups[event.group].tables[event.sequence]
+                if event.start > len(table.blocks):
+                    raise ValueError("it would make a table longer than its prompt")
+            self._state.apply(event)
         except IMPOSSIBLE as error:
             raise self._impossible(event.number) from error
 
     def restore(self, checkpoint: Checkpoint) -> None:
         with self._guard(checkpoint.snapshot.last_event):
-            self.state = LiveState.restore(checkpoint.snapshot)
+            self._state, self._has_every_event = LiveState.restore(checkpoint.snapshot), False
 
     @contextmanager
     def _guard(self, number: int) -> Iterator[None]:

@@ -30,20 +30,22 @@ class Redactor:
         self._key = secrets.token_bytes(32)
         self._cipher = TokenCipher()
         # By group and block: the history before the block's first token, and after its last.
-        self._histories = [
-            np.zeros((group.num_blocks + group.host_blocks, 2), np.uint64)
-            for group in layout.groups
-        ]
+        self._histories = [np.zeros((group.num_ids, 2), np.uint64) for group in layout.groups]
+        self._bridged = np.uint64(0)  # the history where the last `Bridged` ended
 
     def event(self, event: ev.Event) -> ev.Event:
-        if isinstance(event, ev.Admitted):
-            tokens, _ = self._tokens(event.tokens, 0, self._root(event.scope))
-        elif isinstance(event, ev.Stored | ev.Deduplicated | ev.Moved):
+        if isinstance(event, ev.Admitted | ev.Rematched | ev.Bridged):
+            tokens, histories = self._tokens(event.tokens, 0, self._root(event.scope))
+            self._bridged = histories[-1]
+        elif isinstance(event, ev.Stored | ev.Deduplicated | ev.Advanced | ev.Moved):
             tokens = self._cached_tokens(event)
         else:
+            if isinstance(event, ev.Promoted):
+                known = self._histories[event.group]
+                known[event.blocks] = known[event.cached]
             return event
         hidden = replace(event, tokens=tokens, media=self._media(event.media))
-        if isinstance(event, ev.Deduplicated):
+        if isinstance(event, ev.Deduplicated | ev.Advanced):
             return hidden
         return replace(hidden, scope=self._scope(event.scope))
 
@@ -61,14 +63,15 @@ class Redactor:
         sequences = (replace(view, scope=self._scope(view.scope)) for view in snapshot.sequences)
         return replace(snapshot, runs=_canonical(runs, snapshot.layout), sequences=tuple(sequences))
 
-    def _cached_tokens(self, event: ev.Stored | ev.Deduplicated | ev.Moved) -> bytes:
+    def _cached_tokens(self, event: ev.Stored | ev.Deduplicated | ev.Advanced | ev.Moved) -> bytes:
         known = self._histories[event.group]
-        if isinstance(event, ev.Deduplicated):
+        if isinstance(event, ev.Deduplicated | ev.Advanced):
             history, blocks = known[event.cached[0], 0], event.cached
         elif isinstance(event, ev.Moved):
             history, blocks = known[event.blocks[0], 0], event.targets
         elif event.parent is None:
-            history, blocks = self._root(event.scope), event.blocks
+            history = self._bridged if event.start else self._root(event.scope)
+            blocks = event.blocks
         else:
             history, blocks = known[event.parent, 1], event.blocks
         tokens, histories = self._tokens(event.tokens, event.start, history)

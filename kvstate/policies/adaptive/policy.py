@@ -31,13 +31,14 @@ class Adaptive(EvictionPolicy):
         self._tickets = 0
         self._last_victim: Run | None = None
         self._last_prompt: tuple[tuple[object, ...], list[Segment]] | None = None
+        self._last_release: tuple[int, tuple[object, ...], Segment] | None = None
 
     def admitted(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int
     ) -> None:
         self._hazards.tick()
         path = self._history.note_prompt(scope, self._prints.of(tokens, media))
-        self._last_prompt = (tokens, media, scope), path
+        self._last_prompt, self._last_release = ((tokens, media, scope), path), None
         size = self._tokens_per_block
         most = (len(tokens) // TOKEN_BYTES - 1) // size  # one token is always left to compute
         lead = num_reused // size - min(self._history.lru_hit, most)
@@ -47,12 +48,17 @@ class Adaptive(EvictionPolicy):
     def releasing(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
     ) -> None:
-        if self._last_prompt is not None and self._last_prompt[0] == (tokens, media, scope):
-            path = self._last_prompt[1]  # nothing was generated, and nobody came between
+        request, before = (tokens, media, scope), self._last_release
+        if before is not None and before[0] < last.group and before[1] == request:
+            segment = before[2]  # the same release, in another group of the space
+        elif self._last_prompt is not None and self._last_prompt[0] == request:
+            # Nothing was generated, and nobody came between.
+            segment = self._history.begin_waits(self._last_prompt[1])
         else:
             path = self._history.note_reply(scope, self._prints.of(tokens, media))
-        self._last_prompt = None
-        run, segment = last, self._history.begin_waits(path)
+            segment = self._history.begin_waits(path)
+        self._last_prompt, self._last_release = None, (last.group, request, segment)
+        run = last
         while run.parent is not None:
             run.tag = segment = segment.at(run.end - 1)
             if run in self._offers:  # a window has left it behind

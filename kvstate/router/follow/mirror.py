@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Final, NamedTuple, Self
 
+from kvstate.arguments import Tokens, check_media, check_scope, pack_tokens
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument, UnreadableInput
-from kvstate.manager.arguments import Tokens, check_media, check_scope, pack_tokens
 from kvstate.model import Media, ReuseScope
 from kvstate.model.terms import check_count, check_name
 from kvstate.router.follow.groups import DEVICE_MEDIUM, HOST_MEDIUM

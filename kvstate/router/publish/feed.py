@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from kvstate.errors import InvalidArgument
-from kvstate.manager.base import ManagerBase
+from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Event, Layout
 from kvstate.model.terms import check_count
 from kvstate.router.publish.projection import Projection
@@ -24,7 +24,7 @@ class RouterFeed:
 
     def __init__(
         self,
-        cache: ManagerBase,
+        cache: KVCacheManager,
         *,
         shape: EventShape = "map",
         rank: int = 0,
@@ -66,7 +66,7 @@ class RouterFeed:
 
 
 def require_manager(cache: object) -> None:
-    if not isinstance(cache, ManagerBase):
+    if not isinstance(cache, KVCacheManager):
         raise InvalidArgument(f"cache must be a KVCacheManager, not {type(cache).__name__}")
 
 

@@ -6,15 +6,18 @@ the tree and means nothing while it is outside.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Final
+from itertools import pairwise
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from kvstate.model import events as ev
 from kvstate.model.snapshot import RunView, Snapshot
-from kvstate.model.terms import Blocks, GroupLayout, Layout, Media, Tier
+from kvstate.model.terms import TOKEN_BYTES, Blocks, GroupLayout, Layout, Media, ReuseScope, Tier
+from kvstate.router.publish.unshifting import Unshifter
 from kvstate.router.wire.encoding import EventEncoder, ExtraKeys
 from kvstate.router.wire.hashes import BlockHasher, Hashes, scope_hash
+from kvstate.state.search import media_starts
 
 _FEW_REMOVALS: Final = 32  # up to here, a loop beats numpy's cost per call
 
@@ -23,7 +26,7 @@ class _Announced:
     """What is known of one group's cached blocks."""
 
     def __init__(self, layout: GroupLayout) -> None:
-        self.hashes = np.zeros(layout.num_blocks + layout.host_blocks, np.uint64)
+        self.hashes = np.zeros(layout.num_ids, np.uint64)
         self.hash_of = self.hashes.data  # the same memory, faster for one block
         self.media_in: dict[int, Sequence[Media]] = {}  # only for blocks that overlap an item
 
@@ -50,6 +53,14 @@ class _Announced:
         return hashes
 
 
+class _Edge(NamedTuple):
+    """What announcing a block must know of all before it."""
+
+    parent: int  # the hash
+    items: Sequence[Media]  # those that may reach past the edge
+    lead: bytes = b""  # with `kv_lookahead`, the first tokens after it
+
+
 class Projection:
     """Turns the cache's events into encoded router events, which gather in `pending`."""
 
@@ -60,6 +71,8 @@ class Projection:
         self._size = layout.tokens_per_block
         self._hasher = BlockHasher(layout.tokens_per_block)
         self._groups = [_Announced(group) for group in layout.groups]
+        self._unshifter = Unshifter(layout) if layout.kv_lookahead else None
+        self._bridge = _Edge(0, ())  # where the last `Bridged` ended
 
     def apply(self, events: Iterable[ev.Event]) -> None:
         for event in events:
@@ -76,46 +89,81 @@ class Projection:
         self._emit(self._encoder.cleared())
         for group in self._groups:
             group.media_in.clear()
-        ends: list[tuple[int, Sequence[Media]]] = []  # by run: last hash, and the items it ends in
+        ends: list[_Edge] = []  # by run
         for run in snapshot.runs:
-            parent, open_items = (
-                (scope_hash(run.scope), ()) if run.parent is None else ends[run.parent]
-            )
-            hashes = self._hasher.chain(parent, run.start, run.tokens, run.media)
-            items = [*open_items, *run.media]
+            edge = self._root(run.scope, run.media) if run.parent is None else ends[run.parent]
+            hashes = self._hasher.chain(edge.parent, run.start, run.tokens, run.media)
+            items = [*edge.items, *self._items(run.start, run.media)]
             if run.tier is not None:
-                self._announce(run, run.tier, run.blocks, hashes, parent, items)
-            end = (run.start + len(hashes)) * self._size
-            last = int(hashes[-1]) if len(hashes) else parent
-            ends.append((last, [item for item in items if item.end > end]))
+                self._announce(run, run.tier, run.blocks, hashes, edge._replace(items=items))
+            ends.append(self._past(edge, run.start, run.tokens, hashes, items))
 
     def _stored(self, event: ev.Stored) -> None:
-        group = self._groups[event.group]
-        items: Sequence[Media] = event.media
+        group, unshifter = self._groups[event.group], self._unshifter
         if event.parent is None:
-            parent = scope_hash(event.scope)
+            parent, items, lead = (
+                self._bridge if event.start else self._root(event.scope, event.media)
+            )
         else:
-            parent = group.hash_of[event.parent]
-            if event.parent in group.media_in:
-                items = [*group.media_in[event.parent], *items]
+            parent, items = group.hash_of[event.parent], group.media_in.get(event.parent, ())
+            lead = unshifter.lead(event.group, event.parent, after=True) if unshifter else b""
+        if event.media:
+            items = [*items, *self._items(event.start, event.media)]
         hashes = self._hasher.chain(parent, event.start, event.tokens, event.media)
-        self._announce(event, Tier.DEVICE, event.blocks, hashes, parent, items)
+        self._announce(event, Tier.DEVICE, event.blocks, hashes, (parent, items, lead))
         if event.replaced:
             self._withdraw(event.group, Tier.HOST, event.replaced)
 
     def _moved(self, event: ev.Moved) -> None:
-        group, first = self._groups[event.group], event.blocks[0]
+        group, first, unshifter = self._groups[event.group], event.blocks[0], self._unshifter
         parent = 0
         if child := group.hash_of[first]:
             parent = self._hasher.parent_of(child, event.start, event.tokens, event.media)
         hashes = self._hasher.chain(parent, event.start, event.tokens, event.media)
-        items = group.media_in.get(first, ())
-        self._announce(event, event.tier, event.targets, hashes, parent, items)
+        lead = unshifter.lead(event.group, first, after=False) if unshifter else b""
+        edge = (parent, group.media_in.get(first, ()), lead)
+        self._announce(event, event.tier, event.targets, hashes, edge)
         source = Tier.DEVICE if event.tier == Tier.HOST else Tier.HOST
         self._withdraw(event.group, source, event.blocks)
 
     def _removed(self, event: ev.LeafFreed | ev.Evicted | ev.SubtreeReleased) -> None:
         self._withdraw(event.group, event.tier, event.blocks)
+
+    def _promoted(self, event: ev.Promoted) -> None:
+        """Routers know no block ids, so they hear nothing of it."""
+        group = self._groups[event.group]
+        group.hashes[event.blocks] = group.hashes[event.cached]
+        for block, twin in zip(event.blocks, event.cached) if group.media_in else ():
+            if twin in group.media_in:
+                group.media_in[block] = group.media_in.pop(twin)
+        if self._unshifter:
+            self._unshifter.move(event.group, event.cached, event.blocks)
+
+    def _bridged(self, event: ev.Bridged) -> None:
+        edge, block_bytes = self._root(event.scope, event.media), self._size * TOKEN_BYTES
+        starts = {0: (), **media_starts(event.media, self._size)}
+        for start, end in pairwise([*starts, len(event.tokens) // block_bytes]):
+            tokens = event.tokens[start * block_bytes : end * block_bytes]
+            hashes = self._hasher.chain(edge.parent, start, tokens, starts[start])
+            items = [*edge.items, *self._items(start, starts[start])]
+            edge = self._past(edge, start, tokens, hashes, items)
+        self._bridge = edge
+
+    def _root(self, scope: ReuseScope, media: Sequence[Media]) -> _Edge:
+        return _Edge(scope_hash(scope), (), media[0].digest if self._unshifter else b"")
+
+    def _items(self, start: int, media: Sequence[Media]) -> Sequence[Media]:
+        return self._unshifter.media(start, media) if self._unshifter else media
+
+    def _past(
+        self, edge: _Edge, start: int, tokens: bytes, hashes: Hashes, items: Sequence[Media]
+    ) -> _Edge:
+        end = (start + len(hashes)) * self._size
+        return _Edge(
+            int(hashes[-1]) if len(hashes) else edge.parent,
+            [item for item in items if item.end > end],
+            self._unshifter.lead_after(edge.lead, tokens) if self._unshifter else b"",
+        )
 
     def _announce(
         self,
@@ -123,21 +171,23 @@ class Projection:
         tier: Tier,
         blocks: Blocks,
         hashes: Hashes,
-        parent: int,
-        items: Sequence[Media],
+        edge: tuple[int, Sequence[Media], bytes],
     ) -> None:
-        group = self._groups[run.group]
+        group, tokens, (parent, items, lead) = self._groups[run.group], run.tokens, edge
         group.put(blocks, hashes)
-        if len(hashes):
-            keys = (
-                self._mark_media(group, run.start, blocks[: len(hashes)], items) if items else None
-            )
-            above = parent if run.start else None
-            self._emit(
-                self._encoder.stored(
-                    run.group, tier, hashes, above, run.tokens, run.scope, keys, run.media
-                )
-            )
+        if self._unshifter:
+            tokens = self._unshifter.tokens(run.group, blocks, lead, tokens)
+        if not len(hashes):
+            return
+        keys, starting = None, []
+        if items:
+            keys = self._mark_media(group, run.start, blocks[: len(hashes)], items)
+            span = range(run.start * self._size, (run.start + len(hashes)) * self._size)
+            starting = [item for item in items if item.start in span]
+        above = parent if run.start else None
+        self._emit(
+            self._encoder.stored(run.group, tier, hashes, above, tokens, run.scope, keys, starting)
+        )
 
     def _withdraw(self, group: int, tier: Tier, blocks: Blocks) -> None:
         hashes = self._groups[group].take(blocks)
@@ -155,8 +205,9 @@ class Projection:
             if not items:
                 break
             group.media_in[block] = items
-            keys[index] = [(item.digest.hex(), item.start - first_token) for item in items]
-        return keys if keys[0] else None
+            begun = [item for item in items if item.start < first_token + self._size]
+            keys[index] = [(item.digest.hex(), item.start - first_token) for item in begun] or None
+        return keys if any(keys) else None
 
     def _emit(self, event: bytes) -> None:
         self.pending.append(event)
@@ -166,6 +217,8 @@ class Projection:
 _EFFECTS: dict[type[ev.Event], Callable[[Projection, Any], None]] = {
     ev.Stored: Projection._stored,
     ev.Moved: Projection._moved,
+    ev.Promoted: Projection._promoted,
+    ev.Bridged: Projection._bridged,
     ev.LeafFreed: Projection._removed,
     ev.Evicted: Projection._removed,
     ev.SubtreeReleased: Projection._removed,

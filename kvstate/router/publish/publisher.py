@@ -13,7 +13,7 @@ from typing import Final, Self
 
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument, PluginError
-from kvstate.manager.base import ManagerBase
+from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Event
 from kvstate.model.terms import check_count
 from kvstate.router.publish.batches import NumberedBatches
@@ -45,7 +45,7 @@ class RouterPublisher:
 
     def __init__(
         self,
-        cache: ManagerBase,
+        cache: KVCacheManager,
         endpoint: str = "tcp://127.0.0.1:5557",
         *,
         replay_endpoint: str | None = None,

@@ -1,5 +1,6 @@
 """Interrupts, other threads, sinks and policies cannot leave the cache wrong."""
 
+import gc
 import logging
 import sys
 from array import array
@@ -48,12 +49,15 @@ def interrupted(call, point):
         if next(points) == point:
             raise KeyboardInterrupt
 
+    gc.disable()  # its callbacks would swallow the interrupt
     try:
         sys.setprofile(hook)
         call()
         sys.setprofile(None)
     except KeyboardInterrupt:
         return True
+    finally:
+        gc.enable()
     return False
 
 

@@ -27,7 +27,7 @@ from kvstate import (
     ReuseScope,
     WarmupPlan,
 )
-from kvstate.state.blanks import BlankStack
+from kvstate.state.space import BlankStack
 from tests.helpers import make_cache, record, run, span, start
 
 BAD_TOKENS = [

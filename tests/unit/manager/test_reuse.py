@@ -99,7 +99,7 @@ def test_hits_among_many_children_equal_the_brute_force_answer(window):
         expected = expected_hit(cache._journal.model, packed, ReuseScope(), media)
         assert cache.match(prompt, media=media) == expected
         run(cache, prompt, media=media)
-    assert cache._core.groups[0].tree.roots[ReuseScope()].sorted_keys
+    assert cache._state.groups[0].tree.roots[ReuseScope()].sorted_keys
 
 
 def test_chunked_prefill_is_reusable_piece_by_piece():
@@ -188,7 +188,7 @@ def test_empty_scopes_do_not_pile_up():
     for tenant in range(200):
         run(cache, span(1, 8), ReuseScope(salt=str(tenant)))
         cache.release(cache.admit([1], ReuseScope(lora=str(tenant))))
-    assert len(cache._core.groups[0].tree.roots) == 1
+    assert len(cache._state.groups[0].tree.roots) == 1
 
 
 def test_every_token_container_gives_the_same_hit():

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from kvstate import AttentionGroup, PriorityRange, Retention, ReuseScope
+from kvstate import AttentionGroup, Budget, PriorityRange, Retention, ReuseScope
 from kvstate.model import (
     EVENT_TYPES,
     Created,
@@ -20,11 +20,7 @@ from kvstate.model.terms import block_list as ids
 from tests.helpers import make_cache, record, run, span, start
 
 
-@pytest.fixture(scope="module")
-def history():
-    """Every kind of event, each with the state before it."""
-    cache = make_cache(6, host_blocks=2)
-    events = record(cache)
+def plain_calls(cache):
     first, twin = cache.admit(span(1, 10)), cache.admit(span(1, 8))
     cache.commit(first)
     cache.commit(twin)
@@ -40,16 +36,41 @@ def history():
     run(cache, span(21, 44))
     start(cache, span(1, 9))
     cache.clear()
+
+
+def overlapped_calls(cache):
+    late = start(cache, span(1, 13), chunk_tokens=4)
+    leader, twin = cache.admit(span(1, 13)), cache.admit(span(1, 8), max_reuse=0)
+    cache.schedule(leader)
+    cache.skip_ahead(late)
+    cache.commit_all([leader, twin])
+    for sequence in (leader, late):
+        cache.release(sequence)
+    start(cache, span(21, 33), loaded_tokens=12, reserve=Budget())
+
+
+def steps_of(cache, calls):
+    events = record(cache)
+    calls(cache)
     state = ModelState.empty(cache.layout)
     fold(state, Created(0, 0.0, None, None, "start", 0, Tier.DEVICE, cache.layout))
-    steps = []
     for event in events:
-        steps.append((state, event))
+        yield state, event
         state = step(state, event)
         check_state(state)
     assert state.snapshot() == cache.snapshot()
-    assert {type(event) for event in events} == set(EVENT_TYPES) - {Created}
-    return steps
+
+
+@pytest.fixture(scope="module")
+def history():
+    """Every kind of event, each with the state before it."""
+    stable = make_cache(16, stable_tables=True, groups=[AttentionGroup(window=6)])
+    steps = [
+        *steps_of(stable, overlapped_calls),
+        *steps_of(make_cache(6, host_blocks=2), plain_calls),
+    ]
+    assert {type(event) for _, event in steps} == set(EVENT_TYPES) - {Created}
+    return sorted(steps, key=lambda pair: pair[0].layout == stable.layout)
 
 
 ILLEGAL = [
@@ -94,6 +115,14 @@ ILLEGAL = [
     ("Moved", 0, {"targets": ids([0])}, Rule.WELL_FORMED),
     ("Evicted", 1, {"blocks": ids([0]), "tier": Tier.DEVICE}, Rule.CHILDREN_FIRST),
     ("SubtreeReleased", -1, {"freed": ids()}, Rule.FREED_IS_EXACT),
+    ("Reserved", 0, {"claims": (17,)}, Rule.WELL_FORMED),
+    ("Reserved", 0, {"firm": (0, 0)}, Rule.WELL_FORMED),
+    ("Advanced", 0, {"tokens": bytes(16)}, Rule.HIT_MATCHES_PROMPT),
+    ("Promoted", 0, {"cached": ids([2])}, Rule.ONE_COPY),
+    ("Bridged", 0, {"tokens": bytes(32)}, Rule.TABLE_AGREES),
+    ("Written", 0, {"blocks": ids([2])}, Rule.UNWRITTEN_STAYS_PUT),
+    ("Written", 0, {"blocks": ids([0])}, Rule.WELL_FORMED),
+    ("Rematched", 0, {"tokens": bytes(48)}, Rule.HIT_MATCHES_PROMPT),
 ]
 
 
@@ -115,7 +144,9 @@ def test_an_illegal_event_names_its_rule_and_changes_nothing(
 
 @pytest.mark.parametrize(("kind", "storing"), [("Stored", False), ("SubtreeReleased", True)])
 def test_dropped_blocks_and_storing_exclude_each_other(history, kind, storing):
-    before, event = find(history, kind, -1)
+    before, event = find(
+        [pair for pair in history if pair[0].layout.groups[0].host_blocks], kind, -1
+    )
     state = before.copy()
     for sequence in state.sequences.values():
         sequence.storing = storing

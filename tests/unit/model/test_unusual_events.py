@@ -8,6 +8,7 @@ from kvstate import AttentionGroup, Media, ReuseScope
 from kvstate import model as ev
 from kvstate.model import InvariantViolation, Rule, Tier, check_state
 from kvstate.model.terms import block_list as ids
+from kvstate.state.sequence import Actor
 from tests.helpers import keep, make_cache, run, span, start
 
 UNSCOPED = ReuseScope()
@@ -20,9 +21,8 @@ def packed(first, last):
 
 def emit(cache, kind, sequence, *fields, tier=Tier.DEVICE):
     """Through the model and then the live state, which must agree."""
-    journal, number = cache._journal, cache.stats().events
-    with journal:
-        journal.emit(kind(number, 0.0, "r", sequence, "request", 0, tier, *fields))
+    with (journal := cache._journal):
+        journal.emit(kind, sequence and Actor(sequence, "r"), "request", 0, tier, *fields)
     assert cache.snapshot() == journal.model.snapshot()
 
 
@@ -151,3 +151,11 @@ def test_one_store_may_fill_a_position_and_add_another():
         ids(),
     )
     assert cache.admit([*prompt, 0], media=image).num_reused_tokens == 8
+
+
+def test_an_event_may_take_any_blank_block():
+    cache = make_cache(4)
+    sequence = cache.admit([1])
+    emit(cache, ev.Allocated, sequence.id, 1, ids([3, 1]))
+    assert cache.admit([2]).block_ids == [2]
+    assert cache.num_available_blocks == 0

@@ -2,8 +2,8 @@
 
 from sys import getsizeof
 
-from kvstate.state.blanks import BlankStack
 from kvstate.state.queue import RunQueue
+from kvstate.state.space import BlankStack
 
 
 def test_a_queue_sheds_its_stale_entries_and_keeps_the_others():
@@ -18,10 +18,10 @@ def test_a_queue_sheds_its_stale_entries_and_keeps_the_others():
 
 
 def test_blank_blocks_return_to_the_place_that_they_left():
-    blanks = BlankStack(0, 4)
+    blanks = BlankStack(range(4))
     size = getsizeof(blanks._ids)
     for _ in range(100):
         taken = blanks.peek(2)
-        blanks.take(2)
+        blanks.take(taken)
         blanks.give(taken)
     assert (sorted(blanks.peek(4)), getsizeof(blanks._ids)) == ([0, 1, 2, 3], size)

@@ -145,6 +145,10 @@ def check_list(what: str, values: Iterable[T]) -> list[T]:
     return list(items)
 
 
+def check_indices(what: str, one: str, values: Iterable[int], count: int) -> list[int]:
+    return [check_count(one, value, 0, count - 1) for value in check_list(what, values)]
+
+
 def check_lengths(lengths: Iterable[int]) -> list[int]:
     return [check_count("a prompt's length", n, 1) for n in check_list("prompt lengths", lengths)]
 

@@ -1,19 +1,17 @@
 """Which of a request's blocks should stay cached longest."""
 
 from itertools import pairwise
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from kvstate.config import Count, Settings
 from kvstate.errors import ConfigError
-from kvstate.model.terms import DEFAULT_PRIORITY, MAX_PRIORITY
+from kvstate.model.terms import MAX_PRIORITY, RetentionStep
+from kvstate.state.kinds import GroupKind, Steps, blocks_for
 
 Priority = Annotated[Count, Field(ge=0, le=MAX_PRIORITY)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-# From this block index on: the priority asked for, if any, and its duration.
-Step: TypeAlias = tuple[int, int | None, float | None]
 
 
 class PriorityRange(Settings):
@@ -54,45 +52,30 @@ class Retention(Settings):
         return ordered
 
 
-NO_STEPS: tuple[Step, ...] = ((0, None, None),)
-
-
-def steps_of(retention: Retention, prompt_length: int, tokens_per_block: int) -> tuple[Step, ...]:
+def steps_of(retention: Retention, prompt_length: int, tokens_per_block: int) -> Steps:
     """The retention by block index, as steps in ascending order from 0."""
 
     def first_block_from(token: int) -> int:
-        return -(-min(token, prompt_length) // tokens_per_block)
+        return blocks_for(min(token, prompt_length), tokens_per_block)
 
     steps: dict[int, tuple[int | None, float | None]] = {0: (None, None)}
     for span in retention.ranges:
         steps[first_block_from(span.start)] = (span.priority, span.duration)
         steps[first_block_from(span.end or prompt_length)] = (None, None)
     steps[first_block_from(prompt_length)] = (retention.decode_priority, retention.decode_duration)
-    return tuple((start, *asked) for start, asked in steps.items())
-
-
-def lifted(steps: tuple[Step, ...], reach: int) -> tuple[Step, ...]:
-    """For a window group: no block ranks below the next `reach` blocks, whose hits need it."""
-    # The last step is for decoded blocks, which may never exist, so it lifts only if it asks.
-    lifting = steps if steps[-1][1] is not None else steps[:-1]
-    result = []
-    for index in sorted({max(0, step[0] - back) for step in steps for back in (0, reach)}):
-        own = [step for step in steps if step[0] <= index][-1]
-        ahead = [step for step in lifting if index < step[0] <= index + reach]
-        best = max([own, *ahead], key=lambda s: DEFAULT_PRIORITY if s[1] is None else s[1])
-        result.append((index, *best[1:]))
-    return tuple(result)
+    return tuple(RetentionStep(start, *asked) for start, asked in steps.items())
 
 
 def spans(
-    steps: tuple[Step, ...], start: int, end: int
+    kind: GroupKind, asked: Steps, start: int, end: int
 ) -> list[tuple[int, int, int | None, float | None]]:
-    """Blocks `[start, end)` cut where their retention changes."""
-    if steps is NO_STEPS:
+    """A group's blocks `[start, end)`, cut where their priority and duration change."""
+    if not asked:
         return [(start, end, None, None)]
-    ends = [*(step[0] for step in steps[1:]), end]
+    steps = kind.priorities(asked)
+    ends = [*(step.start for step in steps[1:]), end]
     return [
-        (max(low, start), min(high, end), priority, duration)
-        for (low, priority, duration), high in zip(steps, ends, strict=True)
-        if max(low, start) < min(high, end)
+        (max(step.start, start), min(high, end), step.priority, step.duration)
+        for step, high in zip(steps, ends, strict=True)
+        if max(step.start, start) < min(high, end)
     ]

@@ -6,7 +6,8 @@ Beams share the blocks that the prompt fills. Its partial block and all later on
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvstate.model.terms import GroupLayout, check_count
+from kvstate.model.terms import check_count
+from kvstate.state.kinds import GroupKind, blocks_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +30,6 @@ class Budget:
         return self.draft_tokens + self.extra_tokens
 
 
-def blocks_for(num_tokens: int, size: int) -> int:
-    return -(-num_tokens // size)
-
-
 def blocks_per_beam(prompt_length: int, added: int, size: int) -> int:
     return blocks_for(prompt_length % size + added, size)
 
@@ -47,12 +44,13 @@ def batch_blocks(prompt_lengths: Iterable[int], budget: Budget, size: int) -> in
     return sum(prefill_blocks(length, budget, size) for length in prompt_lengths)
 
 
-def decode_blocks(group: GroupLayout, prompt_length: int, budget: Budget, size: int) -> int:
+def decode_blocks(kind: GroupKind, prompt_length: int, budget: Budget) -> int:
     """The most blocks held at any decode step, if each step is committed before the next."""
+    size = kind.size
     num_shared = prompt_length // size
 
     def held(num_committed: int, length: int) -> int:
-        first = group.first_needed_block(num_committed, size)
+        first = kind.first_needed(num_committed)
         per_beam = blocks_for(length, size) - max(first, num_shared)
         return max(0, num_shared - first) + budget.beam_width * per_beam
 
@@ -64,25 +62,18 @@ def decode_blocks(group: GroupLayout, prompt_length: int, budget: Budget, size: 
     return max(held(step, step + 1 + budget.lookahead) for step in (prompt_length, opening))
 
 
-def peak_blocks(group: GroupLayout, prompt_length: int, budget: Budget, size: int) -> int:
+def peak_blocks(kind: GroupKind, prompt_length: int, budget: Budget) -> int:
     """The most blocks that the request holds at once, from admission to completion."""
-    decoding = decode_blocks(group, prompt_length, budget, size)
-    return max(prefill_blocks(prompt_length, budget, size), decoding)
+    decoding = decode_blocks(kind, prompt_length, budget)
+    return max(prefill_blocks(prompt_length, budget, kind.size), decoding)
 
 
-def chunked_prefill_bound(window: int, prompt: int, chunk: int, budget: Budget, size: int) -> int:
-    """No fewer blocks than a window group holds while a prompt is committed chunk by chunk."""
-    in_view = blocks_for(window - 1, size) + blocks_for(size - 1 + chunk, size)
-    return in_view + budget.beam_width * blocks_per_beam(prompt, budget.lookahead, size)
-
-
-def chunked_peak(group: GroupLayout, start: int, end: int, chunk: int, size: int) -> int:
+def chunked_peak(kind: GroupKind, start: int, end: int, chunk: int) -> int:
     """The most blocks held while tokens `[start, end)` are committed chunk by chunk."""
     # Steps that begin at one offset within a block hold no fewer as time goes on.
-    steps = range(start, end, chunk)[-size - 1 :]
+    steps = range(start, end, chunk)[-kind.size - 1 :]
     return max(
-        blocks_for(min(step + chunk, end), size) - group.first_needed_block(step, size)
-        for step in steps
+        blocks_for(min(step + chunk, end), kind.size) - kind.first_needed(step) for step in steps
     )
 
 

@@ -1,0 +1,114 @@
+"""Forking sequences and ending them."""
+
+from collections.abc import Sequence
+
+from kvstate.arguments import UNSCOPED
+from kvstate.manager.commands import tables
+from kvstate.manager.commands.evict import make_room
+from kvstate.manager.commands.schedule import withdraw
+from kvstate.manager.commands.store import store
+from kvstate.manager.journal import Journal
+from kvstate.manager.progress import Progress, Roster
+from kvstate.model import Admitted, Finished, Forked
+from kvstate.model.events import Reason
+from kvstate.model.terms import TOKEN_BYTES
+from kvstate.planning.capacity import Budget, blocks_per_beam, prefill_blocks
+from kvstate.planning.prompt import Prompt
+from kvstate.state.kinds import blocks_for
+from kvstate.state.sequence import Actor
+from kvstate.state.tree import DEVICE
+
+
+def fork(journal: Journal, roster: Roster, parent: Progress, kind: Reason) -> Progress:
+    """With stable tables a beam copies the partly filled block now, and the caller has planned."""
+    state, number, length = journal.state, roster.new_id(), parent.length
+    journal.emit(
+        Forked, Actor(number, parent.sequence.request), kind, 0, DEVICE, parent.sequence.id
+    )
+    child = state.sequences[number]
+    for group in state.groups:  # spare blocks stay with the parent
+        end = len(child.tables[group.index].blocks)
+        tables.let_go(journal, group, child, blocks_for(length, state.size), end, kind)
+        if kind == "fork" and journal.config.stable_tables and length % state.size:
+            make_room(journal, group.space, 1, child)
+            tables.copy_block(journal, group, child, length, kind)
+    return roster.fork(parent, child)
+
+
+def release(journal: Journal, roster: Roster, progress: Progress) -> None:
+    """End a request's sequence, leaving all that it committed in the cache."""
+    _keep_committed(journal, progress, "release")
+    for group in journal.state.groups:
+        observer, sequence = group.space.observer, progress.sequence
+        if observer is not None and (last := group.last_run(sequence.tables[group.index])):
+            committed = progress.keys(0, progress.num_committed)
+            observer.releasing(sequence.scope, committed, progress.prompt.key_media, last)
+    finish(journal, roster, progress, "release")
+
+
+def retract(journal: Journal, roster: Roster, leader: Progress, ended: list[Progress]) -> None:
+    """The leader's scheduled tokens will not be written, so its followers are `ended`."""
+    for progress in (leader, *ended):
+        withdraw(journal, progress)
+    for progress in ended:
+        finish(journal, roster, progress, "retract")
+    _keep_committed(journal, leader, "retract")
+
+
+def finish(journal: Journal, roster: Roster, progress: Progress, reason: Reason) -> None:
+    """End a sequence of any kind, storing nothing more. Nobody may be following it."""
+    sequence = progress.sequence
+    if progress.num_scheduled:
+        withdraw(journal, progress)
+    for group in journal.state.groups:
+        table = sequence.tables[group.index]
+        tables.let_go(journal, group, sequence, table.first, len(table.blocks), reason)
+    journal.emit(Finished, sequence, reason, 0, DEVICE)
+    roster.end(progress)
+
+
+def finish_all(journal: Journal, roster: Roster) -> None:
+    for progress in list(roster.by_id.values()):
+        if progress.num_scheduled:
+            withdraw(journal, progress, "close")
+    for progress in list(roster.by_id.values()):
+        finish(journal, roster, progress, "close")
+
+
+def add_dummies(
+    journal: Journal, roster: Roster, lengths: Sequence[int], budget: Budget
+) -> list[Progress]:
+    """One sequence for each beam of each length."""
+    state, size, dummies = journal.state, journal.state.size, []
+    for length in lengths:
+        number, zeros = roster.new_id(), bytes((length + budget.lookahead) * TOKEN_BYTES)
+        journal.emit(
+            Admitted, Actor(number, str(number)), "dummy", 0, DEVICE, UNSCOPED, b"", (), 0, False
+        )
+        prompt = Prompt(UNSCOPED, zeros, (), zeros, (), 0, None)
+        first = roster.begin(state.sequences[number], prompt, prompt.length, 0)
+        first.prompt_length, shared = length, length // size
+        for group in state.groups:
+            taken = prefill_blocks(length, budget, size)
+            make_room(journal, group.space, taken, first.sequence)
+            tables.allocate(journal, group, first.sequence, 0, shared, "dummy")
+        beams = [
+            first,
+            *(fork(journal, roster, first, "dummy") for _ in range(1, budget.beam_width)),
+        ]
+        per_beam = blocks_per_beam(length, budget.lookahead, size)
+        for group in state.groups:
+            make_room(journal, group.space, per_beam * len(beams), first.sequence)
+            for beam in beams:
+                tables.allocate(journal, group, beam.sequence, shared, per_beam, "dummy")
+        dummies += beams
+    return dummies
+
+
+def _keep_committed(journal: Journal, progress: Progress, reason: Reason) -> None:
+    if progress.num_scheduled:
+        withdraw(journal, progress)
+    count = progress.num_committed
+    if not journal.state.layout.partial_reuse:
+        count -= count % progress.size
+    store(journal, progress, count, reason)

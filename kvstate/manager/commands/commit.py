@@ -1,0 +1,67 @@
+"""Committing: the engine says that KV is written, so blocks enter the tree and windows move on.
+
+A partly filled block is stored by a commit within the prompt and at release. While a sequence
+decodes, its blocks are stored as they fill, so a step that fills none emits nothing.
+"""
+
+from kvstate.manager.commands.schedule import confirm
+from kvstate.manager.commands.store import store
+from kvstate.manager.commands.tables import let_go
+from kvstate.manager.journal import Journal
+from kvstate.manager.progress import Progress, Roster
+from kvstate.model import Reserved
+from kvstate.state.sequence import SequenceState
+from kvstate.state.tree import DEVICE
+
+
+def commit(journal: Journal, roster: Roster, progress: Progress, num_tokens: int) -> None:
+    counts, row, state, size = progress.counts, progress.row, journal.state, progress.size
+    before = counts.committed[row]
+    if num_tokens <= before:
+        return
+    whole = num_tokens - num_tokens % size
+    counts.committed[row] = num_tokens
+    counts.store_at[row] = 0 if num_tokens < progress.prompt_length else whole + size
+    if progress.num_scheduled > before or progress.awaited:
+        confirm(journal, progress, whole // size)
+    in_prompt = before < progress.prompt_length
+    if in_prompt and state.layout.partial_reuse:
+        store(journal, progress, num_tokens, "commit")
+    elif whole > before:
+        store(journal, progress, whole, "commit")
+    if state.moving_groups:
+        move_windows(journal, progress.sequence, num_tokens)
+    if in_prompt and progress.sequence.reservation is not None:
+        _lower_claims(journal, roster, progress)
+
+
+def commit_within_windows(
+    journal: Journal, roster: Roster, progress: Progress, num_tokens: int
+) -> None:
+    """Commit KV that was copied in without the blocks behind its windows. Those go first."""
+    sequence, written = progress.sequence, progress.num_committed // progress.size
+    for group in journal.state.moving_groups:
+        first, needed = sequence.tables[group.index].first, group.kind.first_needed(num_tokens)
+        if needed > written:
+            let_go(journal, group, sequence, first, needed, "window")
+    commit(journal, roster, progress, num_tokens)
+
+
+def move_windows(journal: Journal, sequence: SequenceState, num_tokens: int) -> None:
+    for group in journal.state.moving_groups:
+        first = sequence.tables[group.index].first
+        let_go(journal, group, sequence, first, group.kind.first_needed(num_tokens), "window")
+
+
+def _lower_claims(journal: Journal, roster: Roster, progress: Progress) -> None:
+    """Once windows have moved past the prompt, its blocks need no claim."""
+    reservation = journal.state.ledger.reservation_of(progress.sequence)
+    if reservation is None or not reservation.terms.decode_claims:
+        return
+    if all(roster.by_id[n].num_committed >= progress.prompt_length for n in reservation.members):
+        terms = reservation.terms
+        claims = tuple(
+            min(claim, max(enough, reservation.num_claimed_blocks_held(group)))
+            for group, (claim, enough) in enumerate(zip(terms.claims, terms.decode_claims))
+        )
+        journal.emit(Reserved, progress.sequence, "commit", 0, DEVICE, terms.firm, claims, ())

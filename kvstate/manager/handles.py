@@ -1,0 +1,120 @@
+"""The caller's read-only views of what holds blocks."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstate.errors import InvalidSequence
+from kvstate.manager.progress import Progress
+from kvstate.model.terms import Media, ReuseScope, check_count, unpack_tokens
+
+
+class Handle:
+    __slots__ = ("_progress",)
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        progress.handle = self
+
+    @property
+    def id(self) -> int:
+        """The number that events call it by, in their `sequence` field."""
+        return self._progress.sequence.id
+
+    @property
+    def scope(self) -> ReuseScope:
+        return self._progress.sequence.scope
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return self._progress.prompt.media
+
+    @property
+    def tokens(self) -> list[int]:
+        """The named tokens."""
+        return unpack_tokens(self._progress.head) + self._progress.tail.tolist()
+
+    @property
+    def num_tokens(self) -> int:
+        """The tokens that have slots, named or not."""
+        return self._progress.length
+
+    @property
+    def num_unnamed_tokens(self) -> int:
+        """The last tokens, which `grow` gave slots and `resolve` has yet to name."""
+        return self._progress.num_unnamed
+
+    @property
+    def num_committed_tokens(self) -> int:
+        """The tokens whose KV is written, the reused ones included."""
+        return self._progress.num_committed
+
+    @property
+    def is_released(self) -> bool:
+        return self._progress.has_ended
+
+    @property
+    def block_ids(self) -> list[int]:
+        """The first group's block table. Unless tables are stable, a later call may change it."""
+        return self._running().sequence.tables[0].blocks.tolist()
+
+    def block_table(self, group: int = 0) -> NDArray[np.int32]:
+        """A copy of one group's block table, with -1 for blocks behind its window."""
+        return np.array(self._running().sequence.tables[self._group(group)].blocks, np.int32)
+
+    def slots(
+        self, start: int | None = None, end: int | None = None, *, group: int = 0
+    ) -> NDArray[np.int64]:
+        """`block * tokens_per_block + offset` for each token; by default the uncommitted ones."""
+        progress = self._running()
+        length = progress.length
+        start = progress.num_committed if start is None else check_count("start", start, 0, length)
+        end = length if end is None else check_count("end", end, start, length)
+        return progress.slots(self._group(group), start, end)
+
+    def _group(self, group: int) -> int:
+        return check_count("group", group, 0, len(self._progress.sequence.tables) - 1)
+
+    def _running(self) -> Progress:
+        if self._progress.has_ended:
+            raise InvalidSequence(f"{self!r} was released, so it has no blocks")
+        return self._progress
+
+    def __repr__(self) -> str:
+        request = self._progress.sequence.request
+        return f"<{type(self).__name__} {self.id} of {request!r}, {self.num_tokens} tokens>"
+
+
+class SequenceHandle(Handle):
+    """A running sequence, as `admit` and `fork` return it."""
+
+    __slots__ = ()
+
+    @property
+    def request_id(self) -> str | None:
+        return self._progress.sequence.request
+
+    @property
+    def num_reused_tokens(self) -> int:
+        """Where its hit ends, or its last `skip_ahead`. Prefill begins there."""
+        return self._progress.num_reused
+
+
+class Hold(Handle):
+    """Keeps a sequence's blocks in place for a transfer, whatever becomes of the sequence."""
+
+    __slots__ = ()
+
+
+class Pin(Handle):
+    """Keeps a cached prefix on the device."""
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        return self._progress.sequence.request or ""
+
+    @property
+    def expires_at(self) -> float | None:
+        """On the manager's clock."""
+        return self._progress.sequence.expires_at

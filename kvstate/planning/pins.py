@@ -1,0 +1,106 @@
+"""Whether pins fit: their names, their budget and the room that they take."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+
+import numpy as np
+
+from kvstate.errors import InvalidArgument, InvalidTokens, OutOfBlocks, PinBudgetExceeded
+from kvstate.model.terms import TOKEN_BYTES, Blocks, Media, ReuseScope, check_name
+from kvstate.planning.hits import Hit, group_hit
+from kvstate.planning.prompt import Prompt
+from kvstate.planning.room import check_room
+from kvstate.state import LiveState
+from kvstate.state.group import Group
+from kvstate.state.kinds import blocks_for
+from kvstate.state.search import common_tokens
+from kvstate.state.space import BlockSpace
+
+Prefix = tuple[Prompt, int]  # with how many of its tokens are pinned
+
+
+def check_names(state: LiveState, names: Iterable[str]) -> list[str]:
+    plain = [check_name("a pin's name", name) for name in names]
+    for name, count in Counter(plain).items():
+        if count > 1 or name in state.ledger.pins:
+            raise InvalidArgument(f"there is a pin named {name!r} already; unpin it first")
+    return plain
+
+
+def check_budget(state: LiveState, share: float, hit: Hit | None = None) -> None:
+    """Refuse unless the blocks that pins hold, with those of the hit, are within their share."""
+    for space, groups in state.spaces.items():
+        added = [] if hit is None else _blocks_of(groups, hit)
+        _require_budget(state, space, share, _num_pinned(state, space, added))
+
+
+def check_estimate(
+    state: LiveState, share: float, present: list[Prefix], prompts: list[Prompt]
+) -> None:
+    """Refuse prefixes that are not computed yet, if their tokens show that they cannot fit."""
+    unit = 1 if state.layout.partial_reuse else state.size
+    added = [(prompt, prompt.num_keys - prompt.num_keys % unit) for prompt in prompts]
+    if not all(prompt.tokens for prompt in prompts):
+        raise InvalidTokens("a prompt needs at least one token")
+    if not all(length for _, length in added):
+        raise InvalidArgument("without partial reuse, a prompt must fill a block to be pinned")
+    for space, groups in state.spaces.items():
+        more = sum(_num_spanned(g, present + added) - _num_spanned(g, present) for g in groups)
+        _require_budget(state, space, share, _num_pinned(state, space, []) + more)
+
+
+def check_hold(
+    state: LiveState, hit: Hit, first: int = 0, *, reserved: bool = False
+) -> OutOfBlocks | None:
+    """Is there room on the device to hold the hit, from index `first` on?"""
+    for space, groups in state.spaces.items():
+        needed, held = 0, []
+        for group in groups:
+            own = group_hit(group, hit, max(first, group.kind.first_needed(hit.num_tokens)))
+            needed += own.num_idle + own.num_on_host + bool(own.partial and not own.partial.holders)
+            held += [blocks for _, blocks, _ in own.stretches]
+        if needed > space.num_available:
+            return OutOfBlocks(needed, space.num_available, space.groups[0])
+        must_fit = state.ledger.reservations and not reserved
+        if must_fit and (refusal := check_room(state, space, 0, held)):
+            return refusal
+    return None
+
+
+def _blocks_of(groups: list[Group], hit: Hit) -> list[Blocks]:
+    return [blocks for group in groups for _, blocks, _ in group_hit(group, hit).stretches]
+
+
+def _num_pinned(state: LiveState, space: BlockSpace, added: list[Blocks]) -> int:
+    tables = [pin.tables[index] for pin in state.ledger.pins.values() for index in space.groups]
+    held = [table.blocks[table.first :] for table in tables]
+    return len(np.unique(np.frombuffer(b"".join(held + added), np.int32)))
+
+
+def _num_spanned(group: Group, prefixes: list[Prefix]) -> int:
+    """How many blocks these prefixes take if they share all the whole ones that they can."""
+    size, count = group.size, 0
+    kin: dict[tuple[ReuseScope, tuple[Media, ...]], set[bytes]] = defaultdict(set)
+    for prompt, length in prefixes:
+        kin[prompt.scope, prompt.key_media].add(prompt.keys[: length * TOKEN_BYTES])
+    for members in kin.values():
+        counted = 0  # a bit for each block on the present path
+        for before, keys in pairwise([b"", *sorted(members)]):  # neighbours share the most
+            length = len(keys) // TOKEN_BYTES
+            counted &= (1 << common_tokens(before, keys) // size) - 1
+            needed = (1 << blocks_for(length, size)) - (1 << group.kind.first_needed(length))
+            count += (needed & ~counted).bit_count()
+            counted |= needed
+    return count
+
+
+def _require_budget(state: LiveState, space: BlockSpace, share: float, needed: int) -> None:
+    budget, pins = int(space.capacity * share), state.ledger.pins
+    if needed > budget:
+        names = ", ".join(map(repr, list(pins)[:10])) or "none"
+        raise PinBudgetExceeded(
+            f"pins would hold {needed} blocks of group {space.groups[0]}, and the budget is "
+            f"{budget} ({len(pins)} pinned now: {names}); "
+            "unpin something or raise CacheConfig.pin_budget"
+        )

@@ -1,0 +1,70 @@
+"""A request's prompt, checked, and the keys under which the tree has it.
+
+The keys are the tokens themselves, unless KV depends on later tokens, as an EAGLE draft's does.
+With `kv_lookahead=k`, position i is keyed by token i + k, and the first k tokens become the digest
+of a media item at position 0. Equal keys up to a position then mean equal KV there, so the tree,
+the model and the log need no other rule.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from kvstate.arguments import check_media, check_scope
+from kvstate.model.terms import TOKEN_BYTES, Layout, Media, ReuseScope, check_count
+
+
+class Prompt(Struct):
+    scope: ReuseScope
+    tokens: bytes
+    media: tuple[Media, ...]
+    keys: bytes  # as many as tokens; the last `kv_lookahead` are not known yet, and are zero
+    key_media: tuple[Media, ...]
+    num_keys: int  # the known ones
+    max_reuse: int | None
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+    @property
+    def reusable(self) -> int:
+        """The most that a request may hit. Its last token is always computed."""
+        limit = min(self.num_keys, max(0, len(self.tokens) // TOKEN_BYTES - 1))
+        return limit if self.max_reuse is None else min(limit, self.max_reuse)
+
+
+def prompt_of(
+    layout: Layout,
+    tokens: bytes,
+    scope: ReuseScope | None,
+    media: Iterable[Media] = (),
+    max_reuse: int | None = None,
+) -> Prompt:
+    scope, items = check_scope(scope), check_media(media, tokens)
+    if max_reuse is not None:
+        max_reuse = check_count("max_reuse", max_reuse)
+    length, shift = len(tokens) // TOKEN_BYTES, layout.kv_lookahead
+    if not (shift and tokens):
+        return Prompt(scope, tokens, items, tokens, items, length, max_reuse)
+    first, keys = tokens[: shift * TOKEN_BYTES], tokens[shift * TOKEN_BYTES :]
+    key_media = (Media(0, 1, first), *(_shifted(item, shift) for item in items))
+    keys = keys.ljust(len(tokens), b"\0")
+    return Prompt(scope, tokens, items, keys, key_media, max(0, length - shift), max_reuse)
+
+
+def true_media(key_media: Iterable[Media], shift: int) -> list[Media]:
+    """The items that these stand for. The one with the first tokens must be left out."""
+    return [
+        Media(item.start + shift, item.end, item.digest)
+        if item.start
+        else Media(item.digest[-1], item.end, item.digest[:-1])
+        for item in key_media
+    ]
+
+
+def _shifted(item: Media, shift: int) -> Media:
+    """It keeps its end. One that cannot move so far keeps its true start in its digest."""
+    if item.start > shift:
+        return Media(item.start - shift, item.end, item.digest)
+    return Media(0, item.end, item.digest + bytes([item.start]))

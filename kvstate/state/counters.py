@@ -1,0 +1,24 @@
+"""Running totals of what the events have done."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+AGE_BOUNDS = (0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 21600.0, float("inf"))  # seconds
+FOR_LACK_OF_ROOM = ("pressure", "partial")  # the reasons for which a removal is an eviction
+
+
+@dataclass(slots=True)
+class Counters:
+    requests: int = 0
+    prompt_tokens: int = 0
+    reused_tokens: int = 0
+    offloaded_blocks: int = 0
+    onboarded_blocks: int = 0
+    evicted_blocks: int = 0  # those that left the cache for lack of room, from either tier
+    eviction_age_sum: float = 0.0  # seconds idle, added up over evicted blocks
+    eviction_ages: dict[float, int] = field(default_factory=lambda: dict.fromkeys(AGE_BOUNDS, 0))
+
+    def count_eviction(self, num_blocks: int, age: float) -> None:
+        self.evicted_blocks += num_blocks
+        self.eviction_age_sum += num_blocks * age
+        self.eviction_ages[AGE_BOUNDS[bisect_left(AGE_BOUNDS, age)]] += num_blocks
