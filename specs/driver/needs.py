@@ -28,6 +28,17 @@ def admission_is_short(rig: Rig, prompt: Prompt, hit: int, length: int) -> bool:
     return False
 
 
+def completes_alone(rig: Rig, tokens: Sequence[int], chunk: int | None) -> bool:
+    """Whether every chunk of the prompt, and not only the first, fits an empty pool."""
+    size, step = rig.layout.tokens_per_block, chunk or len(tokens)
+    return all(
+        -(-min(done + step, len(tokens)) // size) - group.first_needed_block(done, size)
+        <= group.num_blocks
+        for group in rig.layout.groups
+        for done in range(0, len(tokens), step)
+    )
+
+
 def growth_is_short(rig: Rig, members: Sequence[Shadow], count: int) -> bool:
     size = rig.layout.tokens_per_block
     lengths = [len(member.tokens) for member in members]

@@ -56,7 +56,8 @@ def admit(
     if isinstance(handle, OutOfBlocks):
         never_fits = not KVCacheManager(rig.config).can_admit(tokens, scope, **shape)
         helped = hit and any(group.window for group in rig.layout.groups)  # it may fit by its hit
-        _check_kind(handle, may=never_fits, must=never_fits and not helped)
+        stalls = never_fits or not needs.completes_alone(rig, tokens, chunk_tokens)
+        _check_kind(handle, may=stalls, must=never_fits and not helped)
         if reserve is None and not needs.has_reservations(rig):
             short = needs.admission_is_short(rig, prompt, hit, length)
             require(short, Check.REFUSAL_IS_NEEDED, "the prompt fits")
