@@ -42,6 +42,7 @@ class StrictRouter:
         message = dict[str, Any] if keep_contents else _Hashes
         self._decode = msgpack.Decoder(tuple[float, list[message], Any]).decode  # type: ignore[valid-type]
         self._meaning: dict[int, tuple[int | None, Content]] = {}  # of every hash ever announced
+        self._windowed: set[int] = set()
         self._num_children: Counter[tuple[int, int | None]] = Counter()
 
     def read(self, batch: bytes | None) -> list[dict[str, Any]]:
@@ -69,7 +70,7 @@ class StrictRouter:
         for group, medium, block in self.live:
             parent, content = self._meaning[block]
             tokens = content.tokens
-            while whole_prefixes and parent is not None:
+            while whole_prefixes and group not in self._windowed and parent is not None:
                 _need(parent in self._meaning, "{} has an unknown ancestor", content)
                 parent, above = self._meaning[parent]
                 tokens = above.tokens + tokens
@@ -79,6 +80,8 @@ class StrictRouter:
     def _stored(self, message: dict[str, Any]) -> None:
         group, parent = message.get("group_idx", 0), message["parent_block_hash"]
         _need(parent is None or _is_window(message) or self._has(group, parent), "an orphan")
+        if _is_window(message):
+            self._windowed.add(group)
         if self._keep_contents:
             self._learn(message)
         for block in message["block_hashes"]:
@@ -120,7 +123,10 @@ class StrictRouter:
 
 
 def full_blocks(snapshot: Snapshot, *, whole_prefixes: bool = False) -> Blocks:
-    """What a router should know. Each block has its own tokens, or those of its whole prefix."""
+    """What a router should know. Each block has its own tokens, or those of its whole prefix.
+
+    In a window group it always has its own, since its ancestors may never have been announced.
+    """
     size = snapshot.layout.tokens_per_block
     paths: list[tuple[tuple[int, ...], tuple[Media, ...]]] = []
     blocks: Blocks = Counter()
@@ -128,10 +134,11 @@ def full_blocks(snapshot: Snapshot, *, whole_prefixes: bool = False) -> Blocks:
         above, media = ((), ()) if run.parent is None else paths[run.parent]
         prefix, media = (*above, *unpack_tokens(run.tokens)), media + run.media
         paths.append((prefix, media))
+        whole = whole_prefixes and snapshot.layout.groups[run.group].window is None
         medium = "GPU" if run.tier is Tier.DEVICE else "CPU"
         for start in range(len(above), len(prefix) - size + 1, size) if run.blocks else ():
             keys = tuple((m.digest.hex(), m.start - start) for m in media if m.end > start)
-            tokens = prefix[0 if whole_prefixes else start : start + size]
+            tokens = prefix[0 if whole else start : start + size]
             blocks[run.group, medium, Content(run.scope.lora, run.scope.salt, tokens, keys)] += 1
     return blocks
 
