@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.errors import InvalidSequence
-from kvstate.manager.progress import Progress
-from kvstate.model.terms import Media, ReuseScope, check_count, unpack_tokens
+from kvstate.manager.progress import FinalCounts, Progress
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_count, unpack_tokens
 
 
 class Handle:
@@ -30,8 +30,15 @@ class Handle:
 
     @property
     def tokens(self) -> list[int]:
-        """The named tokens."""
+        """A new list of all its named tokens. `last_tokens` costs less in a decode loop."""
         return unpack_tokens(self._progress.head) + self._progress.tail.tolist()
+
+    def last_tokens(self, count: int = 1) -> list[int]:
+        """As `tokens[-count:]`, without a copy of the others."""
+        head, tail = self._progress.head, self._progress.tail
+        from_head = max(0, check_count("count", count, 1) - len(tail))
+        earlier = head[max(0, len(head) - from_head * TOKEN_BYTES) :]
+        return unpack_tokens(earlier) + tail[-count:].tolist()
 
     @property
     def num_tokens(self) -> int:
@@ -75,7 +82,7 @@ class Handle:
         return check_count("group", group, 0, len(self._progress.sequence.tables) - 1)
 
     def _running(self) -> Progress:
-        if self._progress.has_ended:
+        if type(self._progress.counts) is FinalCounts:
             raise InvalidSequence(f"{self!r} was released, so it has no blocks")
         return self._progress
 

@@ -37,7 +37,7 @@ from kvstate.manager.prefill import compute
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Created, Media, ReuseScope, Tier
 from kvstate.model.events import Reason
-from kvstate.model.terms import TOKEN_BYTES, check_count
+from kvstate.model.terms import MAX_COUNT, TOKEN_BYTES, check_count
 from kvstate.planning import growth, pins
 from kvstate.planning.admission import terms_of
 from kvstate.planning.capacity import Budget, batch_blocks
@@ -128,12 +128,13 @@ class KVCacheManager(CacheQuestions):
         `headroom` is how many blocks must stay available afterwards.
         """
         name = None if request_id is None else check_request_id(request_id)
-        store, counted = check_flag("store", store), check_flag("counted", counted)
+        if store is not True or counted is not True:
+            store, counted = check_flag("store", store), check_flag("counted", counted)
         if retention is not None and not isinstance(retention, Retention):
             raise InvalidArgument(f"retention must be a Retention, not {type(retention).__name__}")
         request = self._request(tokens, scope, media, max_reuse)
         terms = terms_of(chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom)
-        self.expire()
+        self._expire_some()
         with (journal := self._journal):
             plan = self._plan(request, terms)
             if plan.refusal is not None:
@@ -146,7 +147,7 @@ class KVCacheManager(CacheQuestions):
 
         All its tokens must be committed. Returns how many it gains, which count as committed too.
         """
-        self.expire()
+        self._expire_some()
         with self._journal:
             return skip.skip_ahead(self._journal, require.running(self._roster, sequence))
 
@@ -192,7 +193,7 @@ class KVCacheManager(CacheQuestions):
     ) -> list[SequenceHandle] | None:
         """Warm-up sequences to release, one for each beam, or None if they do not all fit."""
         budget, checked = Budget(0, beam_width, draft_tokens, extra_tokens), check_lengths(lengths)
-        self.expire()
+        self._expire_some()
         with (journal := self._journal):
             too_long = max(checked, default=0) + budget.lookahead > self._max_tokens
             needed = batch_blocks(checked, budget, self._state.size)
@@ -216,7 +217,7 @@ class KVCacheManager(CacheQuestions):
         """
         handles = check_sequences(sequences)
         packed = pack_tokens(tokens, len(handles) + self._max_tokens)
-        self.expire()
+        self._expire_some()
         with self._journal:
             batch = self._batch(handles)
             if len(packed) != len(handles) * TOKEN_BYTES:
@@ -232,7 +233,7 @@ class KVCacheManager(CacheQuestions):
     def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
         """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
         packed = pack_tokens(tokens, self._max_tokens)
-        self.expire()
+        self._expire_some()
         with self._journal:
             progress, count = require.running(self._roster, sequence), len(packed) // TOKEN_BYTES
             require.all_named([progress] if count else [])
@@ -246,7 +247,7 @@ class KVCacheManager(CacheQuestions):
         Returns the slots of each sequence in turn.
         """
         handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
-        self.expire()
+        self._expire_some()
         with self._journal:
             if count == 1:
                 return self._step(self._batch(handles), None)
@@ -329,7 +330,9 @@ class KVCacheManager(CacheQuestions):
         stable. `within_windows` is for KV that was copied in without the blocks behind its windows.
         """
         count = None if num_tokens is None else check_count("num_tokens", num_tokens)
-        within_windows = check_flag("within_windows", within_windows)
+        within_windows = within_windows is not False and check_flag(
+            "within_windows", within_windows
+        )
         with (journal := self._journal):
             progress = require.running(self._roster, sequence)
             count = require.committable(progress, count)
@@ -369,7 +372,7 @@ class KVCacheManager(CacheQuestions):
         prompt, duration = self._prompt(tokens, scope, media), check_duration(duration)
         if not prompt.tokens:
             raise InvalidTokens("a prompt needs at least one token")
-        self.expire()
+        self._expire_some()
         (name,) = [None] if name is None else pins.check_names(self._state, [name])
         return self._pin(prompt, name, duration, within_budget=True)
 
@@ -395,7 +398,7 @@ class KVCacheManager(CacheQuestions):
         names = None if names is None else check_list("names", names)
         if names is not None and len(names) != len(wanted):
             raise InvalidArgument(f"there are {len(wanted)} prompts but {len(names)} names")
-        self.expire()
+        self._expire_some()
         names = pins.check_names(state, names or ())
         present = [(progress.prompt, progress.num_reused) for progress in self._pinned()]
         pins.check_estimate(state, share, present, wanted)
@@ -432,11 +435,8 @@ class KVCacheManager(CacheQuestions):
         return self._end(hold, Hold)
 
     def expire(self) -> None:
-        """End the pins and priorities whose time is up. Calls that take blocks do this first."""
-        if self._state.has_deadlines and not (journal := self._journal).in_sink:
-            with journal:
-                pin.expire_pins(journal, self._roster)
-                retain.expire_priorities(journal)
+        """End the pins and priorities whose time is up. Calls that take blocks see to it too."""
+        self._expire_some(MAX_COUNT)
 
     # Dropping
 
@@ -515,7 +515,13 @@ class KVCacheManager(CacheQuestions):
 
     def _catch_up(self) -> None:
         self._journal.require_readable()
-        self.expire()
+        self._expire_some()
+
+    def _expire_some(self, most_runs: int = retain.RUNS_PER_CALL) -> None:
+        if self._state.has_deadlines and not (journal := self._journal).in_sink:
+            with journal:
+                pin.expire_pins(journal, self._roster)
+                retain.expire_priorities(journal, most_runs)
 
     def _refuse(self, refusal: OutOfBlocks) -> OutOfBlocks:
         refusal.holders = largest_holders(self._state, self._state.groups[refusal.group].space)

@@ -83,15 +83,14 @@ class Progress(Struct, eq=False):
         """The tokens that can be committed, since all that their KV depends on is named."""
         return max(0, len(self.head) // TOKEN_BYTES + len(self.tail) - self.shift)
 
-    def packed(self, start: int, end: int) -> bytes:
+    def keys(self, start: int, end: int) -> bytes:
+        """Packed. Without `kv_lookahead` they are the tokens."""
+        start, end = start + self.shift, end + self.shift
         in_head = len(self.head) // TOKEN_BYTES
         if start >= in_head:
             return self.tail[start - in_head : end - in_head].tobytes()
         tokens = self.head[start * TOKEN_BYTES : end * TOKEN_BYTES]
         return tokens if end <= in_head else tokens + self.tail[: end - in_head].tobytes()
-
-    def keys(self, start: int, end: int) -> bytes:
-        return self.packed(start + self.shift, end + self.shift)
 
     def slots(self, group: int, start: int, end: int) -> NDArray[np.int64]:
         size, table = self.size, self.sequence.tables[group]

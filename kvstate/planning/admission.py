@@ -67,18 +67,20 @@ class AdmissionPlan(Struct):
 
 def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> AdmissionPlan:
     length = prompt.length
-    resumes_at = max(hit.num_tokens, terms.num_loaded)
+    resumes_at = hit.num_tokens if hit.num_tokens > terms.num_loaded else terms.num_loaded
     if terms.chunk is not None:
         least = resumes_at + state.layout.kv_lookahead
         length = min(length, max(least, _end_of_first_chunk(state, prompt, hit, terms.chunk)))
-    num_blocks = blocks_for(length + terms.num_unnamed, state.size)
+    num_blocks = -(-(length + terms.num_unnamed) // state.size)
     plan = AdmissionPlan(prompt, terms, hit, length, num_blocks, [], [])
     for group in state.groups:
         plan.hits.append(group_hit(group, hit, group.kind.first_needed(resumes_at)))
         if terms.budget is not None:
             plan.claims.append(_claim(group, plan, terms.budget))
     for space, groups in state.spaces.items():
-        problem = _check_size(space, groups, plan) or _check_room(state, space, groups, plan)
+        problem = _check_room(state, space, groups, plan)
+        if problem is not None or terms.chunk is not None:
+            problem = _check_size(space, groups, plan) or problem
         if plan.refusal is None or isinstance(problem, RequestTooLarge):
             plan.refusal = problem
     return plan

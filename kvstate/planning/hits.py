@@ -11,12 +11,12 @@ from kvstate.state.search import best_partial, media_starts, walk
 from kvstate.state.tree import DEVICE, HOST
 
 
-class Hit(Struct):
+class Hit(Struct, gc=False):
     num_tokens: int
     paths: list[list[Run]]  # by group; the last run has the partly matching block, if there is one
 
 
-class GroupHit(Struct):
+class GroupHit(Struct, gc=False):
     """The blocks that one group gives to a hit. The counts leave out a partly matching block."""
 
     first: int
@@ -141,8 +141,10 @@ def _longest(
     if len(paths) > 1 or state.moving_groups or written_only:
         depth = _valid_for_all(groups, paths, depth)
     start = depth * size
+    if not partial:
+        return Hit(start, paths)
     end = min(limit, starts[depth][0].start if depth in starts else start + size)
-    if not partial or end == start:
+    if end == start:
         return Hit(start, paths)
     sources = []
     for root, path in zip(roots, paths):

@@ -10,28 +10,22 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from kvstate.arguments import check_media, check_scope
+from kvstate.arguments import UNSCOPED, check_media, check_scope
 from kvstate.model.terms import TOKEN_BYTES, Layout, Media, ReuseScope, check_count
 
+_NO_MEDIA = ()
 
-class Prompt(Struct):
+
+class Prompt(Struct, gc=False):
     scope: ReuseScope
     tokens: bytes
     media: tuple[Media, ...]
     keys: bytes  # as many as tokens; the last `kv_lookahead` are not known yet, and are zero
     key_media: tuple[Media, ...]
-    num_keys: int  # the known ones
-    max_reuse: int | None
-
-    @property
-    def length(self) -> int:
-        return len(self.tokens) // TOKEN_BYTES
-
-    @property
-    def reusable(self) -> int:
-        """The most that a request may hit. Its last token is always computed."""
-        limit = min(self.num_keys, max(0, len(self.tokens) // TOKEN_BYTES - 1))
-        return limit if self.max_reuse is None else min(limit, self.max_reuse)
+    length: int
+    num_keys: int = 0  # the known ones
+    reusable: int = 0  # the most that a request may hit; its last token is always computed
+    max_reuse: int | None = None
 
 
 def prompt_of(
@@ -41,16 +35,19 @@ def prompt_of(
     media: Iterable[Media] = (),
     max_reuse: int | None = None,
 ) -> Prompt:
-    scope, items = check_scope(scope), check_media(media, tokens)
+    scope = UNSCOPED if scope is None else check_scope(scope)
+    items = () if media is _NO_MEDIA else check_media(media, tokens)
+    length, shift = len(tokens) // TOKEN_BYTES, layout.kv_lookahead
+    keys, key_media, num_keys, reusable = tokens, items, length, length and length - 1
+    if shift and tokens:
+        keys = tokens[shift * TOKEN_BYTES :].ljust(len(tokens), b"\0")
+        first = Media(0, 1, tokens[: shift * TOKEN_BYTES])
+        key_media = (first, *(_shifted(item, shift) for item in items))
+        num_keys = reusable = max(0, length - shift)
     if max_reuse is not None:
         max_reuse = check_count("max_reuse", max_reuse)
-    length, shift = len(tokens) // TOKEN_BYTES, layout.kv_lookahead
-    if not (shift and tokens):
-        return Prompt(scope, tokens, items, tokens, items, length, max_reuse)
-    first, keys = tokens[: shift * TOKEN_BYTES], tokens[shift * TOKEN_BYTES :]
-    key_media = (Media(0, 1, first), *(_shifted(item, shift) for item in items))
-    keys = keys.ljust(len(tokens), b"\0")
-    return Prompt(scope, tokens, items, keys, key_media, max(0, length - shift), max_reuse)
+        reusable = min(reusable, max_reuse)
+    return Prompt(scope, tokens, items, keys, key_media, length, num_keys, reusable, max_reuse)
 
 
 def true_media(key_media: Iterable[Media], shift: int) -> list[Media]:

@@ -141,7 +141,8 @@ class CacheQuestions:
         max_reuse: int | None,
     ) -> Prompt | Lookup:
         if not isinstance(tokens, Lookup):
-            return self._prompt(tokens, scope, media, max_reuse)
+            packed = pack_tokens(tokens, self._max_tokens)
+            return prompt_of(self._state.layout, packed, scope, media, max_reuse)
         if scope is not None or media or max_reuse is not None:
             raise InvalidArgument("a lookup has its own scope, media and max_reuse; leave them out")
         return tokens

@@ -6,8 +6,6 @@ them. All else that it holds or will hold counts through its *claim*. Such a blo
 while someone else still holds it, so it cannot be counted as shared:
 
     room = pool - firm blocks - claims
-
-Counting firm blocks takes a pass over the tables, so it is done only when the pool is tight.
 """
 
 from collections.abc import Iterable
@@ -29,12 +27,9 @@ def check_room(
 ) -> OutOfBlocks | None:
     """Is there room, beside all reservations, for new blocks and a firm hold on `cached` ones?"""
     wanted = np.frombuffer(b"".join(cached), np.int32)
-    claims = _claims(state, space)
-    if num_blocks + len(wanted) <= space.num_available - claims:
-        return None
-    firm = _firm_blocks(state, space)
-    needed = num_blocks + len(wanted) - int(np.count_nonzero(firm[wanted]))
-    available = space.capacity - int(np.count_nonzero(firm)) - claims
+    needed, available = num_blocks + len(wanted), room(state, space)
+    if needed > available and len(wanted):
+        needed -= _num_firm_among(state, space, wanted)
     return OutOfBlocks(needed, available, space.groups[0]) if needed > available else None
 
 
@@ -49,10 +44,9 @@ def check_firm_hold(state: LiveState, sequence: SequenceState) -> OutOfBlocks | 
 
 def room(state: LiveState, space: BlockSpace) -> int:
     """Blocks that a request with no hit and no reservation could take."""
-    if not state.ledger.reservations:
+    if state.firm is None:
         return space.num_available
-    num_firm = int(np.count_nonzero(_firm_blocks(state, space)))
-    return space.capacity - num_firm - _claims(state, space)
+    return space.capacity - state.firm.totals[space] - _claims(state, space)
 
 
 def room_in_each_group(state: LiveState) -> int:
@@ -86,14 +80,9 @@ def _claims(state: LiveState, space: BlockSpace) -> int:
     return sum(state.ledger.claims[space.groups.start : space.groups.stop])
 
 
-def _firm_blocks(state: LiveState, space: BlockSpace) -> NDArray[np.bool_]:
-    stretches = []
-    for sequence in state.sequences.values():
-        reservation = state.ledger.reservation_of(sequence)
-        for index in space.groups:
-            table = sequence.tables[index]
-            end = None if reservation is None else reservation.terms.firm[index]
-            stretches.append(table.blocks[table.first : end])
-    firm = np.zeros(space.num_ids, bool)
-    firm[np.frombuffer(b"".join(stretches), np.int32)] = True
-    return firm
+def _num_firm_among(state: LiveState, space: BlockSpace, blocks: NDArray[np.int32]) -> int:
+    if state.firm is None:  # the first reservation is being planned, and all that is held is firm
+        tables = (s.tables[index] for s in state.sequences.values() for index in space.groups)
+        held = np.frombuffer(b"".join(table.blocks for table in tables), np.int32)
+        return int(np.count_nonzero(np.isin(blocks, held)))
+    return int(np.count_nonzero(state.firm.holders[space].take(blocks)))

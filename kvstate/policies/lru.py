@@ -20,4 +20,4 @@ class LeastRecentlyUsed(EvictionPolicy):
         self._queue.discard(run)
 
     def victim(self) -> Run:
-        return self._queue.first()[1]
+        return self._queue.first()[2]

@@ -27,6 +27,7 @@ class Group:
         self.listers: dict[int, set[int | None]] = {}  # of each private block that several list
         self.twins: dict[int, int] = {}  # for each duplicate, the cached block that it stands for
         self.num_in_use = [0, 0]  # blocks that are not blank, by tier
+        self._blanks = space.blanks
         self._counters = counters
 
     # Reading
@@ -41,7 +42,7 @@ class Group:
         if table.num_stored == table.first:
             return None
         block = table.blocks[table.num_stored - 1]
-        return self.tree.run_of(self.twins.get(block, block))
+        return self.tree.runs[self.tree.run_id_of[self.twins.get(block, block)]]
 
     def end_in_tokens(self, run: Run) -> int:
         return run.start * self.size + len(run.tokens) // TOKEN_BYTES
@@ -90,7 +91,7 @@ class Group:
 
     def forked(self, parent: int, child: int) -> Table:
         source = self.tables[parent]
-        table = Table(source.blocks[:], source.first)
+        table = Table(source.blocks[:], source.first, source.first)
         self.hold_path(table, source.first, source.num_stored)
         for block in self.private_blocks(table, table.first, len(table.blocks)):
             self.listers.setdefault(block, {parent}).add(child)
@@ -108,7 +109,8 @@ class Group:
         if event.start > len(table.blocks):
             _pad(table, event.start)
         table.blocks += event.blocks
-        self._take(DEVICE, event.blocks)
+        self._blanks[DEVICE].take(event.blocks)
+        self.num_in_use[DEVICE] += len(event.blocks)
 
     def copied(self, event: ev.Copied) -> None:
         table = self.tables[event.sequence]
@@ -124,7 +126,7 @@ class Group:
             parent, table.bridge = table.bridge or tree.root(event.scope), None
             self._store_below(parent, event)
         elif (
-            (parent := tree.run_of(event.parent)).holders == 1
+            (parent := tree.runs[tree.run_id_of[event.parent]]).holders == 1
             and not (parent.children or sharers or event.media)
             and parent.priority == event.priority
             and parent.duration == event.duration
@@ -255,16 +257,18 @@ class Group:
     def hold_path(self, table: Table, start: int, end: int) -> None:
         """The table's path goes on over its entries `[start, end)`."""
         tree = self.tree
-        for run in tree.carve(self.path(table, start, end)):
+        for run in tree.carve(
+            self.path(table, start, end) if self.twins else table.blocks[start:end]
+        ):
             tree.hold(run)
         table.num_stored = end
 
     def _take(self, tier: Tier, blocks: Blocks) -> None:
-        self.space.blanks[tier].take(blocks)
+        self._blanks[tier].take(blocks)
         self.num_in_use[tier] += len(blocks)
 
     def _give(self, tier: Tier, blocks: Blocks) -> None:
-        self.space.blanks[tier].give(blocks)
+        self._blanks[tier].give(blocks)
         self.num_in_use[tier] -= len(blocks)
 
     def _count_eviction(self, run: Run, num_blocks: int, event: ev.Event) -> None:
@@ -300,7 +304,8 @@ class Group:
         tree, listers = self.tree, self.listers
         if start < table.num_stored:
             stop = end if end < table.num_stored else table.num_stored
-            for run in tree.carve(self.path(table, start, stop)):
+            path = self.path(table, start, stop) if self.twins else table.blocks[start:stop]
+            for run in tree.carve(path):
                 tree.let_go(run, event)
         if listers:
             for block in listers.keys() & self.private_blocks(table, start, end):

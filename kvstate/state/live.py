@@ -19,6 +19,7 @@ from kvstate.model.snapshot import (
 )
 from kvstate.model.terms import TOKEN_BYTES, Layout
 from kvstate.state.counters import Counters
+from kvstate.state.firm import FirmBlocks, table_entries_changed
 from kvstate.state.group import Group
 from kvstate.state.ledger import Ledger
 from kvstate.state.policy import EvictionPolicy
@@ -47,19 +48,39 @@ class LiveState:
         self.moving_groups = [group for group in self.groups if group.kind.evicts_interior]
         self.sequences: dict[int, SequenceState] = {}
         self.ledger = Ledger(len(self.groups))
+        self.firm: FirmBlocks | None = None  # counted from the first reservation on
         self.has_deadlines = False  # whether any priority or pin was ever given a duration
         self.last_event = -1
 
     def apply(self, event: ev.Event) -> None:
         effect = _GROUP_EFFECTS.get(type(event))
         if effect is not None:
-            effect(self.groups[event.group], event)
+            if self.firm is None:
+                effect(self.groups[event.group], event)
+            else:
+                self._apply_and_count_firm(effect, event)
         elif event.sequence is not None:
             _SEQUENCE_EFFECTS[type(event)](self, event.sequence, event)
         self.last_event = event.number
 
+    def _apply_and_count_firm(self, effect: Callable[[Group, Any], None], event: ev.Event) -> None:
+        assert self.firm is not None
+        group, changes = self.groups[event.group], []
+        if span := table_entries_changed(event):
+            numbers = [event.sequence]
+            if type(event) is ev.Deduplicated:
+                numbers += group.sharers(event.sequence, event.start, event.blocks)
+            changes = [self.sequences[number] for number in numbers if number is not None]
+        for sequence in changes:
+            self.firm.count(sequence, group.index, span, -1)
+        effect(group, event)
+        for sequence in changes:
+            self.firm.count(sequence, group.index, span, 1)
+
     def _admitted(self, number: int, event: ev.Admitted) -> None:
-        tables = [Table(array("i")) for _ in self.groups]
+        tables = []
+        for _ in self.groups:  # on every request's path, where a comprehension's call shows
+            tables.append(Table(array("i")))
         expires_at = None if event.duration is None else event.time + event.duration
         sequence = SequenceState(
             number, event.request, event.reason, event.scope, event.storing, tables,
@@ -83,18 +104,33 @@ class LiveState:
         if event.reason != "fork":
             child.reservation = None
         self._begin(child)
+        if self.firm is not None:
+            self.firm.count_all(child, 1)
 
     def _reserved(self, number: int, event: ev.Reserved) -> None:
         sequence = self.sequences[number]
-        key = sequence.reservation = sequence.reservation or number
+        key = sequence.reservation or number
+        firm = self.firm = self.firm or FirmBlocks(
+            self.groups, self.ledger, self.sequences.values()
+        )
+        old = self.ledger.reservation_of(sequence)
+        members = [sequence] if old is None else old.members.values()
+        recounted = [] if old and old.terms.firm == event.firm else list(members)
+        for member in recounted:
+            firm.count_all(member, -1)
         terms = ReservationView(key, event.firm, event.claims, event.decode_claims)
+        sequence.reservation = key
         self.ledger.reserve(terms).members[number] = sequence
+        for member in recounted:
+            firm.count_all(member, 1)
 
     def _detached(self, number: int, event: ev.Detached) -> None:
         self.sequences[number].storing = False
 
     def _finished(self, number: int, event: ev.Finished) -> None:
-        self.ledger.leave(self.sequences.pop(number))
+        sequence = self.sequences.pop(number)
+        if sequence.reservation or sequence.kind == "pin":
+            self.ledger.leave(sequence)
         for group in self.groups:
             del group.tables[number]
 
@@ -102,7 +138,8 @@ class LiveState:
         self.sequences[sequence.id] = sequence
         for group in self.groups:
             group.tables[sequence.id] = sequence.tables[group.index]
-        self.ledger.enter(sequence)
+        if sequence.reservation or sequence.kind == "pin":
+            self.ledger.enter(sequence)
         if sequence.retention or sequence.expires_at is not None:
             timed = any(step.duration is not None for step in sequence.retention)
             self.has_deadlines |= timed or sequence.expires_at is not None
@@ -153,6 +190,8 @@ class LiveState:
             state._begin(SequenceState.restore(sequence))
         for group in state.groups:
             _restore_holds(group)
+        if snapshot.reservations:
+            state.firm = FirmBlocks(state.groups, state.ledger, state.sequences.values())
         return state
 
 

@@ -11,12 +11,14 @@ from kvstate.model.terms import DEFAULT_PRIORITY, Blocks, Media, ReuseScope, Tie
 Key: TypeAlias = bytes | tuple[bytes, tuple[Media, ...]]
 
 
-class Run(Struct, eq=False):
+class Run(Struct, eq=False, gc=False):
     """A chain of positions that agree in tier, retention and holders, and branch only at the end.
 
     The last block may be partly filled, and then the run is a leaf. A run whose positions have
     outlived their blocks has no tier; neither has the empty run at the root of each scope.
     Policies may read any field, and own `tag`.
+
+    The garbage collector does not track runs, or a pass over a large tree would stall a step.
     """
 
     group: int
@@ -49,3 +51,15 @@ class Run(Struct, eq=False):
 
     def __repr__(self) -> str:
         return f"<Run of blocks {self.start} to {self.end} in group {self.group}>"
+
+
+class Unlinker:
+    """Lets the runs of a tree that is gone be freed, by undoing the circles among them."""
+
+    def __init__(self, runs: dict[int, Run]) -> None:
+        self._runs = runs
+
+    def __del__(self) -> None:
+        for run in self._runs.values():
+            run.parent = run.view = None
+            run.children.clear()

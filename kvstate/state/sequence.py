@@ -12,7 +12,7 @@ from kvstate.state.kinds import Steps
 from kvstate.state.run import Run
 
 
-class Table:
+class Table(Struct, eq=False, gc=False):
     """A sequence's blocks in one group, and how far its path in the tree has come.
 
     Blocks `[0, first)` lie behind the window. The path covers `[first, num_stored)`, where each
@@ -20,16 +20,13 @@ class Table:
     The path begins and ends at the edge of a run, so runs can count their holders.
     """
 
-    __slots__ = ("blocks", "bridge", "first", "num_stored")
-
-    def __init__(self, blocks: Blocks, first: int = 0) -> None:
-        self.blocks = blocks
-        self.first = first
-        self.num_stored = first
-        self.bridge: Run | None = None  # where the path stands just after `Bridged`
+    blocks: Blocks
+    first: int = 0
+    num_stored: int = 0
+    bridge: Run | None = None  # where the path stands just after `Bridged`
 
 
-class Actor(Struct, eq=False):
+class Actor(Struct, eq=False, gc=False):
     """Who causes an event."""
 
     id: int
@@ -57,5 +54,6 @@ class SequenceState(Actor, eq=False):
     def restore(cls, view: SequenceView) -> Self:
         """Its paths are empty, and a snapshot does not know its family."""
         fields: tuple[Any, ...] = (*astuple(view), view.id)
-        tables = [Table(blocks[:], blocks.count(NO_BLOCK)) for blocks in view.tables]
+        gaps = [blocks.count(NO_BLOCK) for blocks in view.tables]
+        tables = [Table(blocks[:], gap, gap) for blocks, gap in zip(view.tables, gaps)]
         return replace(cls(*fields), tables=tables)

@@ -43,7 +43,7 @@ class BlankStack(BlankCount):
 
     def take(self, blocks: Blocks) -> None:
         top, count = len(self._ids) - self.count, len(blocks)
-        if self._ids[top : top + count].tobytes() != blocks.tobytes():
+        if self._ids[top : top + count] != blocks:
             blank = np.frombuffer(self._ids, np.int32)[top:]
             blank[count:] = blank[~np.isin(blank, blocks)]
         self.count -= count

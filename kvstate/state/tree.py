@@ -23,7 +23,7 @@ from kvstate.model.terms import (
 from kvstate.state.kinds import GroupKind
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.queue import RunQueue
-from kvstate.state.run import Run
+from kvstate.state.run import Run, Unlinker
 
 DEVICE, HOST = Tier.DEVICE, Tier.HOST
 _ID_TYPE, _INDEX_TYPE = np.dtype(np.int32), np.dtype(np.intp)
@@ -51,17 +51,18 @@ class Tree:
         self.num_idle = [0, 0]
         self.deadlines = RunQueue()  # idle runs whose priority will expire
         self._sorts_keys = partial_reuse and bool(policies)
-        self._runs: dict[int, Run] = {}
+        self.runs: dict[int, Run] = {}
         self._free_ids: list[int] = []
-        self._run_id_of = array("i", [0]) * num_ids
-        self._run_ids = np.frombuffer(self._run_id_of, np.int32)
+        self._unlinker = Unlinker(self.runs)
+        self.run_id_of = array("i", [0]) * num_ids
+        self._run_ids = np.frombuffer(self.run_id_of, np.int32)
 
     def run_of(self, block: int) -> Run:
         """The run that has this block, which must be cached."""
-        return self._runs[self._run_id_of[block]]
+        return self.runs[self.run_id_of[block]]
 
     def has_ever_cached(self, block: int) -> bool:
-        return self._run_id_of[block] != 0
+        return self.run_id_of[block] != 0
 
     def root(self, scope: ReuseScope) -> Run:
         """The scope's root, made for a caller that is about to give it a child."""
@@ -99,14 +100,18 @@ class Tree:
         run.blocks += blocks
         run.end += len(blocks)
         self.num_cached[DEVICE] += len(blocks)
-        self._point(blocks, run)
+        if len(blocks) == 1:  # as in a decode step
+            self.run_id_of[blocks[0]] = run.id
+        else:
+            self._point(blocks, run)
 
     def hold(self, run: Run) -> None:
         run.holders += 1
         if run.holders == 1:
             assert run.tier is not None
             self.num_idle[run.tier] -= len(run.blocks)
-            self._withdraw(run)
+            if run.offered or run.duration is not None:
+                self._withdraw(run)
 
     def let_go(self, run: Run, event: Event) -> None:
         run.holders -= 1
@@ -114,7 +119,8 @@ class Tree:
             assert run.tier is not None
             self.num_idle[run.tier] += len(run.blocks)
             run.last_used, run.idle_since = event.number, event.time
-            self._update_evictable(run)
+            if self.evicts_interior or not run.device_children:
+                self._update_evictable(run)
             if run.duration is not None:
                 self._start_timer(run)
 
@@ -169,7 +175,7 @@ class Tree:
         end, packed = len(blocks), blocks.tobytes()  # bytes compare far faster than arrays
         while end:
             last = blocks[end - 1]
-            run = self._runs[self._run_id_of[last]]
+            run = self.runs[self.run_id_of[last]]
             if run.blocks[-1] != last:
                 run = self.split(run, _index_of(last, run.blocks) + 1)
             count = len(run.blocks)
@@ -310,19 +316,20 @@ class Tree:
             self.deadlines.add(run, run.idle_since + run.duration)
 
     def _register(self, run: Run) -> None:
-        run.id = self._free_ids.pop() if self._free_ids else len(self._runs) + 1
-        self._runs[run.id] = run
+        run.id = self._free_ids.pop() if self._free_ids else len(self.runs) + 1
+        self.runs[run.id] = run
         self._point(run.blocks, run)
 
     def _retire(self, run: Run) -> None:
-        del self._runs[run.id]
+        del self.runs[run.id]
+        run.view = None
         self._free_ids.append(run.id)
 
     def _point(self, blocks: Blocks, run: Run) -> None:
         if len(blocks) > _FEW_BLOCKS:
             self._run_ids[np.frombuffer(blocks, _ID_TYPE).astype(_INDEX_TYPE)] = run.id
         else:
-            run_id_of, run_id = self._run_id_of, run.id
+            run_id_of, run_id = self.run_id_of, run.id
             for block in blocks:
                 run_id_of[block] = run_id
 

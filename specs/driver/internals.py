@@ -9,5 +9,5 @@ def indexes(cache: KVCacheManager) -> list[object]:
     found: list[object] = [cache._roster.by_id, ledger.reservations, ledger.pins, *ledger.claims]
     for group in state.groups:
         tree = group.tree
-        found += [tree.roots, tree._runs, tree.deadlines, group.listers, group.twins]
+        found += [tree.roots, tree.runs, tree.deadlines, group.listers, group.twins]
     return [*found, ledger.pin_deadlines]

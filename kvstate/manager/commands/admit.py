@@ -2,7 +2,7 @@
 
 from kvstate.manager.commands import tables
 from kvstate.manager.commands.evict import make_room, release_subtrees, set_aside
-from kvstate.manager.commands.retain import renew_retention
+from kvstate.manager.commands.retain import expire_hit, renew_retention
 from kvstate.manager.commands.schedule import await_writers
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
@@ -28,6 +28,8 @@ def admit(
     """Without a name, the request is called by its number."""
     state, prompt, terms, num_reused = journal.state, plan.prompt, plan.terms, plan.hit.num_tokens
     number = roster.new_id()
+    if state.has_deadlines:
+        expire_hit(journal, plan.hit)
     steps = () if retention is None else steps_of(retention, prompt.length, state.size)
     storing &= prompt.length >= state.layout.kv_lookahead  # or its first key is not complete
     journal.emit(
@@ -40,7 +42,8 @@ def admit(
     progress.num_loaded = terms.num_loaded
     if terms.num_unnamed:
         progress.add(b"", terms.num_unnamed)
-    await_writers(progress, plan.hit)
+    if num_reused:
+        await_writers(progress, plan.hit)
     if plan.claims:
         firm, claims, decode_claims = zip(*plan.claims)
         journal.emit(Reserved, sequence, "request", 0, DEVICE, firm, claims, decode_claims)
@@ -72,8 +75,12 @@ def _take_blocks(
             stretches = [
                 (at, blocks[: hit.end - at], tier) for at, blocks, tier in stretches if at < hit.end
             ]
-        tables.reuse(journal, group, sequence, stretches, "request")
-    taken_over = [g for g in in_the_way if _make_way(journal, g, sequence, plan.hits[g.index])]
+        if stretches:
+            tables.reuse(journal, group, sequence, stretches, "request")
+    taken_over = []
+    for group in in_the_way:
+        if _make_way(journal, group, sequence, plan.hits[group.index]):
+            taken_over.append(group)
     if len(groups) > 1:  # while the copies' sources are held, so that none is given out again
         hits = [plan.hits[group.index] for group in groups]
         total = sum(plan.num_blocks - hit.end + hit.num_on_host for hit in hits) - len(taken_over)

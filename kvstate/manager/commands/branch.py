@@ -37,9 +37,10 @@ def fork(journal: Journal, roster: Roster, parent: Progress, kind: Reason) -> Pr
 
 def release(journal: Journal, roster: Roster, progress: Progress) -> None:
     """End a request's sequence, leaving all that it committed in the cache."""
+    sequence = progress.sequence
     _keep_committed(journal, progress, "release")
     for group in journal.state.groups:
-        observer, sequence = group.space.observer, progress.sequence
+        observer = group.space.observer
         if observer is not None and (last := group.last_run(sequence.tables[group.index])):
             committed = progress.keys(0, progress.num_committed)
             observer.releasing(sequence.scope, committed, progress.prompt.key_media, last)
@@ -85,7 +86,7 @@ def add_dummies(
         journal.emit(
             Admitted, Actor(number, str(number)), "dummy", 0, DEVICE, UNSCOPED, b"", (), 0, False
         )
-        prompt = Prompt(UNSCOPED, zeros, (), zeros, (), 0, None)
+        prompt = Prompt(UNSCOPED, zeros, (), zeros, (), length + budget.lookahead)
         first = roster.begin(state.sequences[number], prompt, prompt.length, 0)
         first.prompt_length, shared = length, length // size
         for group in state.groups:
@@ -109,6 +110,9 @@ def _keep_committed(journal: Journal, progress: Progress, reason: Reason) -> Non
     if progress.num_scheduled:
         withdraw(journal, progress)
     count = progress.num_committed
+    whole, extra = divmod(count, progress.size)
     if not journal.state.layout.partial_reuse:
-        count -= count % progress.size
-    store(journal, progress, count, reason)
+        count, extra = count - extra, 0
+    for group in journal.state.groups:
+        if extra or progress.sequence.tables[group.index].num_stored < whole:
+            store(journal, group, progress, count, reason)

@@ -25,10 +25,10 @@ def commit(journal: Journal, roster: Roster, progress: Progress, num_tokens: int
     if progress.num_scheduled > before or progress.awaited:
         confirm(journal, progress, whole // size)
     in_prompt = before < progress.prompt_length
-    if in_prompt and state.layout.partial_reuse:
-        store(journal, progress, num_tokens, "commit")
-    elif whole > before:
-        store(journal, progress, whole, "commit")
+    to_store = num_tokens if in_prompt and state.layout.partial_reuse else whole
+    if to_store > before:
+        for group in state.groups:
+            store(journal, group, progress, to_store, "commit")
     if state.moving_groups:
         move_windows(journal, progress.sequence, num_tokens)
     if in_prompt and progress.sequence.reservation is not None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from kvstate.manager.commands.retain import expire_if_due, expire_priorities
 from kvstate.manager.journal import Journal
 from kvstate.model import Evicted, Moved, SubtreeReleased
 from kvstate.model.events import Reason
@@ -18,7 +19,11 @@ def make_room(journal: Journal, space: BlockSpace, num_blocks: int, cause: Actor
     """Evict until `num_blocks` are blank. The caller has checked that so many are available."""
     blanks, policy = space.blanks[DEVICE], space.policies[DEVICE]
     while (shortfall := num_blocks - blanks.count) > 0:
+        if journal.state.has_deadlines:
+            expire_priorities(journal, 1)  # so that expiry keeps ahead of eviction
         run = policy.victim()
+        if run.duration is not None and expire_if_due(journal, run):
+            continue
         count, group = min(shortfall, policy.portion(run)), journal.state.groups[run.group]
         if run.device_children and not group.kind.evicts_interior:
             release_subtrees(journal, group, [run], run.start, cause, "pressure")

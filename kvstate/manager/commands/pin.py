@@ -4,6 +4,7 @@ from sys import maxsize
 
 from kvstate.manager.commands import tables
 from kvstate.manager.commands.branch import finish
+from kvstate.manager.commands.retain import expire_hit
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Admitted
@@ -25,6 +26,7 @@ def place(
 ) -> Progress:
     """Hold the hit, bringing it back from the host if need be."""
     state, length = journal.state, hit.num_tokens
+    expire_hit(journal, hit)
     while name is None or name in state.ledger.pins:
         name = f"pin-{roster.new_id()}"
     number, keys = roster.new_id(), prompt.keys[: prompt.num_keys * TOKEN_BYTES]

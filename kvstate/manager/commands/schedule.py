@@ -5,7 +5,7 @@ them. If the step does not run, the writer retracts them and its followers end.
 """
 
 from kvstate.manager.commands.evict import release_subtrees
-from kvstate.manager.commands.store import evict_superseded, store_in
+from kvstate.manager.commands.store import evict_superseded, store
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Written
@@ -25,7 +25,7 @@ def schedule(journal: Journal, progress: Progress, num_tokens: int) -> None:
         num_tokens // progress.size,
     )
     progress.num_scheduled = max(progress.num_scheduled, num_tokens)
-    for group in journal.state.groups if sequence.storing and end > written else ():
+    for group in journal.state.groups if end > written else ():
         table = sequence.tables[group.index]
         last = group.last_run(table)
         is_up_to_date = table.num_stored >= written and (last is not None or not table.first)
@@ -37,7 +37,7 @@ def schedule(journal: Journal, progress: Progress, num_tokens: int) -> None:
             and not shares_leaf
             and not group.is_shared(table.blocks[table.num_stored : end])
         ):
-            store_in(journal, group, progress, end * group.size, "schedule")
+            store(journal, group, progress, end * group.size, "schedule")
 
 
 def confirm(journal: Journal, progress: Progress, end: int) -> None:

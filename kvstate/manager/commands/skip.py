@@ -2,7 +2,7 @@
 
 from kvstate.manager.commands import tables
 from kvstate.manager.commands.commit import move_windows
-from kvstate.manager.commands.retain import renew_retention
+from kvstate.manager.commands.retain import expire_hit, renew_retention
 from kvstate.manager.commands.schedule import await_writers
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress
@@ -23,6 +23,7 @@ def skip_ahead(journal: Journal, progress: Progress) -> int:
     end = hit.num_tokens
     if end <= length or check_hold(state, hit, kept, reserved=sequence.reservation is not None):
         return 0
+    expire_hit(journal, hit)
     for group in state.groups:
         table = sequence.tables[group.index]
         start = kept if group.kind.first_needed(end) < kept else table.first
@@ -53,5 +54,5 @@ def _can_skip(journal: Journal, progress: Progress) -> bool:
         and all(table.num_stored >= kept for table in sequence.tables)
         and not (journal.config.stable_tables and len(sequence.tables[0].blocks) > kept)
         and (reservation is None or len(reservation.members) == 1)
-        and progress.prompt.tokens.startswith(progress.packed(0, length))
+        and progress.prompt.keys.startswith(progress.keys(0, length))
     )

@@ -20,6 +20,8 @@ from kvstate.state.run import Run
 from kvstate.state.search import best_partial, stop_at_media, walk
 from kvstate.state.tree import DEVICE
 
+_NO_BLOCKS = block_list()
+
 
 class Obstacle(Enum):
     """Why a path cannot go on over a cached twin."""
@@ -28,20 +30,18 @@ class Obstacle(Enum):
     IN_TRANSFER = auto()  # a transfer is using the duplicate, so it cannot be swapped
 
 
-def store(journal: Journal, progress: Progress, num_tokens: int, reason: Reason) -> None:
-    """See to it that the tree has the sequence's first `num_tokens`, once."""
-    for group in journal.state.groups:
-        if progress.sequence.storing:
-            store_in(journal, group, progress, num_tokens, reason)
-
-
-def store_in(
+def store(
     journal: Journal, group: Group, progress: Progress, num_tokens: int, reason: Reason
 ) -> None:
-    size, table = group.size, progress.sequence.tables[group.index]
+    """See to it that the group's tree has the sequence's first `num_tokens`, once."""
+    sequence, size = progress.sequence, group.size
+    table = sequence.tables[group.index]
     above = group.last_run(table)
-    cached = table.first * size if above is None else group.end_in_tokens(above)
-    if num_tokens <= cached:
+    if above is None:
+        cached = table.first * size
+    else:
+        cached = above.start * size + len(above.tokens) // TOKEN_BYTES
+    if num_tokens <= cached or not sequence.storing:
         return
     if above is not None and cached % size:
         if not _free_grown_leaf(journal, group, progress, above, num_tokens, reason):
@@ -50,23 +50,25 @@ def store_in(
     if above is None:
         if table.first and not _bridge(journal, group, progress, num_tokens, reason):
             return
-        above = table.bridge or group.tree.roots.get(progress.sequence.scope)
+        above = table.bridge or group.tree.roots.get(sequence.scope)
     start, whole = table.num_stored, num_tokens // size
-    end = whole + bool(num_tokens % size and whole not in progress.media_starts)
+    if whole in progress.media_starts:  # a block with media is cached whole or not at all
+        num_tokens = whole * size
+    end = -(-num_tokens // size)
     if above is not None and above.children:
         keys = progress.keys(start * size, num_tokens)
         path, start = walk(above, keys, whole, progress.media_starts, group.tree.block_bytes)
         for run in path:
             if not _pass_over(journal, group, progress, run, min(run.end, start), reason):
                 return
-        above = group.last_run(table) or above
+        above = (path and group.last_run(table)) or above
         if start == whole < end and (cover := _cover(group, progress, above, num_tokens)):
             _renew_if_equal(journal, group, progress, cover, num_tokens)
             return
-        if start < end and reason != "schedule" and table.bridge is None:
+        if progress.num_reused % size and start < end and reason != "schedule" and not table.bridge:
             evict_superseded(journal, group, progress, above, start, reason)
     if start < end:
-        _emit_stored(journal, group, progress, start, min(num_tokens, end * size), None, reason)
+        _emit_stored(journal, group, progress, start, num_tokens, None, reason)
 
 
 def evict_superseded(
@@ -209,20 +211,22 @@ def _emit_stored(
     sequence, size, media = progress.sequence, group.size, progress.media_starts
     table, end = sequence.tables[group.index], -(-num_tokens // size)
     inherited = DEFAULT_PRIORITY if existing is None else existing.priority
-    replaced = block_list() if existing is None else existing.blocks[: end - start]
-    for low, stop, asked, duration in spans(group.kind, sequence.retention, start, end):
-        while low < stop:
-            high = stop_at_media(list(media), low, stop) if media else stop
-            parent = table.blocks[low - 1] if low > table.first else None
-            journal.emit(
-                Stored, sequence, reason, group.index, DEVICE, low, table.blocks[low:high],
-                None if parent is None else group.twins.get(parent, parent),
-                sequence.scope,
-                progress.keys(low * size, min(high * size, num_tokens)),
-                media.get(low, ()),
-                inherited if asked is None else asked,
-                duration,
-                replaced[low - start : high - start],
-                reason != "schedule",
-            )  # fmt: skip
-            low = high
+    replaced = _NO_BLOCKS if existing is None else existing.blocks[: end - start]
+    low, stop, asked, duration = start, end, None, None
+    while low < end:
+        if sequence.retention:
+            _, stop, asked, duration = spans(group.kind, sequence.retention, low, end)[0]
+        high = stop_at_media(list(media), low, stop) if media else stop
+        parent = table.blocks[low - 1] if low > table.first else None
+        journal.emit(
+            Stored, sequence, reason, group.index, DEVICE, low, table.blocks[low:high],
+            group.twins.get(parent, parent) if parent is not None and group.twins else parent,
+            sequence.scope,
+            progress.keys(low * size, high * size if high < end else num_tokens),
+            media.get(low, ()) if media else (),
+            inherited if asked is None else asked,
+            duration,
+            replaced[low - start : high - start],
+            reason != "schedule",
+        )  # fmt: skip
+        low = high

@@ -57,7 +57,7 @@ def test_a_long_sequence_holds_a_bounded_number_of_window_blocks():
         cache.commit(sequence)
     assert slots.shape == (2, 1)
     assert (sequence.block_table(1) >= 0).nonzero()[0].tolist() == [248, 249]
-    assert len(cache._state.groups[1].tree._runs) <= 3
+    assert len(cache._state.groups[1].tree.runs) <= 3
     cache.release(sequence)
     assert (cache.match(span(1, 1001)), cache.match(span(1, 500))) == (1000, 0)
 

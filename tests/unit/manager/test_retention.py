@@ -114,3 +114,18 @@ def test_a_range_takes_its_fields_in_order_too():
     assert PriorityRange(0, 64, 80, 600) == PriorityRange(0, 64, duration=600, priority=80) == named
     with pytest.raises(ConfigError, match="each once"):
         PriorityRange(0, 64, 80, end=3)
+
+
+def test_many_priorities_expire_a_few_at_a_time_and_none_is_honoured_late():
+    clock = Clock()
+    cache = make_cache(201, clock=clock)
+    for number in range(200):
+        run(cache, [number] * 4, retention=keep(80, 60))
+    clock.now = 61
+    run(cache, [500] * 4)
+    assert sum(run.priority == 80 for run in cache.snapshot().runs) > 100
+    assert cache.admit([199] * 5).num_reused_tokens == 4
+    cache.admit([600] * 4 * 150)
+    cache.expire()
+    assert {run.priority for run in cache.snapshot().runs} == {35}
+    assert cache.match([500] * 5) == 4

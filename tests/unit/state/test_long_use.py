@@ -1,20 +1,38 @@
 """The live state's containers keep their contents, and their size, however long they are used."""
 
+import gc
+from array import array
 from sys import getsizeof
 
 from kvstate.state.queue import RunQueue
 from kvstate.state.space import BlankStack
+from tests.helpers import make_cache, run
 
 
-def test_a_queue_sheds_its_stale_entries_and_keeps_the_others():
+def test_a_queue_keeps_no_entry_of_a_run_that_has_left():
     queue = RunQueue()
     queue.add("cold", 5000)
     queue.add("as cold, but later", 5000)
     for rank in range(1000):
         queue.add("hot", rank)
         queue.discard("hot")
-    assert len(queue._heap) < 100
-    assert queue.first() == (5000, "cold")
+    assert len(queue._entries) == len(queue) == 2
+    assert queue.first()[::2] == (5000, "cold")
+
+
+def test_the_collector_has_little_to_visit_and_a_dropped_cache_is_freed():
+    def count(kind):
+        return sum(type(each) is kind for each in gc.get_objects())
+
+    gc.collect()
+    arrays, dicts = count(array), count(dict)
+    cache = make_cache(4000, verify=False)
+    for first in range(1000):
+        run(cache, [first // 10] * 4 + [first] * 4)
+    assert count(dict) - dicts < 100
+    del cache
+    gc.collect()
+    assert count(array) - arrays < 100
 
 
 def test_blank_blocks_return_to_the_place_that_they_left():
