@@ -12,6 +12,7 @@ from kvstate.model.events import (
     Promoted,
     Released,
     Stored,
+    SubtreeReleased,
     Written,
     blocks_freed,
     blocks_taken,
@@ -104,6 +105,9 @@ class BlockStates:
             self._mark_whole(event.group, event.targets, event.tokens, SEALED)
         elif type(event) is Written or type(event) is Promoted:
             self.states[event.group][np.frombuffer(event.blocks, np.int32)] = CACHED
+        elif type(event) is SubtreeReleased:
+            states, ids = self.states[event.group], np.frombuffer(event.blocks, np.int32)
+            states[ids[states[ids] != BLANK]] = PRIVATE
         elif type(event) is LeafFreed:
             self.states[event.group][np.frombuffer(event.blocks, np.int32)] = PRIVATE
         elif type(event) is Released:

@@ -27,12 +27,18 @@ class ReadOnlyRun:
         return view.__run
 
     def __getattr__(self, name: str) -> Any:
-        value = None if name == "sorted_keys" else getattr(self.__run, name)
-        if name == "parent":
-            return value and self.of(value)
-        if name == "children":
-            return _Children(self.__run)
-        return value[:] if name in ("blocks", "tokens") else value  # type: ignore[index]
+        if name.startswith("_") or name == "sorted_keys":
+            raise AttributeError(name)
+        value = getattr(self.__run, name)
+        return value[:] if name in ("blocks", "tokens") else value
+
+    @property
+    def parent(self) -> Any:
+        return self.__run.parent and self.of(self.__run.parent)
+
+    @property
+    def children(self) -> "_Children":
+        return _Children(self.__run)
 
     @property
     def tag(self) -> Any:

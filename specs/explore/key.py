@@ -110,8 +110,7 @@ def _group_facts(group: Group, name_of: dict[int, int], order: list[int], now: f
 
 
 def _in_order(queue: RunQueue, runs: list[Run]) -> list[int]:
-    run_of = queue._run_of
-    return [runs.index(run_of[ticket]) for _, ticket in sorted(queue._heap) if ticket in run_of]
+    return [runs.index(run) for _, _, run in queue._entries]
 
 
 def _progress_facts(

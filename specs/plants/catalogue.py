@@ -55,7 +55,7 @@ _EVENTS = (
     _plant(
         "second-copy",
         "Two requests that compute one prefix both store it",
-        "manager.commands.store:store_in",
+        "manager.commands.store:store",
         "if above is not None and above.children:",
         "if False:",
     ),
