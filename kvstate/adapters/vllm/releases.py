@@ -35,6 +35,10 @@ def is_cacheable(group: Any) -> bool:
     return bool(facts.prefix_cacheable) and not facts.prefix_replay_tokens
 
 
+def specs_of(group: Any) -> tuple[Any, ...]:
+    return (group.kv_cache_spec,) if _IS_0_33 else tuple(group.distinct_specs)
+
+
 def window_of(group: Any) -> int:
     """A sliding-window group's window, with the tokens that a drafter needs behind it."""
     facts = group.kv_cache_spec if _IS_0_33 else group.manager_config.params

@@ -53,6 +53,8 @@ def groups_of(scheduler: Any) -> tuple[AttentionGroup, ...]:
             refuse(_LAYERS.get(kind.__name__, f"layers that need vLLM's {kind.__name__}"))
         if not releases.is_cacheable(group):
             refuse("layers whose KV is rebuilt after a hit")
+        if any(spec.tokens_per_state != 1 for spec in releases.specs_of(group)):
+            refuse("layers that compress several tokens into one state")
         window = releases.window_of(group) if kind is SlidingWindowManager else None
         groups.append(AttentionGroup(window=window))
     if not groups:
