@@ -100,11 +100,15 @@ def _record(work):
     return tape
 
 
+def _playing(answers):
+    return lambda *_, **__: next(answers)
+
+
 def _floor(tape):
     scheduler = _scheduler(STOCK, caching=False)
     manager = scheduler.kv_cache_manager
     for name, answers in tape.items():
-        setattr(manager, name, lambda *_, _next=iter(answers).__next__, **__: _next())
+        setattr(manager, name, _playing(iter(answers)))
     manager.cache_blocks = manager.free = lambda *_: None
     return scheduler
 
