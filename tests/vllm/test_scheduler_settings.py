@@ -139,9 +139,9 @@ def test_each_rank_and_each_run_has_a_log_of_its_own(tmp_path, cap):
     assert {path.name for path in tmp_path.iterdir()} == set(expected)
     for name in expected:
         assert verify_log(tmp_path / name).ok
-        with LogReader(tmp_path / name) as log:
-            assert log.closed
-            assert {event.request for event in log.events()} == {None, name}
+        log = LogReader(tmp_path / name)
+        assert log.closed
+        assert {event.request for event in log.events()} == {None, name}
 
 
 def test_the_log_calls_a_request_what_the_api_did(tmp_path):
@@ -157,8 +157,10 @@ def test_the_log_calls_a_request_what_the_api_did(tmp_path):
         "mine": "mine",
     }
     scheduler = make_scheduler(make_config(), {"log": str(tmp_path / "run.kvlog")})
+    engine = Engine(scheduler)
     for length, inner in enumerate([*names, "x" * 2000], 1):
-        serve(scheduler, inner, PROMPT[:length])
+        engine.add(inner, PROMPT[:length])
+    engine.run()
     scheduler.shutdown()
     with Inspector(tmp_path / "run.kvlog") as log:
         lengths = [log.why(name).num_tokens for name in names.values()]
@@ -234,6 +236,7 @@ def test_vllms_own_publisher_carries_the_events_within_a_process():
     scheduler.kv_event_publisher.publish = batches.append
     serve(scheduler)
     scheduler.shutdown()
-    (stored,) = [event for batch in batches for event in batch.events]
-    assert isinstance(stored, BlockStored)
+    events = [event for batch in batches for event in batch.events]
+    assert len(events) == 1, events
+    (stored,) = [event for event in events if isinstance(event, BlockStored)]
     assert stored.token_ids == PROMPT[:32]

@@ -139,7 +139,7 @@ def test_prompt_embeddings_are_shared_by_the_block():
     first = torch.rand(40, 4, dtype=torch.bfloat16)
     second = torch.cat([first[:20], first[20:] + 1])
     hits = [hit_of(engine, [0] * 40, prompt_embeds=rows) for rows in (first, second, first)]
-    assert hits == [0, 16, 39]
+    assert hits == [0, 16, 32]
     assert hit_of(engine, [0] * 40) == 0
 
 

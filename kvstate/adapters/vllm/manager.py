@@ -191,7 +191,9 @@ class Manager:
         if prompt.found.num_tokens != hit:
             prompt = self._prompt(request, hit)
         named = min(room, prompt.num_tokens)
-        loaded = min(start, named - 1) if start > hit else 0  # the last token is computed anyway
+        # The last token is computed in any case, and a drafter's row needs the next ones named.
+        loaded = min(start, prompt.num_tokens - 1, named - cache.config.kv_lookahead)
+        loaded = loaded if loaded > hit else 0
         shape = {
             "chunk_tokens": named - hit,
             "unnamed_tokens": room - named,
