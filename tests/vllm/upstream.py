@@ -1,8 +1,9 @@
 """Runs vLLM's own scheduler tests on its cache manager and then on kvstate: `make vllm-upstream`.
 
 The tests come from vLLM's source distribution, and are kept in the environment's folder. Those
-that need a model other than facebook/opt-125m fail on both, since the hub is turned off. Every
-test that only kvstate fails must have its cause in `CAUSES`, or the exit status is 1.
+that need a model other than facebook/opt-125m fail on both, since the hub is turned off. They
+expect hits in whole blocks, so kvstate runs with `partial_reuse` off. Every test that only kvstate
+fails must have its cause in `CAUSES`, or the exit status is 1.
 """
 
 import json
@@ -62,8 +63,16 @@ class Recorder:
             return
         from kvstate.adapters.vllm.scheduler import Async, Sync
 
+        def on_whole_blocks(ours):
+            def __init__(self, vllm_config, *args, **kwargs):
+                vllm_config.additional_config = {"kvstate": {"partial_reuse": False}}
+                ours.__init__(self, vllm_config, *args, **kwargs)
+
+            return type(ours.__name__, (ours,), {"__init__": __init__})
+
+        swaps = {"Scheduler": on_whole_blocks(Sync), "AsyncScheduler": on_whole_blocks(Async)}
         for name, module in list(sys.modules.items()):
-            for stock, ours in (("Scheduler", Sync), ("AsyncScheduler", Async)):
+            for stock, ours in swaps.items():
                 if name.startswith("tests.") and hasattr(module, stock):
                     setattr(module, stock, ours)
 

@@ -18,8 +18,10 @@ class Blocks(KVCacheBlocks):
     Connectors load into the blocks that have no hash, so those already filled are given theirs.
     """
 
+    _hashes: Sequence[Any] = ()
+
     def __init__(self, tables: Tables, filled_hashes: Sequence[Any] = ()) -> None:
-        self._tables = tables
+        self.tables = tables
         self._hashes = filled_hashes
         self._is_empty = not any(tables)
 
@@ -29,15 +31,15 @@ class Blocks(KVCacheBlocks):
         if allow_none and self._is_empty:
             return None
         if group_ids is None:
-            return tuple(map(list, self._tables))  # a worker in this process extends them
-        return tuple(list(self._tables[group]) for group in group_ids)
+            return tuple(map(list, self.tables))  # a worker in this process extends them
+        return tuple(list(self.tables[group]) for group in group_ids)
 
     @cached_property
     def blocks(self) -> tuple[list[Any], ...]:
         null = KVCacheBlock(NULL_BLOCK, is_null=True)
         groups = tuple(
             [KVCacheBlock(block, ref_cnt=1) if block != NULL_BLOCK else null for block in table]
-            for table in self._tables
+            for table in self.tables
         )
         for group, blocks in enumerate(groups):
             for block, block_hash in zip(blocks, self._hashes):

@@ -18,8 +18,10 @@ from vllm.v1.request import RequestStatus
 from kvstate import KVCacheManager, Lookup, Media, OutOfBlocks, Retention, ReuseScope, RouterFeed
 from kvstate.adapters.vllm import releases
 from kvstate.adapters.vllm.blocks import NULL_BLOCK, Blocks, Tables
+from kvstate.adapters.vllm.growth import Growth
 from kvstate.adapters.vllm.requests import Scopes, media_of, name_of, retention_of
-from kvstate.adapters.vllm.running import Running
+from kvstate.adapters.vllm.running import Running, commit_written
+from kvstate.adapters.vllm.views import Pool, hollow_out
 from kvstate.model import Copied, Event
 
 _QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
@@ -55,7 +57,7 @@ class Manager:
         self._waiting: dict[str, _Prompt] = {}
         self._running: dict[str, Running] = {}
         self._writing: dict[Running, None] = {}  # those that will soon have blocks to commit
-        self._prefilling: dict[Running, None] = {}  # those with a chunk that is not yet scheduled
+        self._growth = Growth(cache)
         self._num_parting = 0  # ended, but holding blocks until a step comes back
         self._copies: list[Any] = []
         self._to_zero: list[int] = []
@@ -64,10 +66,11 @@ class Manager:
         if config.partial_reuse:
             cache.subscribe(self._note_copies)
 
-        # The engine reads each group's kind and block size from these. Their pool can go.
+        self.kv_cache_config = stock.kv_cache_config
+        self.block_pool = Pool(stock.block_pool, cache, self._running, self._free_parting)
         managers = stock.coordinator.single_type_managers
-        for manager in managers:
-            manager.block_pool = None
+        for group, manager in enumerate(managers):
+            hollow_out(manager, group, self.block_pool, self._running)
         self._windows = [
             (group.window, manager.max_admission_blocks_per_request)
             for group, manager in zip(config.groups, managers)
@@ -75,7 +78,6 @@ class Manager:
         self.coordinator = SimpleNamespace(
             single_type_managers=managers, get_num_blocks_to_allocate=self._num_blocks_to_allocate
         )
-        self.block_pool = SimpleNamespace(free_blocks=self._free_parting)
 
     # Looking up
 
@@ -88,10 +90,10 @@ class Manager:
     def get_computed_blocks(
         self, request: Any, max_cache_hit_length: int | None = None
     ) -> tuple[Blocks, int, int]:
-        if self._prefilling:  # only now can anybody gain by it
-            for running in self._prefilling:
-                running.schedule()
-            self._prefilling.clear()
+        self._growth.settle()
+        for running in self._writing:
+            if running.scheduled < running.prefill_end:
+                running.schedule_for(request._all_token_ids)
         prompt = self._prompt(request, self._limit(request, max_cache_hit_length))
         return self.empty_kv_cache_blocks, prompt.found.num_tokens, 0
 
@@ -102,7 +104,7 @@ class Manager:
 
     def get_num_cached_tokens(self, request: Any) -> int:
         if (running := self._running.get(request.request_id)) is not None:
-            return running.committed if running.is_stored else 0
+            return running.num_cached_blocks * self._size
         return self._prompt(request, self._limit(request)).found.num_tokens
 
     def extend_cached_prefix(self, request: Any, num_tokens: int) -> int:
@@ -179,7 +181,6 @@ class Manager:
             running.quiet_room = running.room if end >= num_tokens else 0
             if start < num_tokens - 1:
                 running.prefill_end = min(end, num_tokens)
-                self._prefilling[running] = None
         return blocks
 
     def _admit(
@@ -187,6 +188,7 @@ class Manager:
     ) -> Running | None:
         """`start` is past the hit when a connector loads the tokens between them."""
         cache = self.cache
+        self._growth.settle()
         prompt = self._prompt(request, self._limit(request))
         if prompt.found.num_tokens != hit:
             prompt = self._prompt(request, hit)
@@ -246,6 +248,10 @@ class Manager:
 
     def _grow(self, running: Running, room: int, headroom: int) -> Blocks | None:
         cache, missing = self.cache, max(room - running.room, 0)
+        if missing == self._size and not (headroom or self._zeroes):
+            if (promised := self._growth.promise(running)) is not None:
+                return promised
+        self._growth.settle()
         needed = missing // self._size * running.num_groups + headroom
         if needed > cache.num_available_blocks:
             running.commit(running.settled(running.written()))  # a window may let go of a block
@@ -282,6 +288,7 @@ class Manager:
                 self._copies.append(KVCacheBlockCopy(event.source, event.target))
 
     def take_kv_cache_block_copies(self) -> tuple[list[Any], list[Any]]:
+        self._growth.settle()
         copies, self._copies = self._copies, []
         return copies, []
 
@@ -306,7 +313,8 @@ class Manager:
 
     def take_events(self) -> list[Any]:
         """vLLM calls this once it has taken in a step's output, which is the time to commit."""
-        self._writing = {running: None for running in self._writing if running.catch_up()}
+        commit_written(self.cache, self._writing)
+        self._writing = dict.fromkeys(filter(Running.expects_blocks, self._writing))
         batch = self._feed and self._feed.drain()
         return list(self._decoder.decode(batch).events) if batch else []
 
@@ -323,7 +331,7 @@ class Manager:
     def evict_blocks(self, block_ids: set[int]) -> None:
         """A load has failed. Loads are not cached until they succeed, so this is a last resort."""
         for running in self._running.values():
-            cached = running.scheduled // self._size
+            cached = running.num_cached_blocks
             if any(not block_ids.isdisjoint(table[:cached]) for table in running.tables()):
                 self.cache.clear()
                 return
@@ -335,12 +343,12 @@ class Manager:
 
     def pop_blocks_for_free(self, request: Any) -> list[tuple[Running, int]]:
         """vLLM hands the result to `block_pool.free_blocks` when no step uses the blocks."""
+        self._growth.settle()
         self._waiting.pop(request.request_id, None)
         running = self._running.pop(request.request_id, None)
         if running is None:
             return []
         self._writing.pop(running, None)
-        self._prefilling.pop(running, None)
         self._num_parting += 1
         return [(running, running.settled(running.dispatched()))]
 
@@ -360,14 +368,12 @@ class Manager:
     # Questions and statistics
 
     def get_block_ids(self, request_id: str) -> Tables:
-        running = self._running.get(request_id)
-        return running.tables() if running else tuple([] for _ in self._windows)
+        return self.get_blocks(request_id).tables
 
     def get_blocks(self, request_id: str) -> Blocks:
-        if (running := self._running.get(request_id)) is None:
-            return self.empty_kv_cache_blocks
-        filled = running.request.block_hashes[: running.committed // self._size]
-        return Blocks(running.tables(), filled)
+        self._growth.settle()
+        running = self._running.get(request_id)
+        return running.blocks() if running else Blocks(tuple([] for _ in self._windows))
 
     def get_block_ids_for_computed_tokens(
         self, request_id: str, num_computed_tokens: int
@@ -383,7 +389,7 @@ class Manager:
 
     @property
     def usage(self) -> float:
-        return 1 - self.cache.num_available_blocks / (self.cache.config.num_blocks - 1)
+        return self.block_pool.get_usage()
 
     def record_prefix_cache_stats(self, request: Any, num_hits: int) -> None:
         if self.prefix_cache_stats is not None and self._limit(request) != 0:

@@ -7,12 +7,13 @@ The cache is asked for whole blocks, and is given their tokens only when they ar
 a request that stays within a block costs no call, and a rejected draft needs none.
 """
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from kvstate import KVCacheManager, SequenceHandle
-from kvstate.adapters.vllm.blocks import NULL_BLOCK, Tables
+from kvstate.adapters.vllm.blocks import NULL_BLOCK, Blocks, Tables
 
 
 class Running:
@@ -54,6 +55,13 @@ class Running:
             for group in range(self.num_groups)
         )
 
+    def blocks(self) -> Blocks:
+        return Blocks(self.tables(), self.request.block_hashes[: self.committed // self.size])
+
+    @property
+    def num_cached_blocks(self) -> int:
+        return self.scheduled // self.size if self.is_stored else 0
+
     def grow(self, room: int) -> Tables:
         """The new blocks of each group, or `OutOfBlocks`."""
         slots = self.cache.grow([self.sequence], room - self.room)
@@ -79,10 +87,13 @@ class Running:
         known = min(len(self.request._all_token_ids), self.room) - self.lookahead
         return min(num_tokens - max(self.lookahead - 1, 0), known)
 
-    def schedule(self) -> None:
-        """Let others hit the whole blocks that its prefill has been given a step for."""
+    def schedule_for(self, tokens: Sequence[int]) -> None:
+        """If these tokens could gain by it, let them hit the blocks that have been given a step."""
+        start = self.scheduled
+        if start >= len(tokens) or tokens[start] != self.request._all_token_ids[start]:
+            return
         end = self.settled(self.prefill_end) // self.size * self.size
-        if end > self.scheduled and self.is_stored and self.committed >= self.first_commit:
+        if end > start and self.is_stored and self.committed >= self.first_commit:
             self._name(end)
             self.cache.schedule(self.sequence, end)
             self.scheduled = end
@@ -93,11 +104,9 @@ class Running:
             self.cache.commit(self.sequence, end)
             self.committed, self.scheduled = end, max(end, self.scheduled)
 
-    def catch_up(self) -> bool:
-        """Commit the whole blocks that are written. Returns whether more are on their way."""
-        size = self.size
-        self.commit(self.settled(self.written()) // size * size)
-        due = max(self.room - size, self.prefill_end // size * size)
+    def expects_blocks(self) -> bool:
+        """Whether it will have whole blocks to commit before it next asks for room."""
+        due = max(self.room - self.size, self.prefill_end // self.size * self.size)
         return self.committed < due or self.loading > 0
 
     def release(self, end: int) -> None:
@@ -110,3 +119,21 @@ class Running:
         if end > self.named:
             self.cache.resolve([self.sequence], self.request._all_token_ids[self.named : end])
             self.named = end
+
+
+def commit_written(cache: KVCacheManager, writers: Collection[Running]) -> None:
+    """Commit the whole blocks that are written. Those who have decoded one share the calls."""
+    sequences, tokens = [], []
+    for one in writers:
+        size = one.size
+        end = one.settled(one.written()) // size * size
+        if end + one.lookahead == one.named + size and end >= one.first_commit:
+            sequences.append(one.sequence)
+            tokens += one.request._all_token_ids[one.named : one.named + size]
+            one.named += size
+            one.committed = one.scheduled = end
+        elif end > one.committed:
+            one.commit(end)
+    if sequences:
+        cache.resolve(sequences, tokens)
+        cache.commit_all(sequences)
