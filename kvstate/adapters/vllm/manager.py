@@ -248,9 +248,9 @@ class Manager:
 
     def _grow(self, running: Running, room: int, headroom: int) -> Blocks | None:
         cache, missing = self.cache, max(room - running.room, 0)
-        if missing == self._size and not (headroom or self._zeroes):
-            if (promised := self._growth.promise(running)) is not None:
-                return promised
+        is_plain = missing == self._size and not (headroom or self._zeroes)
+        if is_plain and (promised := self._growth.promise(running)) is not None:
+            return promised
         self._growth.settle()
         needed = missing // self._size * running.num_groups + headroom
         if needed > cache.num_available_blocks:
