@@ -79,7 +79,7 @@ class KVCacheManager(CacheQuestions):
                 raise ConfigError(f"pool must be a BlockPool, not {type(pool).__name__}")
             pool.require_fit(layout)
         state = LiveState(layout, policies_for(config, policy, self._note_failure))
-        super().__init__(state, config.max_tokens)
+        super().__init__(state, config.max_tokens, exact_chunks=config.stable_tables)
         self._journal = journal = Journal(state, config, pool, clock)
         self._roster = Roster(len(layout.groups), state.size, layout.kv_lookahead)
         self._last_batch: DecodeBatch | None = None

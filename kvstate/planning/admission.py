@@ -65,12 +65,17 @@ class AdmissionPlan(Struct):
     refusal: OutOfBlocks | None = None
 
 
-def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> AdmissionPlan:
+def plan_admission(
+    state: LiveState, prompt: Prompt, hit: Hit, terms: Terms, exact_chunk: bool
+) -> AdmissionPlan:
     length = prompt.length
     resumes_at = hit.num_tokens if hit.num_tokens > terms.num_loaded else terms.num_loaded
     if terms.chunk is not None:
         least = resumes_at + state.layout.kv_lookahead
-        length = min(length, max(least, _end_of_first_chunk(state, prompt, hit, terms.chunk)))
+        end = hit.num_tokens + terms.chunk
+        if not exact_chunk:
+            end = _end_of_first_chunk(state, prompt, hit, terms.chunk)
+        length = min(length, max(least, end))
     num_blocks = -(-(length + terms.num_unnamed) // state.size)
     plan = AdmissionPlan(prompt, terms, hit, length, num_blocks, [], [])
     for group in state.groups:

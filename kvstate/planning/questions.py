@@ -20,8 +20,9 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class CacheQuestions:
-    def __init__(self, state: LiveState, max_tokens: int) -> None:
+    def __init__(self, state: LiveState, max_tokens: int, *, exact_chunks: bool) -> None:
         self._state = state
+        self._exact_chunks = exact_chunks  # an engine with tables of its own has fixed its step
         self._max_tokens = max_tokens
 
     @property
@@ -161,4 +162,4 @@ class CacheQuestions:
             check_count("loaded_tokens", terms.num_loaded, 0, prompt.num_keys)
             planned = terms.budget and terms.budget.max_new_tokens + terms.budget.lookahead
             check_length(prompt.length + max(planned or 0, terms.num_unnamed), self._max_tokens)
-        return plan_admission(state, prompt, hit, terms)
+        return plan_admission(state, prompt, hit, terms, self._exact_chunks)

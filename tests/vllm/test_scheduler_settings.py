@@ -7,7 +7,7 @@ import pytest
 import vllm
 from vllm import SamplingParams
 from vllm.config import KVEventsConfig, KVTransferConfig
-from vllm.distributed.kv_events import BlockStored
+from vllm.distributed.kv_events import AllBlocksCleared, BlockStored
 from vllm.lora.request import LoRARequest
 
 from kvstate import ConfigError, ReuseScope
@@ -236,7 +236,6 @@ def test_vllms_own_publisher_carries_the_events_within_a_process():
     scheduler.kv_event_publisher.publish = batches.append
     serve(scheduler)
     scheduler.shutdown()
-    events = [event for batch in batches for event in batch.events]
-    assert len(events) == 1, events
-    (stored,) = [event for event in events if isinstance(event, BlockStored)]
+    cleared, stored = [event for batch in batches for event in batch.events]
+    assert (type(cleared), type(stored)) == (AllBlocksCleared, BlockStored)
     assert stored.token_ids == PROMPT[:32]

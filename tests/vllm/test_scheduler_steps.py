@@ -164,6 +164,14 @@ def test_a_window_lets_a_prompt_run_that_is_longer_than_the_pool():
     assert engine.requests["long"].num_preemptions == 0
 
 
+def test_a_load_may_be_longer_than_the_pool_of_a_window():
+    config = connect(make_config(max_num_batched_tokens=32))
+    engine = engine_of(config, windows=(32,), num_blocks=8)
+    hit_of(engine, text(20))
+    engine.scheduler.connector.offers["request 1"] = Offer(320)
+    assert hit_of(engine, text(700)) == 320
+
+
 def test_a_watermark_keeps_blocks_from_new_requests():
     running = {}
     for watermark in (0.0, 0.25):
@@ -226,6 +234,7 @@ def test_cache_aware_ordering_sees_what_is_cached():
     engine = engine_of()
     hit_of(engine, text(40))
     engine.add("cold", text(40, 1))
+    engine.add("refused", [-1])
     engine.add("warm", text(40))
     engine.scheduler.cache_aware_window, engine.scheduler.cache_aware_threshold = 4, 0.0
     assert list(engine.scheduler.schedule().num_scheduled_tokens) == ["warm", "cold"]

@@ -21,7 +21,22 @@ FILES = ["tests/v1/core/test_scheduler.py", "tests/v1/core/test_async_scheduler.
 FOLDER = Path(sys.prefix, "upstream")
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-CAUSES = {}
+# By the start of the test's name.
+CAUSES = {
+    "Recurrent layers are refused.": ("test_hybrid_",),
+    "Cross-attention is refused.": ("test_cross_attn_", "test_variable_length_cross_attn_"),
+    "Diffusion models are refused.": ("test_diffusion_",),
+    "Auxiliary outputs, which are refused, look blocks up by vLLM's hashes.": (
+        "test_routed_experts_hashes_",
+        "test_evicted_blocks_release_their_auxiliary_outputs",
+    ),
+    "It expects blocks to be cached before the step that loads or computes them.": (
+        "test_kv_connector_basic",
+    ),
+    "It asks for EAGLE's rule through a hasher of its own, with no drafter.": (
+        "test_scheduler_publishes_lookahead_blocks_at_allocation",
+    ),
+}
 
 
 def fetch():
@@ -107,8 +122,7 @@ def main():
     for test in passing:
         if error := ours.get(test, "it did not run"):
             name = test.split("::")[1]
-            function = name.partition("[")[0]
-            cause = next((cause for cause, names in CAUSES.items() if function in names), None)
+            cause = next((why for why, starts in CAUSES.items() if name.startswith(starts)), None)
             failing[cause].append(name if cause else f"{name}: {error}")
     num_passed = len(passing) - sum(map(len, failing.values()))
     print(f"Of {len(stock)} tests vLLM passes {len(passing)}, and of those kvstate {num_passed}.")

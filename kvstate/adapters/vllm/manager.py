@@ -4,41 +4,27 @@ vLLM caches a block when it allocates it. Here a block is committed once its ste
 and until then is only scheduled, so a step that is called off leaves nothing to hit.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 from vllm.distributed.kv_events import KVEventBatch
-from vllm.v1.core.kv_cache_utils import KVCacheBlockCopy
 from vllm.v1.metrics.stats import PrefixCacheStats
 from vllm.v1.request import RequestStatus
 
-from kvstate import KVCacheManager, Lookup, Media, OutOfBlocks, Retention, ReuseScope, RouterFeed
+from kvstate import InvalidArgument, KVCacheManager, OutOfBlocks, RouterFeed
 from kvstate.adapters.vllm import releases
 from kvstate.adapters.vllm.blocks import NULL_BLOCK, Blocks, Tables
+from kvstate.adapters.vllm.copies import Copies
 from kvstate.adapters.vllm.growth import Growth
-from kvstate.adapters.vllm.requests import Scopes, media_of, name_of, retention_of
+from kvstate.adapters.vllm.requests import name_of
 from kvstate.adapters.vllm.running import Running, commit_written
 from kvstate.adapters.vllm.views import Pool, hollow_out
-from kvstate.model import Copied, Event
+from kvstate.adapters.vllm.waiting import Waiting
 
 _QUEUED = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 _LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
-
-
-@dataclass(slots=True)
-class _Prompt:
-    """A waiting request. vLLM looks up the head of its queue at every step."""
-
-    found: Lookup
-    num_tokens: int
-    limit: int | None
-    scope: ReuseScope | None
-    media: tuple[Media, ...]
-    retention: Retention | None
-    was_refused: bool = False
 
 
 class Manager:
@@ -53,18 +39,15 @@ class Manager:
         self._max_length: int = scheduler.max_model_len
         self._takes_media: bool = scheduler.vllm_config.model_config.supports_multimodal_inputs
         self._zeroes: bool = scheduler.needs_kv_cache_zeroing
-        self._scopes = Scopes()
-        self._waiting: dict[str, _Prompt] = {}
+        self.waiting = Waiting(cache, is_caching=self.enable_caching)
         self._running: dict[str, Running] = {}
         self._writing: dict[Running, None] = {}  # those that will soon have blocks to commit
         self._growth = Growth(cache)
         self._num_parting = 0  # ended, but holding blocks until a step comes back
-        self._copies: list[Any] = []
+        self._copies = Copies(cache)
         self._to_zero: list[int] = []
         self._feed = RouterFeed(cache) if feeds else None
         self._decoder = msgspec.msgpack.Decoder(KVEventBatch)
-        if config.partial_reuse:
-            cache.subscribe(self._note_copies)
 
         self.kv_cache_config = stock.kv_cache_config
         self.block_pool = Pool(stock.block_pool, cache, self._running, self._free_parting)
@@ -81,12 +64,6 @@ class Manager:
 
     # Looking up
 
-    def check(self, request: Any) -> None:
-        """Raise `InvalidArgument` now, if the request could not be admitted later."""
-        prompt = self._look_up(request, self._limit(request))
-        if request.request_id not in self._running:  # or it is more input for a streaming session
-            self._waiting.setdefault(request.request_id, prompt)
-
     def get_computed_blocks(
         self, request: Any, max_cache_hit_length: int | None = None
     ) -> tuple[Blocks, int, int]:
@@ -94,7 +71,7 @@ class Manager:
         for running in self._writing:
             if running.scheduled < running.prefill_end:
                 running.schedule_for(request._all_token_ids)
-        prompt = self._prompt(request, self._limit(request, max_cache_hit_length))
+        prompt = self.waiting.prompt(request, max_cache_hit_length)
         return self.empty_kv_cache_blocks, prompt.found.num_tokens, 0
 
     def get_computed_blocks_for_connector(
@@ -105,25 +82,13 @@ class Manager:
     def get_num_cached_tokens(self, request: Any) -> int:
         if (running := self._running.get(request.request_id)) is not None:
             return running.num_cached_blocks * self._size
-        return self._prompt(request, self._limit(request)).found.num_tokens
+        try:
+            return self.waiting.prompt(request).found.num_tokens
+        except InvalidArgument:  # it is refused, and leaves the queue after this step
+            return 0
 
     def extend_cached_prefix(self, request: Any, num_tokens: int) -> int:
         return max(num_tokens, self.get_num_cached_tokens(request))
-
-    def _limit(self, request: Any, bound: int | None = None) -> int | None:
-        limit = releases.hit_limit(request) if self.enable_caching else 0
-        return limit if bound is None else bound if limit is None else min(limit, bound)
-
-    def _prompt(self, request: Any, limit: int | None) -> _Prompt:
-        prompt = self._waiting.get(request.request_id)
-        if prompt is None or (prompt.num_tokens, prompt.limit) != (request.num_tokens, limit):
-            prompt = self._waiting[request.request_id] = self._look_up(request, limit)
-        return prompt
-
-    def _look_up(self, request: Any, limit: int | None) -> _Prompt:
-        scope, media = self._scopes.of(request), media_of(request, self._size)
-        found = self.cache.lookup(request._all_token_ids, scope, media=media, max_reuse=limit)
-        return _Prompt(found, request.num_tokens, limit, scope, media, retention_of(request))
 
     # Allocating
 
@@ -189,14 +154,14 @@ class Manager:
         """`start` is past the hit when a connector loads the tokens between them."""
         cache = self.cache
         self._growth.settle()
-        prompt = self._prompt(request, self._limit(request))
+        prompt = self.waiting.prompt(request)
         if prompt.found.num_tokens != hit:
-            prompt = self._prompt(request, hit)
+            prompt = self.waiting.prompt(request, hit)
         named = min(room, prompt.num_tokens)
         # The last token is computed in any case, and a drafter's row needs the next ones named.
         loaded = min(start, prompt.num_tokens - 1, named - cache.config.kv_lookahead)
         loaded = loaded if loaded > hit else 0
-        shape = {
+        shape: dict[str, Any] = {
             "chunk_tokens": named - hit,
             "unnamed_tokens": room - named,
             "loaded_tokens": loaded,
@@ -207,7 +172,7 @@ class Manager:
         # A streaming session's later input may bring media, or replace the token that a
         # drafter's last row was computed from. The cache would know of neither.
         is_uncertain = request.resumable and (self._takes_media or cache.config.kv_lookahead > 0)
-        is_stored, num_copies = self.enable_caching and not is_uncertain, len(self._copies)
+        is_stored = self.enable_caching and not is_uncertain
         try:
             sequence = cache.admit(
                 prompt.found,
@@ -221,30 +186,12 @@ class Manager:
             prompt.was_refused = True
             return None
         running = Running(cache, sequence, request, is_stored=is_stored)
-        if len(self._copies) > max(num_copies, 1) and self._undo_chain(running, prompt, num_copies):
+        if not self._copies.accept(running, prompt):
             return None
         running.loading, running.first_commit = start if start > hit else 0, loaded
         self._running[request.request_id] = running
-        del self._waiting[request.request_id]
+        self.waiting.forget(request)
         return running
-
-    def _undo_chain(self, running: Running, prompt: _Prompt, first_own: int) -> bool:
-        """The worker runs a step's copies all at once, so none may overwrite another's source.
-
-        That takes a source which is evicted within the step. The request then waits for the next.
-        """
-        sources = {source for source, _ in self._copies}
-        own = self._copies[first_own:]
-        if sources.isdisjoint(target for _, target in own):
-            return False
-        taken = {block for table in running.tables() for block in table}
-        del self._copies[first_own:]
-        self.cache.release(running.sequence)
-        if any(source in taken for source, _ in own):  # the copy, never made, has taken its place
-            prefix = running.request._all_token_ids[: running.committed + running.lookahead]
-            media = [item for item in prompt.media if item.end <= len(prefix)]
-            self.cache.release_subtree(prefix, prompt.scope, media=media)
-        return True
 
     def _grow(self, running: Running, room: int, headroom: int) -> Blocks | None:
         cache, missing = self.cache, max(room - running.room, 0)
@@ -282,15 +229,9 @@ class Manager:
 
     # What each step takes away
 
-    def _note_copies(self, events: Sequence[Event]) -> None:
-        for event in events:
-            if type(event) is Copied:
-                self._copies.append(KVCacheBlockCopy(event.source, event.target))
-
     def take_kv_cache_block_copies(self) -> tuple[list[Any], list[Any]]:
         self._growth.settle()
-        copies, self._copies = self._copies, []
-        return copies, []
+        return self._copies.take(), []
 
     def _zero(self, blocks: Iterable[int]) -> None:
         self._to_zero += [block for block in blocks if block != NULL_BLOCK]
@@ -344,7 +285,7 @@ class Manager:
     def pop_blocks_for_free(self, request: Any) -> list[tuple[Running, int]]:
         """vLLM hands the result to `block_pool.free_blocks` when no step uses the blocks."""
         self._growth.settle()
-        self._waiting.pop(request.request_id, None)
+        self.waiting.forget(request)
         running = self._running.pop(request.request_id, None)
         if running is None:
             return []
@@ -392,7 +333,7 @@ class Manager:
         return self.block_pool.get_usage()
 
     def record_prefix_cache_stats(self, request: Any, num_hits: int) -> None:
-        if self.prefix_cache_stats is not None and self._limit(request) != 0:
+        if self.prefix_cache_stats is not None and self.waiting.limit(request) != 0:
             self.prefix_cache_stats.record(
                 request.num_tokens, num_hits, preempted=request.num_preemptions > 0
             )

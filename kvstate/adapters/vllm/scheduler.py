@@ -79,7 +79,7 @@ class Sync(Scheduler):
 
     def add_request(self, request: Any) -> None:
         try:
-            self.kv_cache_manager.check(request)
+            self.kv_cache_manager.waiting.prompt(request)
         except InvalidArgument as error:
             # The way that vLLM fails one request, and not the engine, over a bad grammar.
             refusal = RequestError(code="validation_error", message=f"kvstate: {error}")
