@@ -46,6 +46,8 @@ class DecodeBatch:
         """The members that cannot simply write into their next slot."""
         slots = _view(self._counts.next_slots[0]).take(self._rows)
         offsets = slots % size if size & (size - 1) else slots & (size - 1)  # numpy divides slowly
+        if np.count_nonzero(offsets) == len(offsets):
+            return []
         return list(map(self.members.__getitem__, (offsets == 0).nonzero()[0].tolist()))
 
     def advance(self, planned: list[Progress], size: int) -> NDArray[np.int64]:
@@ -64,6 +66,7 @@ class DecodeBatch:
         return result[0] if len(result) == 1 else np.stack(result)
 
     def add_unnamed(self, count: int) -> None:
+        self._counts.any_unnamed = True
         _view(self._counts.unnamed)[self._rows] += count
 
     def name(self, tokens: Iterable[int]) -> None:
@@ -73,12 +76,17 @@ class DecodeBatch:
     def commit_within_blocks(self, shift: int) -> Iterable[tuple[Progress, int]]:
         """Commit the members that fill no block. Returns the others, with their tokens."""
         counts, rows = self._counts, self._rows
-        ready = _view(counts.length).take(rows) - self.unnamed()
+        ready = _view(counts.length).take(rows)
+        if counts.any_unnamed:
+            ready -= self.unnamed()
         if shift:
-            ready -= shift
+            ready = np.maximum(ready - shift, 0)
         places = (ready >= _view(counts.store_at).take(rows)).nonzero()[0]
-        due = zip(map(self.members.__getitem__, places.tolist()), ready.take(places).tolist())
         committed = _view(counts.committed)
-        ready[places] = 0
-        committed[rows] = np.maximum(committed.take(rows), ready)
+        if not len(places):
+            committed[rows] = ready
+            return ()
+        due = zip(map(self.members.__getitem__, places.tolist()), ready.take(places).tolist())
+        ready[places] = committed.take(rows.take(places))
+        committed[rows] = ready
         return due

@@ -7,7 +7,6 @@ as one batch to the pool and then to the sinks, so a sink never sees half a comm
 import logging
 from array import array
 from collections.abc import Callable, Sequence
-from math import isfinite
 from threading import get_ident
 from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple, runtime_checkable
 
@@ -72,7 +71,6 @@ class Journal:
         self._num_commands = 0
         self._publishing = self._is_closed = False
         self._batch: list[Event] = []
-        self._intact = True  # no event is half applied
 
     @property
     def in_sink(self) -> bool:
@@ -96,7 +94,7 @@ class Journal:
 
     def __enter__(self) -> None:
         now = float(self.clock())
-        if not isfinite(now):
+        if now - now:  # as for NaN and the infinities
             raise ConfigError(f"the clock must give seconds, not {now}")
         thread = get_ident()
         if self.stopped is not None or self._open or self._open.setdefault(None, thread) != thread:
@@ -107,7 +105,9 @@ class Journal:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         # Only a refusal, which is ours and precedes every change, leaves the cache as it was.
         if error is not None and (
-            self._batch or not self._intact or not isinstance(error, KVStateError)
+            self._batch
+            or isinstance(error, InvariantViolation)
+            or not isinstance(error, KVStateError)
         ):
             self._stop(error)
         if self._batch:
@@ -132,12 +132,10 @@ class Journal:
         else:
             number, name = state.last_event + 1, cause.request
             event = kind(number, self.now, name, cause.id, reason, group, tier, *fields)
-        self._intact = False
         if self.model is not None:
             fold(self.model, event)
         state.apply(event)
         self._batch.append(event)
-        self._intact = True
 
     def close(self, last_command: Callable[[], None]) -> None:
         """Give a last command if the cache is whole, and close the sinks in any case."""

@@ -225,7 +225,7 @@ class KVCacheManager(CacheQuestions):
                     f"append takes one token for each of its {len(handles)} sequences, "
                     f"not {len(packed) // TOKEN_BYTES}; use extend for several"
                 )
-            if np.count_nonzero(batch.unnamed()):
+            if self._roster.counts.any_unnamed and batch.unnamed().any():
                 require.all_named(batch.members)
             # A list's integers exist already, and making them anew is a large part of a step.
             return self._step(batch, tokens if type(tokens) is list else array("I", packed))

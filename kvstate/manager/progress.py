@@ -20,11 +20,12 @@ from kvstate.state.sequence import SequenceState
 class Counts:
     """Numbers of tokens, a row for each sequence, so that a batch's step needs no Python loop."""
 
-    __slots__ = ("committed", "length", "next_slots", "store_at", "unnamed")
+    __slots__ = ("any_unnamed", "committed", "length", "next_slots", "store_at", "unnamed")
 
     def __init__(self, num_groups: int) -> None:
         self.length = array("q")
         self.unnamed = array("q")
+        self.any_unnamed = False  # so far; most engines never need that column
         self.committed = array("q")
         self.store_at = array("q")  # a commit of fewer tokens has nothing to do but count them
         # By group. The start of a block means "plan before this sequence writes": it needs a new
@@ -106,6 +107,7 @@ class Progress(Struct, eq=False):
         self.tail.frombytes(tokens)
         self.counts.length[self.row] += len(tokens) // TOKEN_BYTES + num_unnamed
         self.counts.unnamed[self.row] += num_unnamed
+        self.counts.any_unnamed |= num_unnamed > 0
         self.invalidate()
 
     def name(self, tokens: bytes) -> None:

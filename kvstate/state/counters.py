@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
+from kvstate.state.run import Run
+
 AGE_BOUNDS = (0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 21600.0, float("inf"))  # seconds
 FOR_LACK_OF_ROOM = ("pressure", "partial")  # the reasons for which a removal is an eviction
 
@@ -18,7 +20,8 @@ class Counters:
     eviction_age_sum: float = 0.0  # seconds idle, added up over evicted blocks
     eviction_ages: dict[float, int] = field(default_factory=lambda: dict.fromkeys(AGE_BOUNDS, 0))
 
-    def count_eviction(self, num_blocks: int, age: float) -> None:
+    def count_eviction(self, num_blocks: int, now: float, run: Run) -> None:
+        age = now - run.idle_since
         self.evicted_blocks += num_blocks
         self.eviction_age_sum += num_blocks * age
         self.eviction_ages[AGE_BOUNDS[bisect_left(AGE_BOUNDS, age)]] += num_blocks

@@ -135,7 +135,7 @@ class Group:
             tree.extend(parent, event.tokens, blocks)
         else:
             self._store_below(parent, event)
-        table.num_stored = event.start + len(blocks)
+        table.num_stored += len(blocks)
         if sharers:
             for sequence, span in sharers.items():
                 self.hold_path(self.tables[sequence], span.start, span.stop)
@@ -211,7 +211,7 @@ class Group:
 
     def leaf_freed(self, event: ev.LeafFreed) -> None:
         if event.reason in FOR_LACK_OF_ROOM:
-            self._count_eviction(self.tree.run_of(event.blocks[0]), 1, event)
+            self._counters.count_eviction(1, event.time, self.tree.run_of(event.blocks[0]))
         if self.tree.run_of(event.blocks[0]).holders == 1:
             self.tables[event.sequence].num_stored -= 1
         else:
@@ -219,15 +219,16 @@ class Group:
         self.tree.remove(event.blocks)
 
     def evicted(self, event: ev.Evicted) -> None:
+        tree, blocks = self.tree, event.blocks
         if event.reason in FOR_LACK_OF_ROOM:
-            self._count_eviction(self.tree.run_of(event.blocks[-1]), len(event.blocks), event)
-        self.tree.remove(event.blocks)
-        self._give(event.tier, event.blocks)
+            self._counters.count_eviction(len(blocks), event.time, tree.run_of(blocks[-1]))
+        tree.remove(blocks)
+        self._give(event.tier, blocks)
 
     def subtree_released(self, event: ev.SubtreeReleased) -> None:
         if event.reason in FOR_LACK_OF_ROOM:
             for run in self.tree.carve(event.blocks):
-                self._count_eviction(run, len(run.blocks), event)
+                self._counters.count_eviction(len(run.blocks), event.time, run)
         if len(event.freed) < len(event.blocks):
             self._make_private(event.blocks)
         self.tree.remove(event.blocks)
@@ -271,9 +272,6 @@ class Group:
         self._blanks[tier].give(blocks)
         self.num_in_use[tier] -= len(blocks)
 
-    def _count_eviction(self, run: Run, num_blocks: int, event: ev.Event) -> None:
-        self._counters.count_eviction(num_blocks, event.time - run.idle_since)
-
     def _store_below(self, parent: Run, event: ev.Stored) -> None:
         """Fill the positions that exist already, behind a window or on the host; add the rest."""
         tree, size, done = self.tree, self.tree.block_bytes, 0
@@ -303,10 +301,14 @@ class Group:
     def _let_go(self, table: Table, start: int, end: int, event: ev.Event) -> None:
         tree, listers = self.tree, self.listers
         if start < table.num_stored:
-            stop = end if end < table.num_stored else table.num_stored
-            path = self.path(table, start, stop) if self.twins else table.blocks[start:stop]
-            for run in tree.carve(path):
-                tree.let_go(run, event)
+            if start == table.first and end >= table.num_stored:  # all of its path: no run is cut
+                run = self.last_run(table)
+                while run is not None and run.end > start:
+                    tree.let_go(run, event)
+                    run = run.parent
+            else:
+                for run in tree.carve(self.path(table, start, min(end, table.num_stored))):
+                    tree.let_go(run, event)
         if listers:
             for block in listers.keys() & self.private_blocks(table, start, end):
                 listers[block].remove(event.sequence)

@@ -53,14 +53,13 @@ class LiveState:
         self.last_event = -1
 
     def apply(self, event: ev.Event) -> None:
-        effect = _GROUP_EFFECTS.get(type(event))
-        if effect is not None:
-            if self.firm is None:
-                effect(self.groups[event.group], event)
-            else:
-                self._apply_and_count_firm(effect, event)
-        elif event.sequence is not None:
-            _SEQUENCE_EFFECTS[type(event)](self, event.sequence, event)
+        if (effect := _GROUP_EFFECTS.get(type(event))) is None:
+            if event.sequence is not None:
+                _SEQUENCE_EFFECTS[type(event)](self, event.sequence, event)
+        elif self.firm is None:
+            effect(self.groups[event.group], event)
+        else:
+            self._apply_and_count_firm(effect, event)
         self.last_event = event.number
 
     def _apply_and_count_firm(self, effect: Callable[[Group, Any], None], event: ev.Event) -> None:

@@ -31,27 +31,28 @@ class BlankCount:
 class BlankStack(BlankCount):
     """The blank ids, at the end of one array. Taking those that `peek` showed is fastest."""
 
-    __slots__ = ("_ids",)
+    __slots__ = ("_ids", "_size")
 
     def __init__(self, ids: range) -> None:
         super().__init__(ids)
+        self._size = len(ids)
         self._ids = array("i", np.arange(ids.start, ids.stop, dtype=np.int32).tobytes())
 
     def peek(self, num_blocks: int) -> Blocks:
-        top = len(self._ids) - self.count
+        top = self._size - self.count
         return self._ids[top : top + num_blocks]
 
     def take(self, blocks: Blocks) -> None:
-        top, count = len(self._ids) - self.count, len(blocks)
+        top, count = self._size - self.count, len(blocks)
         if self._ids[top : top + count] != blocks:
             blank = np.frombuffer(self._ids, np.int32)[top:]
             blank[count:] = blank[~np.isin(blank, blocks)]
         self.count -= count
 
     def give(self, blocks: Blocks) -> None:
-        top = len(self._ids) - self.count
-        self._ids[top - len(blocks) : top] = blocks
+        top = self._size - self.count
         self.count += len(blocks)
+        self._ids[self._size - self.count : top] = blocks
 
 
 class BlockSpace:

@@ -188,10 +188,13 @@ class Tree:
 
     def remove(self, blocks: Blocks) -> None:
         """Take blocks out of the tree, and with them every position that no longer leads to one."""
-        run, count = self.run_of(blocks[-1]), len(blocks)
-        may_be_tail = count < len(run.blocks) and not run.children
-        if may_be_tail and run.blocks[-count:].tobytes() == blocks.tobytes():
-            self._trim(run, count)  # the usual eviction, which so copies nothing
+        run, count = self.runs[self.run_id_of[blocks[-1]]], len(blocks)
+        may_be_tail = not run.children  # the usual eviction, which so splits nothing
+        if may_be_tail and run.blocks[-count:] == blocks:
+            if count < len(run.blocks):
+                self._trim(run, count)
+            else:
+                self._unlink(run)
             return
         for run in self.carve(blocks):
             if run.children:

@@ -38,7 +38,7 @@ LEFT_OUT = {
         "Group": "index kind size",
         "GuardedPolicy": "_failed _on_failure",
         "Journal": (
-            "_batch _intact _is_closed _open _publishing clock config failures model pool sinks "
+            "_batch _is_closed _open _publishing clock config failures model pool sinks "
             "state stopped"
         ),
         "KVCacheManager": "_journal _log _max_tokens",
@@ -52,7 +52,7 @@ LEFT_OUT = {
     },
     "an index of, or another way to, something that is read": {
         "BlockSpace": "trees",
-        "Counts": "unnamed",
+        "Counts": "any_unnamed unnamed",
         "DecodeBatch": "_counts _handles _rows _tails",
         "Group": "_blanks space",
         "GuardedPolicy": "_policy",
@@ -71,7 +71,7 @@ LEFT_OUT = {
         "FirmBlocks": "_ledger _spaces holders totals",
     },
     "a name, a time, or the supply of names": {
-        "BlankStack": "_ids",
+        "BlankStack": "_ids _size",
         "Journal": "_num_commands now",
         "LiveState": "last_event",
         "Progress": "row",

@@ -5,7 +5,7 @@ decodes, its blocks are stored as they fill, so a step that fills none emits not
 """
 
 from kvstate.manager.commands.schedule import confirm
-from kvstate.manager.commands.store import store
+from kvstate.manager.commands.store import store, store_filled_block
 from kvstate.manager.commands.tables import let_go
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
@@ -19,16 +19,20 @@ def commit(journal: Journal, roster: Roster, progress: Progress, num_tokens: int
     before = counts.committed[row]
     if num_tokens <= before:
         return
-    whole = num_tokens - num_tokens % size
+    num_whole = num_tokens // size
     counts.committed[row] = num_tokens
-    counts.store_at[row] = 0 if num_tokens < progress.prompt_length else whole + size
     if progress.num_scheduled > before or progress.awaited:
-        confirm(journal, progress, whole // size)
+        confirm(journal, progress, num_whole)
     in_prompt = before < progress.prompt_length
-    to_store = num_tokens if in_prompt and state.layout.partial_reuse else whole
-    if to_store > before:
+    if in_prompt:
+        count = num_tokens if state.layout.partial_reuse else num_whole * size
         for group in state.groups:
-            store(journal, group, progress, to_store, "commit")
+            store(journal, group, progress, count, "commit")
+    elif num_whole * size > before:
+        for group in state.groups:
+            store_filled_block(journal, group, progress, num_whole - 1)
+    if num_tokens >= progress.prompt_length:
+        counts.store_at[row] = num_whole * size + size
     if state.moving_groups:
         move_windows(journal, progress.sequence, num_tokens)
     if in_prompt and progress.sequence.reservation is not None:

@@ -27,8 +27,10 @@ def make_room(journal: Journal, space: BlockSpace, num_blocks: int, cause: Actor
         count, group = min(shortfall, policy.portion(run)), journal.state.groups[run.group]
         if run.device_children and not group.kind.evicts_interior:
             release_subtrees(journal, group, [run], run.start, cause, "pressure")
-        else:
+        elif space.has_host:
             _vacate(journal, group, run, count, cause)
+        else:
+            _evict(journal, run, count, cause)
 
 
 def set_aside(journal: Journal, group: Group, block: int, depth: int, cause: Actor) -> Blocks:
@@ -101,9 +103,7 @@ def _has_dependants(group: Group, run: Run) -> bool:
 
 
 def _goes_to_host(journal: Journal, group: Group, run: Run) -> bool:
-    return group.space.has_host and (
-        run.priority >= journal.config.offload_min_priority or _has_dependants(group, run)
-    )
+    return run.priority >= journal.config.offload_min_priority or _has_dependants(group, run)
 
 
 def _make_host_room(journal: Journal, group: Group, run: Run, count: int, cause: Actor) -> None:

@@ -56,12 +56,14 @@ def store(
         num_tokens = whole * size
     end = -(-num_tokens // size)
     if above is not None and above.children:
-        keys = progress.keys(start * size, num_tokens)
-        path, start = walk(above, keys, whole, progress.media_starts, group.tree.block_bytes)
-        for run in path:
-            if not _pass_over(journal, group, progress, run, min(run.end, start), reason):
-                return
-        above = (path and group.last_run(table)) or above
+        media = progress.media_starts
+        if start in media or progress.keys(start * size, start * size + size) in above.children:
+            keys = progress.keys(start * size, num_tokens)
+            path, start = walk(above, keys, whole, media, group.tree.block_bytes)
+            for run in path:
+                if not _pass_over(journal, group, progress, run, min(run.end, start), reason):
+                    return
+            above = group.last_run(table) or above
         if start == whole < end and (cover := _cover(group, progress, above, num_tokens)):
             _renew_if_equal(journal, group, progress, cover, num_tokens)
             return
@@ -69,6 +71,25 @@ def store(
             evict_superseded(journal, group, progress, above, start, reason)
     if start < end:
         _emit_stored(journal, group, progress, start, num_tokens, None, reason)
+
+
+def store_filled_block(journal: Journal, group: Group, progress: Progress, index: int) -> None:
+    """As `store` up to the end of this block. A decode step has hundreds, mostly quite plain."""
+    sequence, size, tree = progress.sequence, group.size, group.tree
+    table = sequence.tables[group.index]
+    if table.first < index == table.num_stored and sequence.storing and not group.twins:
+        parent = table.blocks[index - 1]
+        above = tree.runs[tree.run_id_of[parent]]
+        is_full = not len(above.tokens) % tree.block_bytes
+        if is_full and not (above.children or sequence.retention or progress.media_starts):
+            journal.emit(
+                Stored, sequence, "commit", group.index, DEVICE, index,
+                table.blocks[index : index + 1], parent, sequence.scope,
+                progress.keys(index * size, index * size + size), (), DEFAULT_PRIORITY, None,
+                _NO_BLOCKS, True,
+            )  # fmt: skip
+            return
+    store(journal, group, progress, (index + 1) * size, "commit")
 
 
 def evict_superseded(
