@@ -77,6 +77,12 @@ def contents_of(lookup: Lookup, state: LiveState) -> tuple[Prompt, Hit] | None:
     return (lookup._prompt, lookup._current()) if lookup._state is state else None
 
 
+def num_written_tokens(lookup: Lookup) -> int:
+    """The lookup's hit if it may not rely on a step that is only scheduled."""
+    prompt = lookup._prompt
+    return find_hit(lookup._state, prompt, prompt.reusable, written_only=True).num_tokens
+
+
 def find_hit(
     state: LiveState,
     prompt: Prompt,

@@ -13,8 +13,9 @@ from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.gpu import BlockPool
 from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.model import Layout
+from kvstate.model import Layout, Media, ReuseScope
 from kvstate.planning.capacity import Budget
+from kvstate.planning.hits import num_written_tokens
 from kvstate.planning.retention import Retention
 from kvstate.state.kinds import blocks_for, kind_of
 from kvstate.transfer.format import Contents, Entry
@@ -95,10 +96,26 @@ def fill(
         cache.commit(sequence, end, within_windows=crosses_gap)
 
 
-def tokens_to_load(cache: KVCacheManager, count: int, tokens: Tokens, **options: Any) -> int:
-    """For `admit`. A window group takes all of a prompt if it fits, so that all is cached."""
+def terms_for_loading(
+    cache: KVCacheManager,
+    count: int,
+    tokens: Tokens,
+    scope: ReuseScope | None,
+    media: tuple[Media, ...],
+    reserve: Budget | None = None,
+) -> dict[str, Any]:
+    """The arguments of `admit` for a prompt whose first `count` tokens' KV will be copied in.
+
+    It reuses no scheduled block, since its commit would vouch for a step that has not run.
+    A window group takes all of the prompt if that fits, so that all is cached.
+    """
+    found = cache.lookup(tokens, scope, media=media)
+    written = num_written_tokens(found)
+    terms: dict[str, Any] = {"scope": scope, "media": media, "reserve": reserve}
+    terms["max_reuse"] = written if written < found.num_tokens else None
     has_windows = any(group.window for group in cache.layout.groups)
-    return count if has_windows and not cache.can_admit(tokens, **options) else 0
+    terms["loaded_tokens"] = count if has_windows and not cache.can_admit(tokens, **terms) else 0
+    return terms
 
 
 def admit_entry(
@@ -113,21 +130,15 @@ def admit_entry(
     request_id: str | int | None = None,
 ) -> SequenceHandle:
     """A running sequence with the entry's tokens, whose written ones are committed."""
-    if lacks_blocks(cache, entry, cache.match(entry.tokens, entry.scope, media=entry.media)):
+    tokens, scope, media = entry.tokens, entry.scope, entry.media
+    if lacks_blocks(cache, entry, num_written_tokens(cache.lookup(tokens, scope, media=media))):
         raise UnreadableInput("it leaves out KV that this cache does not have; export all of it")
-    shape: dict[str, Any] = {"scope": entry.scope, "media": entry.media, "reserve": reserve}
-    loaded = tokens_to_load(cache, entry.num_written, entry.tokens, **shape)
+    terms = terms_for_loading(cache, entry.num_written, tokens, scope, media, reserve)
     sequence = cache.admit(
-        entry.tokens,
-        retention=retention,
-        store=store,
-        counted=counted,
-        request_id=request_id,
-        loaded_tokens=loaded,
-        **shape,
+        tokens, retention=retention, store=store, counted=counted, request_id=request_id, **terms
     )
     try:
-        fill(cache, sequence, entry, blocks, loaded)
+        fill(cache, sequence, entry, blocks, terms["loaded_tokens"])
     except BaseException:
         cache.release(sequence)
         raise

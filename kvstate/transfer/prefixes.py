@@ -16,12 +16,19 @@ from kvstate.manager.handles import Handle, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Media, ReuseScope, Snapshot, unpack_tokens
 from kvstate.model.terms import TOKEN_BYTES
-from kvstate.planning.hits import find_hit
+from kvstate.planning.hits import find_hit, num_written_tokens
 from kvstate.planning.prompt import prompt_of
 from kvstate.planning.retention import Retention
 from kvstate.state import LiveState
 from kvstate.state.kinds import blocks_for
-from kvstate.transfer.blocks import admit_entry, collect, lacks_blocks, pool_of, refusing
+from kvstate.transfer.blocks import (
+    admit_entry,
+    collect,
+    lacks_blocks,
+    pool_of,
+    refusing,
+    terms_for_loading,
+)
 from kvstate.transfer.files import check_path, read_file, write_file
 from kvstate.transfer.format import Entry, Identity, pack
 
@@ -89,9 +96,9 @@ def _branches(snapshot: Snapshot) -> Iterator[Prefix]:
     """Each path from a root to the end of a stretch of blocks: without windows, to a leaf."""
     runs, groups = snapshot.runs, snapshot.layout.groups
     group = next((index for index, layout in enumerate(groups) if layout.window), 0)
-    continued = {run.parent for run in runs if run.blocks}
+    continued = {run.parent for run in runs if run.blocks and run.written}
     for index, run in enumerate(runs):
-        if run.group == group and run.blocks and index not in continued:
+        if run.group == group and run.blocks and run.written and index not in continued:
             path = [run]
             while (parent := path[-1].parent) is not None:
                 path.append(runs[parent])
@@ -123,9 +130,10 @@ def _locate(cache: KVCacheManager, state: LiveState, item: Tokens | Prefix | Han
 
 
 def _num_cached(cache: KVCacheManager, entry: Entry) -> int:
-    """`match` leaves a prompt's last token to compute, so it gets one more."""
+    """A hit leaves a prompt's last token to compute, so it gets one more."""
     tokens = np.append(entry.tokens, np.int32(0))[: cache.config.max_tokens]
-    return min(entry.num_written, cache.match(tokens, entry.scope, media=entry.media))
+    found = cache.lookup(tokens, entry.scope, media=entry.media)
+    return min(entry.num_written, num_written_tokens(found))
 
 
 def _shortened(entry: Entry, count: int, width: int | None = None) -> Entry:
@@ -156,7 +164,7 @@ def _load_all(
         for entry in entries:
             if _num_cached(cache, entry) == entry.num_written:
                 continue
-            while held and not _fits(cache, entry):
+            while held and not _fits(cache, entry, behind_windows=True):
                 cache.release(held.popleft())
             if (part := _part_that_fits(cache, entry)) is not None:
                 loaded = admit_entry(
@@ -168,8 +176,12 @@ def _load_all(
             cache.release(sequence)
 
 
-def _fits(cache: KVCacheManager, entry: Entry) -> bool:
-    return cache.can_admit(entry.tokens, entry.scope, media=entry.media)
+def _fits(cache: KVCacheManager, entry: Entry, *, behind_windows: bool = False) -> bool:
+    """With `behind_windows`, there must be room for the blocks that lie there too."""
+    terms = terms_for_loading(cache, entry.num_written, entry.tokens, entry.scope, entry.media)
+    return not (behind_windows and terms["loaded_tokens"]) and cache.can_admit(
+        entry.tokens, **terms
+    )
 
 
 def _part_that_fits(cache: KVCacheManager, entry: Entry) -> Entry | None:

@@ -6,7 +6,7 @@ The sender reads bytes from an `Export`, and carries them by any means. The rece
 
 from collections.abc import Iterable
 from io import BytesIO
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import safetensors.torch
@@ -28,7 +28,7 @@ from kvstate.transfer.blocks import (
     lacks_blocks,
     pool_of,
     refusing,
-    tokens_to_load,
+    terms_for_loading,
 )
 from kvstate.transfer.format import Entry, Identity, pack, read_metadata, unpack
 
@@ -107,15 +107,10 @@ class Import(_Transfer):
         self._identity = Identity.of(pool_of(cache), model)
         prompt = np.frombuffer(pack_prompt(tokens, cache.config.max_tokens), np.int32)
         items = check_media(media, prompt.tobytes())
-        shape: dict[str, Any] = {"scope": scope, "media": items, "reserve": reserve}
-        self._loaded = tokens_to_load(cache, len(prompt) - 1, prompt, **shape)
+        terms = terms_for_loading(cache, len(prompt) - 1, prompt, scope, items, reserve)
+        self._loaded: int = terms["loaded_tokens"]
         self.sequence = cache.admit(
-            prompt,
-            loaded_tokens=self._loaded,
-            retention=retention,
-            store=store,
-            request_id=request_id,
-            **shape,
+            prompt, retention=retention, store=store, request_id=request_id, **terms
         )
         try:
             self.hold = cache.hold(self.sequence)

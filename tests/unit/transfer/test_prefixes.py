@@ -44,6 +44,30 @@ def reused(cache, tokens, scope=None, media=()):
     return run(cache, [*tokens, 99], scope, media=media, store=False)
 
 
+def test_a_prefix_longer_than_the_windows_pool_is_loaded(path):
+    prompt, large = list(range(1, 41)), make_cache(windows=(5,))
+    run(large, prompt)
+    save_prefixes(large, path, model="m")
+    small = make_cache(5, windows=(5,))
+    assert load_prefixes(small, path, model="m") == [Prefix(prompt, ReuseScope())]
+    assert reused(small, prompt) == 40
+
+
+def test_scheduled_blocks_are_neither_saved_nor_taken_for_loaded(path):
+    cache = make_cache(32)
+    run(cache, PROMPT[:8])
+    for ending in ([], [7] * 4):
+        cache.schedule(cache.admit([*PROMPT[:8], *ending, *PROMPT[8:]]))
+    assert cache.match(PROMPT) == 12
+    assert save_prefixes(cache, path, model="m") == [8]
+    assert save_prefixes(cache, path, [PROMPT], model="m") == [8]
+    cache = make_cache()
+    cache.schedule(leader := cache.admit(PROMPT))
+    assert load_prefixes(cache, path, model="m") == []
+    cache.release(leader)
+    assert cache.match(PROMPT) == 0
+
+
 def assert_refused(path, message, error=UnreadableInput, **settings):
     cache = make_cache(**settings)
     run(cache, [7] * 6)

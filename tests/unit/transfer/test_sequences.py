@@ -14,7 +14,16 @@ from kvstate import (
     ReuseScope,
     UnreadableInput,
 )
-from kvstate.transfer import Export, Import, TransferEnded, WrongModel, import_sequence, sequences
+from kvstate.transfer import (
+    Export,
+    Import,
+    TransferEnded,
+    WrongModel,
+    import_sequence,
+    load_prefixes,
+    save_prefixes,
+    sequences,
+)
 from tests.unit.gpu.support import assert_reads_back, compute, make_cache, run
 
 PROMPT = list(range(1, 31))
@@ -61,11 +70,47 @@ def test_an_imported_sequence_continues_whatever_the_receiver_has(windows, known
         run(cache, [*PROMPT[:length], 99], scope, media=media, store=False)
 
 
-def test_a_sequence_longer_than_the_windows_pool_is_imported():
-    cache = make_cache(5, windows=(5,), host_blocks=4)
-    sequence = import_sequence(cache, exported(sampled=[31], windows=(5,)), model="m")
-    assert cache.match(PROMPT[:20]) == 0
+def receive(cache, data, *, blocks_first):
+    if not blocks_first:
+        return import_sequence(cache, data, model="m")
+    incoming = Import(cache, PROMPT, model="m")
+    assert incoming.complete(data)
+    return incoming.sequence
+
+
+@pytest.mark.parametrize("blocks_first", [False, True])
+@pytest.mark.parametrize("stable_tables", [False, True])
+def test_a_sequence_longer_than_the_windows_pool_is_imported(blocks_first, stable_tables):
+    cache = make_cache(5, windows=(5,), host_blocks=4, stable_tables=stable_tables)
+    sequence = receive(cache, exported(sampled=[31], windows=(5,)), blocks_first=blocks_first)
+    assert (cache.match(PROMPT[:20]), cache.match([*PROMPT, 99])) == (0, 30)
     decode_on(cache, sequence)
+
+
+@pytest.mark.parametrize("blocks_first", [False, True])
+def test_an_import_does_not_vouch_for_a_step_that_is_only_scheduled(blocks_first):
+    cache = make_cache(32)
+    leader = cache.admit(PROMPT)
+    cache.schedule(leader)
+    sequence = receive(cache, exported(sampled=[31]), blocks_first=blocks_first)
+    assert cache.retract(leader) == []
+    assert cache.match(PROMPT) == 0
+    decode_on(cache, sequence)
+    assert run(cache, [*PROMPT, 99]) == 30
+
+
+def test_kv_that_depends_on_later_tokens_is_refused(tmp_path):
+    cache, data = make_cache(kv_lookahead=1), exported()
+    sequence = cache.admit(PROMPT)
+    for call in (
+        lambda: Export(cache, sequence, model="m"),
+        lambda: Import(cache, PROMPT, model="m"),
+        lambda: import_sequence(cache, data, model="m"),
+        lambda: save_prefixes(cache, tmp_path / "saved", model="m"),
+        lambda: load_prefixes(cache, tmp_path / "saved", model="m"),
+    ):
+        with pytest.raises(InvalidArgument, match="kv_lookahead"):
+            call()
 
 
 def test_only_committed_kv_travels_and_no_earlier_owners():
