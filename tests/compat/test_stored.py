@@ -8,6 +8,7 @@ import torch
 
 from kvstate import CacheConfig, replay
 from kvstate.log import LogReader, verify_log
+from kvstate.log.format.versions import KINDS
 from kvstate.model.schema import event_from_json, to_json
 from kvstate.transfer import Prefix, import_sequence, load_prefixes
 from tests.compat.outputs import FIXTURES
@@ -57,6 +58,23 @@ def test_a_log_with_a_gap_opens_whole():
         assert_reads_as(next(reader.events(event["number"])), event)
     snapshot = expected["snapshot"]
     assert_reads_as(replay(reader, snapshot["last_event"]).snapshot(), snapshot)
+
+
+def test_format_2_opens_whole():
+    """Logs of `tests/story.py`, beside their events and checkpoints as JSON."""
+    logs, kinds = (
+        json.loads(gzip.decompress((FIXTURES / "format-2/logs.json.gz").read_bytes())),
+        set(),
+    )
+    for name, expected in logs.items():
+        reader = LogReader(FIXTURES / "format-2" / name)
+        assert (reader.header.format, verify_log(reader).ok) == (2, True)
+        for event, stored in zip(reader.events(), expected["events"], strict=True):
+            assert_reads_as(event, stored)
+            kinds.add(type(event))
+        for number, stored in zip(reader.checkpoints, expected["checkpoints"], strict=True):
+            assert_reads_as(replay(reader, number).snapshot(), stored)
+    assert kinds == set(KINDS[:22])
 
 
 def assert_has_the_prompts_kv(cache, sequence):

@@ -53,7 +53,7 @@ class Replay(CacheQuestions):
     def stats(self) -> CacheStats:
         """The live cache's counters. They take a pass over the log, which must have every event."""
         whole = self if self._has_every_event else Replay(self.reader)
-        items = self.reader.read(0)
+        items = self.reader.read(0, checkpoints=False)
         while whole.last_event < self.last_event:
             if not isinstance(item := next(items, None), list):
                 raise InvalidArgument(f"{self.reader.path} lacks events, so it has no totals")

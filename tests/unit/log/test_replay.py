@@ -7,7 +7,7 @@ from enum import StrEnum
 import numpy as np
 import pytest
 
-from kvstate import CacheConfig, InvalidArgument, KVCacheManager, ReuseScope, replay
+from kvstate import Budget, CacheConfig, InvalidArgument, KVCacheManager, ReuseScope, replay
 from kvstate.log import (
     LogConfig,
     LogReader,
@@ -18,6 +18,8 @@ from kvstate.log import (
 )
 from kvstate.log.format.versions import FORMAT
 from kvstate.model import EVENT_TYPES, ModelState, fold
+from tests.helpers import record as record_events
+from tests.story import PROMPT, STABLE, SWAPPING, tell
 from tests.unit.log.support import PLAIN, RICH, record, serve, serve_many, split
 
 
@@ -38,16 +40,62 @@ def test_every_event_can_be_replayed_to(tmp_path, checkpoint_events):
 
 def test_every_kind_of_event_survives_encoding():
     unseen = set(EVENT_TYPES[1:])
-    for seed in range(30):
-        events, snapshots = record(None, seed=seed, num_steps=60)
+    for config in (SWAPPING, STABLE):
+        cache = KVCacheManager(config)
+        events = record_events(cache)
+        for _ in tell(cache):
+            assert decode_snapshot(encode_snapshot(cache.snapshot())) == cache.snapshot()
         unseen -= set(map(type, events))
-        assert decode_events(encode_events(events, RICH.layout), RICH.layout) == events
-        for snapshot in snapshots[::10]:
-            assert decode_snapshot(encode_snapshot(snapshot)) == snapshot
-        if not unseen:
-            break
+        assert decode_events(encode_events(events, config.layout), config.layout) == events
     assert not unseen
     assert decode_events(encode_events([], RICH.layout), RICH.layout) == []
+
+
+def answers(cache):
+    prompts = [[*PROMPT[:length], *[7] * extra] for length in (1, 6, 13) for extra in (0, 9, 25)]
+    return (
+        [(cache.match(prompt), cache.lookup(prompt).num_host_tokens) for prompt in prompts],
+        [cache.can_admit(p, reserve=budget) for p in prompts for budget in (None, Budget(8))],
+        (cache.available_tokens(), cache.num_available_blocks),
+        cache.stats(),
+    )
+
+
+@pytest.mark.parametrize("checkpoint_events", [None, 7])
+@pytest.mark.parametrize("config", [SWAPPING, STABLE], ids=["swapping", "stable"])
+def test_a_replay_answers_as_the_live_cache_did(tmp_path, config, checkpoint_events):
+    log = LogConfig(tmp_path / "log", checkpoint_events=checkpoint_events)
+    with KVCacheManager(config, log=log) as cache:
+        live = {}
+        for _ in tell(cache):
+            cache.flush()  # or the backlog would be in the live figures
+            live[cache.stats().events - 1] = answers(cache)
+    reader = LogReader(log.path)
+    assert bool(reader.checkpoints) == bool(checkpoint_events)
+    assert {event: answers(replay(reader, event)) for event in live} == live
+
+
+@pytest.mark.parametrize("checkpoint_events", [None, 1])
+def test_a_replay_knows_of_reservations_and_pins(tmp_path, checkpoint_events):
+    log = LogConfig(tmp_path / "log", checkpoint_events=checkpoint_events)
+    with KVCacheManager(CacheConfig(num_blocks=8, tokens_per_block=4), log=log) as cache:
+        serve(cache, range(8))
+        cache.pin(range(8), duration=1000)
+        cache.admit([9] * 4, reserve=Budget(max_new_tokens=12))
+        replayed = replay(log.path)
+        assert (replayed.num_available_blocks, replayed.available_tokens()) == (5, 8)
+        assert (replayed.can_admit([5] * 8), replayed.can_admit([5] * 9)) == (True, False)
+
+
+def test_a_capped_log_has_answers_but_no_totals(tmp_path):
+    with KVCacheManager(PLAIN, log=LogConfig(tmp_path / "log", max_bytes=1 << 16)) as cache:
+        while (tmp_path / "log" / "00000000.kvlog").exists():
+            serve_many(cache, range(40))
+            cache.flush()
+        replayed = replay(tmp_path / "log")
+        assert replayed.match([0] * 9) == cache.match([0] * 9) == 8
+        with pytest.raises(InvalidArgument, match="lacks events, so it has no totals"):
+            replayed.stats()
 
 
 def test_an_open_log_replays_in_its_own_process_and_can_be_copied(tmp_path):

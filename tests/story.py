@@ -1,0 +1,64 @@
+"""A short history that, told to both of these caches, has every kind of event."""
+
+from kvstate import AttentionGroup, Budget, CacheConfig, Media, ReuseScope
+from tests.helpers import keep, run, span, start
+
+_GROUPS = [AttentionGroup(), AttentionGroup(window=4)]
+SWAPPING = CacheConfig(num_blocks=12, host_blocks=2, tokens_per_block=4, groups=_GROUPS)
+STABLE = CacheConfig(  # as under vLLM
+    num_blocks=25,
+    host_blocks=4,
+    tokens_per_block=4,
+    groups=_GROUPS,
+    stable_tables=True,
+    shared_blocks=True,
+    reserved_blocks=1,
+    whole_media=True,
+)
+PROMPT = span(1, 13)
+
+
+def tell(cache):
+    """Pauses between its steps."""
+    first, twin = (cache.admit(PROMPT[:9], request_id=name) for name in ("first", "twin"))
+    for sequence in (first, twin):
+        cache.commit(sequence)
+        yield
+    cache.release(first)
+    cache.extend(twin, [10])
+    cache.commit(twin)
+    cache.release(twin)
+    yield
+    pin = cache.pin(PROMPT[:8], name="system", duration=3600)
+    chunked = start(cache, PROMPT + span(20, 23), chunk_tokens=4, max_reuse=0, request_id="chunked")
+    leader = cache.admit(PROMPT, reserve=Budget(4), retention=keep(80, 3600), request_id="leader")
+    cache.schedule(leader)
+    yield
+    follower = cache.admit([*PROMPT[:12], 50], request_id="follower")
+    yield
+    cache.commit_all([leader, follower])
+    for sequence in (follower, cache.fork(leader), leader, chunked):
+        cache.release(sequence)
+    cache.unpin(pin)
+    yield
+    late = start(cache, span(30, 42), chunk_tokens=4, request_id="late")
+    run(cache, span(30, 42), counted=False, request_id="resumed")
+    cache.skip_ahead(late)
+    yield
+    cache.release(late)
+    unlucky = cache.admit(span(60, 68), request_id="unlucky")
+    cache.schedule(unlucky)
+    cache.retract(unlucky)
+    cache.release(unlucky)
+    yield
+    media, scope = [Media(2, 6, b"image")], ReuseScope("adapter", "salt")
+    loaded = start(cache, span(70, 86), scope, media=media, loaded_tokens=16, request_id="loaded")
+    yield
+    cache.extend(loaded, span(87, 89))
+    cache.commit(loaded)
+    cache.release_scopes(salt="salt")
+    cache.release(loaded)
+    run(cache, span(100, 147), request_id="flood")
+    yield
+    run(cache, PROMPT, request_id="again")
+    yield
