@@ -22,6 +22,9 @@ class Cause(StrEnum):
     PARTIAL_BLOCK = "partial_block"
     LAST_TOKEN = "last_token"
     UNKNOWN = "unknown"
+    MAX_REUSE = "max_reuse"
+    PARTIAL_MEDIA = "partial_media"
+    RETRACTED = "retracted"
 
 
 MEANINGS = {
@@ -37,9 +40,12 @@ MEANINGS = {
     Cause.PARTIAL_BLOCK: "part of a block that can be reused only whole",
     Cause.LAST_TOKEN: "the last token is always computed",
     Cause.UNKNOWN: "left the cache during a gap in the log",
+    Cause.MAX_REUSE: "past the limit that the request set with max_reuse",
+    Cause.PARTIAL_MEDIA: "part of a media item that can be reused only whole",
+    Cause.RETRACTED: "scheduled for a step that did not run",
 }
 _SENTENCES = {
-    Cause.DIFFERS: "differs at token {start:,} from {who} (event {event})",
+    Cause.DIFFERS: "differs at token {differs_at:,} from {who} (event {event})",
     Cause.OTHER_SCOPE: "seen only under other scopes, first {scope} by {who} (event {event})",
     Cause.NOT_COMMITTED: "not yet committed by {who} (admitted at event {event})",
     Cause.NOT_STORED: "{who} (event {event}) had it and did not store it",
@@ -48,6 +54,7 @@ _SENTENCES = {
     Cause.DROPPED: "dropped at event {event}",
     Cause.TAKEN_OVER: "its block was taken over at event {event} by {who}",
     Cause.UNKNOWN: "left the cache in the gap that ends with event {event}",
+    Cause.RETRACTED: "scheduled by {who}, and retracted at event {event}",
 }
 
 
@@ -62,19 +69,22 @@ class Miss(Struct, frozen=True):
     group: int | None = None  # the one that lost the blocks
     idle_seconds: float | None = None  # how long they had been idle by then
     scope: ReuseScope | None = None  # the other one
+    differs_at: int | None = None  # the first token that is not the other prompt's
 
     @property
     def num_tokens(self) -> int:
         return self.end - self.start
 
     def __str__(self) -> str:
+        if self.cause is Cause.LAST_TOKEN and self.num_tokens > 1:
+            return "their KV depends on tokens that are yet to come"
         if self.event is None or self.cause not in _SENTENCES:
             return MEANINGS[self.cause]
         cost = "" if self.request is None else f", for request {self.request}"
         if self.idle_seconds is not None:
             cost += f", after {duration_text(self.idle_seconds)} idle"
         return _SENTENCES[self.cause].format(
-            start=self.start,
+            differs_at=self.start if self.differs_at is None else self.differs_at,
             event=self.event,
             group=self.group,
             who="a cached prompt" if self.request is None else f"request {self.request}",
@@ -84,7 +94,7 @@ class Miss(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
-    """The misses lie end to end, from the last reused token to the end of the prompt."""
+    """The misses lie end to end from the hit to the prompt's end, but for what was `skipped`."""
 
     request: str | None  # None for a prompt given now
     event: int
@@ -93,6 +103,9 @@ class Explanation(Struct, frozen=True):
     num_reused_tokens: int
     misses: tuple[Miss, ...]
     admissions: tuple[int, ...] = ()  # every event that admitted a request of this name
+    counted: bool = True  # whether it is part of the hit rate
+    num_loaded_tokens: int = 0  # the KV of the first so many was copied in, where not reused
+    skipped: tuple[tuple[int, int], ...] = ()  # reused later, by `skip_ahead`: start and end
 
 
 def scope_text(scope: ReuseScope) -> str:

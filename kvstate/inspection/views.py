@@ -86,8 +86,18 @@ def of_explanation(answer: Explanation) -> View:
         f"{who} ({scope_text(answer.scope)}) at event {answer.event}: "
         f"{answer.num_reused_tokens:,} of {answer.num_tokens:,} tokens reused"
     )
-    rows = ((_span(m.start, m.end), f"{m.num_tokens:,}", m.cause, m) for m in answer.misses)
+    parts: list[tuple[int, int, str, object]] = [
+        (m.start, m.end, m.cause, m) for m in answer.misses
+    ]
+    parts += [(*span, "-", "reused after all, by skipping ahead") for span in answer.skipped]
+    parts.sort(key=lambda part: part[0])
+    rows = ((_span(start, end), f"{end - start:,}", *why) for start, end, *why in parts)
     yield Table(("tokens", "count", "cause", "why"), rows)
+    if answer.num_loaded_tokens > parts[0][0]:
+        span = _span(parts[0][0], answer.num_loaded_tokens)
+        yield f"the KV of tokens {span} was to be copied in, not computed"
+    if not answer.counted:
+        yield "this admission is left out of the hit rate"
     if others := [str(event) for event in answer.admissions if event != answer.event]:
         yield f"it was also admitted at event {_names(others, 10)}; choose with --at"
 
@@ -142,8 +152,9 @@ def of_summary(summary: Summary) -> View:
 def _of_blocks(summary: Summary) -> View:
     for g in summary.occupancy:
         host = f"; host {g.on_host:,} of {g.host_blocks:,}" if g.host_blocks else ""
+        name = f"group{'s' * (g.num_groups > 1)} {_span(g.group, g.group + g.num_groups)}"
         yield (
-            f"group {g.group}: {g.held:,} held (peak {g.peak_held:,}), {g.idle:,} idle and "
+            f"{name}: {g.held:,} held (peak {g.peak_held:,}), {g.idle:,} idle and "
             f"{g.blank:,} blank of {g.num_blocks:,} blocks{host}"
         )
     removed = ", ".join(f"{cause} {count:,}" for cause, count in summary.removed.items())
@@ -189,9 +200,13 @@ def _what(event: ev.Event) -> str:
     match event:
         case ev.Admitted():
             length, scope = len(event.tokens) // TOKEN_BYTES, scope_text(event.scope)
-            return f"{length:,} tokens, {event.num_reused_tokens:,} reused, {scope}"
+            terms = "" if event.max_reuse is None else f" of at most {event.max_reuse:,}"
+            terms += f", {event.num_loaded_tokens:,} loaded" * bool(event.num_loaded_tokens)
+            terms += ", not counted" * (event.reason == "request" and not event.counted)
+            return f"{length:,} tokens, {event.num_reused_tokens:,} reused{terms}, {scope}"
         case ev.Created():
-            sizes = " + ".join(f"{group.num_blocks:,}" for group in event.layout.groups)
+            groups = event.layout.groups
+            sizes = " + ".join(f"{groups[space[0]].num_blocks:,}" for space in event.layout.spaces)
             return f"{sizes} blocks of {event.layout.tokens_per_block} tokens"
         case ev.Forked():
             return f"sequence {event.sequence} from {event.parent}"
@@ -203,6 +218,8 @@ def _what(event: ev.Event) -> str:
             return f"{_blocks(event.blocks)} to {event.tier.name.lower()} {_blocks(event.targets)}"
         case ev.Deduplicated() | ev.Advanced() | ev.Promoted():
             return f"{_blocks(event.blocks)} for the cached {_blocks(event.cached)}"
+        case ev.Stored(written=False):
+            return f"{_blocks(event.blocks)}, to be written"
         case ev.Reserved():
             return f"{sum(event.firm):,} blocks firm and {sum(event.claims):,} claimed"
         case ev.Bridged():
@@ -218,6 +235,7 @@ def _what(event: ev.Event) -> str:
 def _place(run: TreeRun | Change) -> tuple[object, ...]:
     tokens = " ".join(map(str, run.first_tokens[:3])) + " +media" * bool(getattr(run, "media", 0))
     tier = "gone" if run.tier is None else run.tier.name.lower()
+    tier = tier if getattr(run, "written", True) else "scheduled"
     return tokens, scope_text(run.scope), run.group, tier, _blocks(run.blocks)
 
 

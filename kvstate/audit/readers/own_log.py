@@ -21,9 +21,11 @@ def read_log(reader: LogReader, streams: Streams, progress: Callable[[float], ob
     verdict = verify_log(reader, progress=lambda so_far: progress(so_far.last_event / total))
     if verdict.damage is not None:
         raise verdict.damage
-    ledger = stream.ledger
-    for index, layout in enumerate(reader.header.layout.groups):
-        for tier, num_blocks in zip(_TIERS, (layout.num_blocks, layout.host_blocks)):
+    ledger, layout = stream.ledger, reader.header.layout
+    ledger.dialect = DIALECT._replace(groups_share_pool=layout.shared_blocks)
+    for index, group in enumerate(layout.groups):
+        sizes = (group.num_blocks - layout.reserved_blocks, group.host_blocks)
+        for tier, num_blocks in zip(_TIERS, sizes):
             ledger.state_capacity(ledger.group(str(index)), tier, num_blocks)
     items, reached = reader.read(checkpoints=False), -1
     while reached < verdict.last_event:  # past a violation, events mean nothing

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from kvstate.errors import UnreadableInput
 from kvstate.inspection.index.history import OFFERED, PASSED, SEEN, GrowingHistory, Origin
-from kvstate.inspection.index.miss_causes import Prompt, explain, first_media_by_block
+from kvstate.inspection.index.miss_causes import Prompt, explain, servable_spans
 from kvstate.inspection.index.pending_prompts import PendingPrompts
 from kvstate.inspection.index.schema import SCHEMA
 from kvstate.inspection.index.tree_tracker import TreeTracker
@@ -23,6 +23,7 @@ from kvstate.model.terms import TOKEN_BYTES
 # checkpoint where the log's own are further apart than about a third of a second of it.
 _EVENT_WEIGHT = 3 << 10
 _LEAST_WEIGHT, _WEIGHT_RATIO = 128 << 20, 8
+_MISS = "INSERT INTO misses VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 class Facts(Struct):
@@ -67,6 +68,7 @@ class _Builder:
         self._history = GrowingHistory(database)
         self._tree = TreeTracker(self._history, self._layout)
         self._sequences: dict[int, _SequenceRow] = {}
+        self._admissions: dict[int, int] = {}  # for each request's running sequences
         self._pending = PendingPrompts()
         self._occupancy: dict[int, tuple[int, int, int]] = {}
         self._weight, self._next_weight = 0, _LEAST_WEIGHT
@@ -121,6 +123,13 @@ class _Builder:
                 self._tree.removed(event, event.blocks, self._replay.state)
             case ev.Moved():
                 self._tree.moved(event)
+            case ev.Bridged():
+                self._tree.bridged(event)
+            case ev.Promoted():
+                self._tree.promoted(event)
+            case ev.Rematched() if sequence in self._admissions:
+                end = len(event.tokens) // TOKEN_BYTES
+                self._skipped(self._admissions[sequence], end - event.num_skipped_tokens, end)
             case ev.Admitted() | ev.Forked():
                 self._began(sequence, event)
             case ev.Detached():
@@ -133,46 +142,67 @@ class _Builder:
         number, time = event.number, event.time
         self._sequences[sequence] = _SequenceRow(event.request, event.reason, number, number, time)
         if isinstance(event, ev.Forked):
+            if event.parent in self._admissions:
+                self._admissions[sequence] = self._admissions[event.parent]
             if event.reason == "fork" and event.parent in self._pending.by_sequence:
                 self._pending.add(sequence, self._pending.by_sequence[event.parent])
         elif event.reason == "request":
-            prompt = self._admitted(event)
+            self._admissions[sequence], prompt = number, self._admitted(event)
             if event.storing:
                 self._pending.add(sequence, prompt)
 
     def _admitted(self, event: ev.Admitted) -> Prompt:
         history, number, num_reused = self._history, event.number, event.num_reused_tokens
         scope, length = history.scope_id(event.scope), len(event.tokens) // TOKEN_BYTES
-        if num_reused >= length:
-            raise ValueError("the last token is never reused")
-        path = history.follow(event.tokens, event.media)
-        prompt = Prompt(number, event.request, scope, length, event.media, path)
+        num_keys = max(0, length - self._layout.kv_lookahead)  # the others are not known yet
+        limit = min(num_keys, length - 1, length if event.max_reuse is None else event.max_reuse)
+        if num_reused > limit:
+            raise ValueError("it reuses more than it may")
+        keys = event.tokens[: num_keys * TOKEN_BYTES]
+        path = history.follow(keys, event.media)
+        prompt = Prompt(number, event.request, scope, length, limit, event.media, path)
         row = (number, event.time, event.request, scope, length, num_reused)
-        self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?)", row)
+        terms = (event.counted, event.num_loaded_tokens)
+        self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row + terms)
         rivals = self._pending.rivals_of(prompt, num_reused)
         for miss in explain(history, self._layout, prompt, num_reused, rivals):
             other = None if miss.scope is None else history.scope_id(miss.scope)
-            facts = (miss.event, miss.request, miss.group, miss.idle_seconds, other)
-            self._database.execute(
-                "INSERT INTO misses VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (number, miss.start, miss.end, miss.cause.value, *facts),
+            facts = (
+                miss.event,
+                miss.request,
+                miss.group,
+                miss.idle_seconds,
+                other,
+                miss.differs_at,
             )
+            self._database.execute(_MISS, (number, miss.start, miss.end, miss.cause.value, *facts))
         origin = Origin(number, event.request, scope)
-        prompt.path = history.complete(path, event.tokens, event.media, origin)
-        self._mark_seen(prompt, num_reused)
+        prompt.path = history.complete(path, keys, event.media, origin)
+        if prompt.path:
+            self._mark_seen(prompt, num_reused)
         return prompt
 
     def _mark_seen(self, prompt: Prompt, num_reused: int) -> None:
-        size, start = self._layout.tokens_per_block, num_reused
-        parts = []
-        for block, at in sorted(first_media_by_block(prompt.media, size).items()):
-            if at > start:
-                parts += [(start, block * size, OFFERED), (max(start, block * size), at, PASSED)]
-                start = at
-        for first, end, how in [*parts, (start, prompt.length, OFFERED)]:
+        size, (strand, _, end) = self._layout.tokens_per_block, prompt.path[-1]
+        parts = [(span, OFFERED) for span in servable_spans(prompt.media, size, num_reused, end)]
+        for span, how in [*parts, ((num_reused, end), PASSED)] if prompt.media else parts:
             raise_to = partial(max, (how, prompt.event))
-            for part in self._history.ending_in(prompt.path[-1].strand, first, end):
+            for part in self._history.ending_in(strand, *span):
                 self._history.paint(part, prompt.scope, SEEN, raise_to)
+
+    def _skipped(self, admission: int, start: int, end: int) -> None:
+        """Tokens that the admission missed are reused after all."""
+        execute, span = self._database.execute, (admission, start, end)
+        overlapping = "FROM misses WHERE admission = ? AND stop > ? AND start < ?"
+        rows = execute(f"SELECT * {overlapping}", span).fetchall()
+        execute(f"DELETE {overlapping}", span)
+        for _, first, stop, *rest in rows:
+            for part in ((first, start), (end, stop)):
+                if part[0] < part[1]:
+                    execute(_MISS, (admission, *part, *rest))
+        gained = sum(min(stop, end) - max(first, start) for _, first, stop, *_ in rows)
+        execute("UPDATE requests SET reused = reused + ? WHERE event = ?", (gained, admission))
+        execute("INSERT INTO skips VALUES (?, ?, ?)", span)
 
     def _jump(self, checkpoint: Checkpoint) -> None:
         snapshot, before = checkpoint.snapshot, self._replay.state
@@ -197,12 +227,12 @@ class _Builder:
         if facts.now < 0:
             facts.first_time = time
         facts.now, facts.last_time = number, time
-        for group in self._replay.state.groups:
-            tree, held = group.tree, group.num_in_use[0] - group.tree.num_idle[0]
-            counts = (held, tree.num_idle[0], tree.num_cached[1])
-            if counts != self._occupancy.get(group.index):
-                self._occupancy[group.index] = counts
-                row = (number, group.index, time, *counts)
+        for index, space in enumerate(self._replay.state.spaces):
+            available, on_host = space.num_available, sum(t.num_cached[1] for t in space.trees)
+            counts = (space.capacity - available, available - space.blanks[0].count, on_host)
+            if counts != self._occupancy.get(index):
+                self._occupancy[index] = counts
+                row = (number, index, time, *counts)
                 self._database.execute("INSERT INTO occupancy VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def _checkpoint(self) -> None:
@@ -213,5 +243,6 @@ class _Builder:
 
     def _save_sequence(self, sequence: int) -> None:
         self._pending.discard(sequence)
+        self._admissions.pop(sequence, None)
         row = (sequence, *msgspec.structs.astuple(self._sequences.pop(sequence)))
         self._database.execute("REPLACE INTO sequences VALUES (?, ?, ?, ?, ?, ?, ?)", row)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import msgspec
 
 from kvstate.inspection.index.tracks import Mark, Track
-from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, media_by_block
 from kvstate.state.search import common_tokens
 
 ROOT = 0
@@ -59,7 +59,7 @@ class History:
         self, tokens: bytes, media: Sequence[Media], strand: int = ROOT, start: int = 0
     ) -> list[Stretch]:
         """As much as is known of `tokens`, which come after the first `start` of a strand."""
-        items = {item.start: item for item in media}
+        items = media_by_block(media, 1)
         path, position, end = [], start, start + len(tokens) // TOKEN_BYTES
         first, stop = self.extent(strand)
         is_new_strand = False
@@ -75,7 +75,7 @@ class History:
                 position, offset = reach, (reach - start) * TOKEN_BYTES
             branch = self.database.execute(
                 "SELECT id, stop FROM strands WHERE parent = ? AND start = ? AND key = ?",
-                (strand, position, _key(tokens, offset, items.get(position))),
+                (strand, position, _key(tokens, offset, items.get(position, ()))),
             ).fetchone()
             if branch is None:
                 break
@@ -148,12 +148,12 @@ class GrowingHistory(History):
         start: int = 0,
     ) -> list[Stretch]:
         """Add what `follow` did not find, and return the whole path."""
-        items, end = {item.start: item for item in media}, start + len(tokens) // TOKEN_BYTES
+        items, end = media_by_block(media, 1), start + len(tokens) // TOKEN_BYTES
         strand, position = (path[-1].strand, path[-1].end) if path else (strand, start)
         while position < end:
             stop = min([end, *(at for at in items if at > position)])
             offset, new = (position - start) * TOKEN_BYTES, len(self._parents)
-            key = _key(tokens, offset, items.get(position))
+            key = _key(tokens, offset, items.get(position, ()))
             packed = memoryview(tokens)[offset : (stop - start) * TOKEN_BYTES]
             row = (new, strand, position, stop, key, *origin)
             self.database.execute("INSERT INTO strands VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
@@ -190,6 +190,7 @@ class GrowingHistory(History):
         return self._tracks.get((strand, scope, track))
 
 
-def _key(tokens: bytes, offset: int, item: Media | None) -> bytes:
+def _key(tokens: bytes, offset: int, items: Sequence[Media]) -> bytes:
+    """Several items begin at one place only under `kv_lookahead`, at the root."""
     token = tokens[offset : offset + TOKEN_BYTES]
-    return token if item is None else b"%s%d:%s" % (token, item.end, item.digest)
+    return token + msgspec.msgpack.encode(items) if items else token

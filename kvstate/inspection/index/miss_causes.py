@@ -10,7 +10,7 @@ worked out once for each stretch between such places.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
@@ -28,6 +28,7 @@ class Prompt(Struct, array_like=True):
     request: str | None
     scope: int
     length: int
+    limit: int  # the most that it may reuse
     media: tuple[Media, ...]
     path: list[Stretch]  # as far as the history has it
 
@@ -36,18 +37,31 @@ def explain(
     history: History, layout: Layout, prompt: Prompt, num_reused: int, running: Iterable[Prompt]
 ) -> list[Miss]:
     """The prompt's misses. `running` are the prompts of the sequences that may yet store theirs."""
-    last = prompt.length - 1
+    last = max(0, prompt.length - max(1, layout.kv_lookahead))
     misses: list[Miss] = []
     for miss in _MissFinder(history, layout, prompt, num_reused, running).misses():
         if misses and _go_together(misses[-1], miss):
             miss = replace(misses.pop(), end=miss.end)
         misses.append(miss)
+    if prompt.limit < last:
+        misses.append(Miss(prompt.limit, last, Cause.MAX_REUSE))
     return [*misses, Miss(last, prompt.length, Cause.LAST_TOKEN)]
 
 
 def first_media_by_block(media: Sequence[Media], size: int) -> dict[int, int]:
     """Where the first item begins, for each block in which one does."""
     return {item.start // size: item.start for item in reversed(media)}
+
+
+def servable_spans(
+    media: Sequence[Media], size: int, start: int, end: int
+) -> Iterator[tuple[int, int]]:
+    """A block with media serves no partial match, so its tokens before the item are left out."""
+    for block, at in sorted(first_media_by_block(media, size).items()):
+        if start < at < end:
+            yield start, block * size
+            start = at
+    yield start, end
 
 
 class _MissFinder:
@@ -60,10 +74,11 @@ class _MissFinder:
         running: Iterable[Prompt],
     ) -> None:
         self._history, self._layout, self._prompt = history, layout, prompt
-        self._size, self._start, self._end = layout.tokens_per_block, num_reused, prompt.length - 1
+        self._size, self._start, self._end = layout.tokens_per_block, num_reused, prompt.limit
         self._path = path = [part for part in prompt.path if part.end > num_reused]
         self._known = prompt.path[-1].end if prompt.path else 0
         self._first_media = first_media_by_block(prompt.media, self._size)
+        self._whole_items = prompt.media[bool(layout.kv_lookahead) :] * layout.whole_media
         self._seen = history.along(path, prompt.scope, SEEN)
         tracks = [
             (group.window is not None, history.along(path, prompt.scope, index))
@@ -89,7 +104,9 @@ class _MissFinder:
             if fate > 0:
                 misses.append(self._lost(start, end, fate))
             elif fate == _CACHED:
-                misses.append(Miss(start, end, Cause.PARTIAL_BLOCK))
+                in_item = any(item.start <= start < item.end for item in self._whole_items)
+                cause = Cause.PARTIAL_MEDIA if in_item else Cause.PARTIAL_BLOCK
+                misses.append(Miss(start, end, cause))
             else:
                 misses.append(self._never_cached(start, end))
         return misses
@@ -98,6 +115,7 @@ class _MissFinder:
         places = {self._start, self._end, self._known, *self._seen.starts}
         places.update(part.start for part in self._path)
         places.update(self._first_media.values())
+        places.update(place for item in self._whole_items for place in (item.start, item.end))
         for track in self._tracks:
             places.update(track.starts)
         for other, shared in self._rivals:
@@ -148,7 +166,8 @@ class _MissFinder:
         if start >= self._known:
             path = self._prompt.path
             if other := path and history.continuation(path[-1]):
-                return Miss(start, end, Cause.DIFFERS, other.event, other.request)
+                at = self._known + self._layout.kv_lookahead
+                return Miss(start, end, Cause.DIFFERS, other.event, other.request, differs_at=at)
             return Miss(start, end, Cause.NEVER_SEEN)
         for rival, shared in self._rivals:
             media = first_media_by_block(rival.media, self._size)

@@ -28,6 +28,6 @@ class PendingPrompts:
     def rivals_of(self, prompt: Prompt, num_reused: int) -> Iterable[Prompt]:
         """All that can have the prompt's first missed token, oldest first."""
         missed = next((part for part in prompt.path if part.end > num_reused), None)
-        if missed is None or num_reused == prompt.length - 1:
+        if missed is None or num_reused == prompt.limit:
             return ()
         return self._by_strand.get((missed.strand, prompt.scope), {}).values()

@@ -1,6 +1,6 @@
 """What an index holds. `VERSION` changes whenever that, or its meaning, does."""
 
-VERSION = 2
+VERSION = 3
 
 SCHEMA = """
 CREATE TABLE facts (json BLOB);
@@ -23,22 +23,28 @@ CREATE TABLE changes (
 );
 CREATE TABLE stores (event INT, origin TEXT, blocks INT);
 CREATE TABLE losses (
-    id INTEGER PRIMARY KEY, event INT, cause TEXT, request TEXT, grp INT, idle REAL, blocks INT
+    id INTEGER PRIMARY KEY, event INT, cause TEXT, request TEXT, grp INT, idle REAL, blocks INT,
+    is_eviction INT  -- as `stats()` counts them
 );
 CREATE INDEX losses_by_event ON losses (event);
 CREATE TABLE occupancy (
-    event INT, grp INT, time REAL, held INT, idle INT, host INT, PRIMARY KEY (grp, event)
+    event INT, space INT, time REAL, held INT, idle INT, host INT, PRIMARY KEY (space, event)
 ) WITHOUT ROWID;
 
 CREATE TABLE requests (
-    event INTEGER PRIMARY KEY, time REAL, request TEXT, scope INT, tokens INT, reused INT
+    event INTEGER PRIMARY KEY, time REAL, request TEXT, scope INT, tokens INT, reused INT,
+    counted INT, loaded INT
 );
 CREATE INDEX requests_by_name ON requests (request);
 CREATE TABLE misses (
     admission INT, start INT, stop INT, cause TEXT,
-    event INT, request TEXT, grp INT, idle REAL, scope INT
+    event INT, request TEXT, grp INT, idle REAL, scope INT, differs_at INT
 );
 CREATE INDEX misses_of_request ON misses (admission);
+CREATE VIEW counted_misses AS SELECT misses.*, requests.request AS victim FROM misses
+    JOIN requests ON requests.event = admission WHERE counted;
+CREATE TABLE skips (admission INT, start INT, stop INT);
+CREATE INDEX skips_of_request ON skips (admission);
 
 -- `began` is null for one that a checkpoint brought in; `ended`, for one that did not end.
 CREATE TABLE sequences (

@@ -6,11 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.inspection.index.history import PASSED, ROOT, SEEN, GrowingHistory, Origin, Stretch
+from kvstate.inspection.index.miss_causes import servable_spans
 from kvstate.inspection.index.tracks import Mark
 from kvstate.inspection.misses import Cause
-from kvstate.model import Event, Layout, Media, Moved, RunView, Snapshot, Stored, Tier
+from kvstate.model import Layout, Media, RunView, Snapshot, Tier
+from kvstate.model.events import Bridged, Event, Moved, Promoted, Stored, SubtreeReleased
 from kvstate.model.terms import TOKEN_BYTES, Blocks
 from kvstate.state import LiveState
+from kvstate.state.counters import FOR_LACK_OF_ROOM
 from kvstate.state.run import Run
 from kvstate.state.search import subtree
 
@@ -24,11 +27,15 @@ class TreeTracker:
         self._history, self._database = history, history.database
         self._size = layout.tokens_per_block
         # By group and cached block: the strand of its last token.
-        self._strands = [np.zeros(g.num_blocks + g.host_blocks, np.int32) for g in layout.groups]
+        self._strands = [np.zeros(group.num_ids, np.int32) for group in layout.groups]
+        self._bridge = ROOT  # the strand on which the latest `Bridged` ended
         self.window_releases: set[int] = set()  # the events that left blocks behind a window
 
     def stored(self, event: Stored) -> None:
-        above = ROOT if event.parent is None else int(self._strands[event.group][event.parent])
+        if event.parent is None:
+            above = self._bridge if event.start else ROOT
+        else:
+            above = int(self._strands[event.group][event.parent])
         path = self._place(event, above, event.number, event.request)
         scope = self._history.scope_id(event.scope)
         if event.replaced:
@@ -36,6 +43,24 @@ class TreeTracker:
         else:
             self._enter(event, path, event.number, "stored")
         self._record(event.number, event.group, scope, path, Tier.DEVICE, 1)
+
+    def bridged(self, event: Bridged) -> None:
+        """The group gets no blocks for these tokens, which is as good as losing them."""
+        history, scope = self._history, self._history.scope_id(event.scope)
+        path = history.follow(event.tokens, event.media)
+        origin = Origin(event.number, event.request, scope)
+        last = history.complete(path, event.tokens, event.media, origin)[-1]
+        lost = self._loss(
+            event.number, Cause.NOT_STORED, event.request, event.group, None, 0, False
+        )
+        for span in servable_spans(event.media, self._size, 0, last.end):
+            for part in history.ending_in(last.strand, *span):
+                history.paint(part, scope, event.group, lambda mark: mark if mark[0] else lost)
+        self._bridge = last.strand
+
+    def promoted(self, event: Promoted) -> None:
+        strands = self._strands[event.group]
+        strands[_ids(event.blocks)] = strands[_ids(event.cached)]
 
     def moved(self, event: Moved) -> None:
         strands, scope = self._strands[event.group], self._history.scope_id(event.scope)
@@ -48,9 +73,9 @@ class TreeTracker:
         for run in state.groups[event.group].tree.carve(blocks):
             is_idle = run.last_used and not run.holders  # a checkpoint does not say since when
             idle = event.time - run.idle_since if is_idle else None
-            self._leave(
-                run, event.group, event.number, self._cause(event, run), event.request, idle
-            )
+            facts = (self._cause(event, run), event.request, run.group, idle, len(run.blocks))
+            lost = self._loss(event.number, *facts, event.reason in FOR_LACK_OF_ROOM)
+            self._leave(run, event.number, lost)
 
     def jump(self, state: LiveState, snapshot: Snapshot) -> None:
         """Go over a gap, from the state before it to the checkpoint after it."""
@@ -58,7 +83,8 @@ class TreeTracker:
         for group in state.groups:
             for run in subtree(group.tree.roots.values()):
                 if run.blocks:
-                    self._leave(run, group.index, number, Cause.UNKNOWN, None, None)
+                    facts = (Cause.UNKNOWN, None, run.group, None, len(run.blocks))
+                    self._leave(run, number, self._loss(number, *facts, False))
         ends: list[int] = []
         for view in snapshot.runs:
             path = self._place(view, ROOT if view.parent is None else ends[view.parent], number)
@@ -73,8 +99,10 @@ class TreeTracker:
     def _cause(self, event: Event, run: Run) -> str:
         if event.reason == "pressure":
             return Cause.WINDOW if run.last_used in self.window_releases else Cause.EVICTED
-        if event.reason in ("commit", "release"):  # a partly filled block, about to be stored anew
-            return "regrown"
+        if event.reason == "retract" and isinstance(event, SubtreeReleased):
+            return Cause.RETRACTED
+        if event.reason in ("schedule", "commit", "retract", "release"):
+            return "regrown"  # a partly filled block, about to be stored anew
         causes = {"window": Cause.WINDOW, "partial": Cause.TAKEN_OVER}
         return causes.get(event.reason, Cause.DROPPED)
 
@@ -103,12 +131,13 @@ class TreeTracker:
         for part in _servable(path, run.media):
             self._history.paint(part, scope, run.group, lambda mark: (mark[0] + 1, 0))
 
-    def _leave(
-        self, run: Run, group: int, number: int, cause: str, request: str | None, idle: float | None
-    ) -> None:
-        row = (number, str(cause), request, group, idle, len(run.blocks))
-        loss = self._database.execute("INSERT INTO losses VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
-        lost: Mark = (0, loss.lastrowid or 0)
+    def _loss(self, number: int, cause: str, *rest: object) -> Mark:
+        """Add a row to `losses`, and return the mark of a token that it took."""
+        query = "INSERT INTO losses VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)"
+        return 0, self._database.execute(query, (number, str(cause), *rest)).lastrowid or 0
+
+    def _leave(self, run: Run, number: int, lost: Mark) -> None:
+        group = run.group
         path, scope = self._path_of(run, group), self._history.scope_id(run.scope)
         for part in _servable(path, run.media):
             self._history.paint(part, scope, group, lambda m: (m[0] - 1, 0) if m[0] > 1 else lost)

@@ -7,7 +7,7 @@ from kvstate.inspection.index.file import Index
 from kvstate.inspection.misses import Cause
 
 _NUM_NAMED = 5
-_AVOIDABLE = "cause NOT IN ('never_seen', 'differs', 'last_token')"
+_AVOIDABLE = "cause NOT IN ('never_seen', 'differs', 'last_token', 'max_reuse')"
 _FOR_ROOM = "cause IN ('evicted', 'window')"
 
 
@@ -22,21 +22,22 @@ class Period(Struct, frozen=True):
     reused_tokens: int
     hit_rate: float
     misses: dict[str, int]
-    peak_held_share: float  # of the fullest group
+    peak_held_share: float  # of the fullest space of ids
     median_eviction_age: float | None
 
 
 class Occupancy(Struct, frozen=True):
-    """One group's blocks after the last event of the range."""
+    """One space of ids after the last event of the range: a group's, unless groups share theirs."""
 
-    group: int
-    num_blocks: int
+    group: int  # the first that draws from it
+    num_blocks: int  # without the reserved ones
     held: int
     idle: int
     blank: int
     peak_held: int
     host_blocks: int
     on_host: int
+    num_groups: int = 1
 
 
 class Ages(Struct, frozen=True):
@@ -75,6 +76,7 @@ class Summary(Struct, frozen=True):
     cached_after: int
     costliest_misses: tuple[Tally, ...]  # who missed the most tokens that had been seen before
     costliest_evictors: tuple[Tally, ...]  # for whom the most of the missed tokens were evicted
+    evicted_blocks: int = 0  # those removed for lack of room, as in `stats()`
 
 
 def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
@@ -82,13 +84,12 @@ def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
     first, last = index.without_gaps_at_ends(first, last)
     whole = _period(index, first, last, 0.0)
     stored = "SELECT origin, sum(blocks) FROM stores WHERE event BETWEEN ? AND ? GROUP BY 1"
-    removed = "SELECT cause, sum(blocks) FROM losses WHERE event BETWEEN ? AND ? GROUP BY 1"
+    losses = "FROM losses WHERE event BETWEEN ? AND ? AND blocks"
     victims = f"""
-        SELECT requests.request, sum(stop - start) FROM misses
-        JOIN requests ON requests.event = admission
+        SELECT victim, sum(stop - start) FROM counted_misses
         WHERE admission BETWEEN ? AND ? AND {_AVOIDABLE} GROUP BY admission"""
     evictors = f"""
-        SELECT request, sum(stop - start) FROM misses
+        SELECT request, sum(stop - start) FROM counted_misses
         WHERE admission BETWEEN ? AND ? AND {_FOR_ROOM} GROUP BY request"""
     return Summary(
         *(first, last, whole.requests, whole.prompt_tokens, whole.reused_tokens, whole.hit_rate),
@@ -99,15 +100,18 @@ def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
         eviction_ages=_ages(index, first, last),
         cached_before=_num_cached(index, first - 1),
         stored=dict(index.rows(stored, first, last)),
-        removed=dict(index.rows(removed, first, last)),
+        removed=dict(index.rows(f"SELECT cause, sum(blocks) {losses} GROUP BY 1", first, last)),
         cached_after=_num_cached(index, last),
         costliest_misses=_largest(index, victims, first, last),
         costliest_evictors=_largest(index, evictors, first, last),
+        evicted_blocks=index.one(f"SELECT sum(blocks) {losses} AND is_eviction", first, last)[0]
+        or 0,
     )
 
 
 def _periods(index: Index, first: int, last: int, count: int) -> tuple[Period, ...]:
-    rows = index.rows("SELECT event, time FROM requests WHERE event BETWEEN ? AND ?", first, last)
+    query = "SELECT event, time FROM requests WHERE event BETWEEN ? AND ? AND counted"
+    rows = index.rows(query, first, last)
     count = min(count, len(rows))
     heads = [rows[number * len(rows) // count] for number in range(count)]
     edges = [first, *(event for event, _ in heads[1:]), last + 1]
@@ -119,9 +123,10 @@ def _periods(index: Index, first: int, last: int, count: int) -> tuple[Period, .
 
 def _period(index: Index, first: int, last: int, time: float) -> Period:
     query = """SELECT count(*), ifnull(sum(tokens), 0), ifnull(sum(reused), 0) FROM requests
-        WHERE event BETWEEN ? AND ?"""
+        WHERE event BETWEEN ? AND ? AND counted"""
     requests, num_tokens, num_reused = index.one(query, first, last)
-    query = "SELECT cause, sum(stop - start) FROM misses WHERE admission BETWEEN ? AND ? GROUP BY 1"
+    query = """SELECT cause, sum(stop - start) FROM counted_misses
+        WHERE admission BETWEEN ? AND ? GROUP BY 1"""
     found, ages = dict(index.rows(query, first, last)), _ages(index, first, last)
     return Period(
         *(first, last, time, requests, num_tokens, num_reused),
@@ -132,22 +137,25 @@ def _period(index: Index, first: int, last: int, time: float) -> Period:
     )
 
 
-def _counts_at(index: Index, group: int, event: int) -> tuple[int, int, int]:
+def _counts_at(index: Index, space: int, event: int) -> tuple[int, int, int]:
     """Held, idle and host blocks after the last command that ends by this event."""
-    query = """SELECT held, idle, host FROM occupancy WHERE grp = ? AND event <= ?
+    query = """SELECT held, idle, host FROM occupancy WHERE space = ? AND event <= ?
         ORDER BY event DESC LIMIT 1"""
-    return index.one(query, group, event) or (0, 0, 0)
+    return index.one(query, space, event) or (0, 0, 0)
 
 
 def _occupancy(index: Index, first: int, last: int) -> tuple[Occupancy, ...]:
-    groups = []
-    for number, group in enumerate(index.layout.groups):
+    spaces, layout = [], index.layout
+    for number, groups in enumerate(layout.spaces):
         held, idle, on_host = _counts_at(index, number, last)
-        query = "SELECT ifnull(max(held), 0) FROM occupancy WHERE grp = ? AND event BETWEEN ? AND ?"
+        query = """SELECT ifnull(max(held), 0) FROM occupancy
+            WHERE space = ? AND event BETWEEN ? AND ?"""
         peak = max(*index.one(query, number, first, last), _counts_at(index, number, first)[0])
-        size, host = group.num_blocks, group.host_blocks
-        groups.append(Occupancy(number, size, held, idle, size - held - idle, peak, host, on_host))
-    return tuple(groups)
+        sizes = layout.groups[groups[0]]
+        size = sizes.num_blocks - layout.reserved_blocks
+        device = (size, held, idle, size - held - idle, peak)
+        spaces.append(Occupancy(groups[0], *device, sizes.host_blocks, on_host, len(groups)))
+    return tuple(spaces)
 
 
 def _ages(index: Index, first: int, last: int) -> Ages | None:

@@ -40,22 +40,22 @@ class RequestLife(Struct, frozen=True):
 def block_life(reader: LogReader, block: int, group: int, warn: Warn) -> Iterator[BlockStep]:
     holders: set[int | None] = set()
     counted = None  # the state that `holders` is of; a checkpoint after a gap brings another
+    space = next(groups for groups in reader.header.layout.spaces if group in groups)
     for event, state, _ in replayed(reader, warn):
-        part = state.groups[group]
         if isinstance(event, Forked):  # it holds all that its parent holds, and lists none of it
-            is_touched = _holds(part, event.sequence, block)
+            touched = [g for g in space if _holds(state.groups[g], event.sequence, block)]
         else:
-            is_touched = event.group == group and names_block(event, block)
-        if not is_touched:
+            touched = [event.group] * (event.group in space and names_block(event, block))
+        if not touched:
             continue
+        part = state.groups[touched[0]]
         if state is not counted or isinstance(event, Deduplicated):  # it changes others' tables
             holders, counted = {one for one in part.tables if _holds(part, one, block)}, state
         elif _holds(part, event.sequence, block):
             holders.add(event.sequence)
         else:
             holders.discard(event.sequence)
-        idle, held = _phases_of(part, block)
-        yield BlockStep(event, held if holders else idle, len(holders))
+        yield BlockStep(event, _phase_of(part, block, bool(holders)), len(holders))
 
 
 def request_life(index: Index, request: str, warn: Warn) -> RequestLife:
@@ -80,9 +80,9 @@ def _holds(group: Group, sequence: int | None, block: int) -> bool:
     return table is not None and has_block(table.blocks.tobytes(), block)
 
 
-def _phases_of(group: Group, block: int) -> tuple[Phase, Phase]:
-    """The block's phase if nobody holds it, and if somebody does."""
+def _phase_of(group: Group, block: int, is_listed: bool) -> Phase:
+    """A cached block that no table lists is still held if a duplicate stands for it."""
     with suppress(KeyError):  # the tree remembers a block's last run, which may be gone
         if has_block(group.tree.run_of(block).blocks.tobytes(), block):
-            return Phase.IDLE, Phase.ACTIVE
-    return Phase.BLANK, Phase.PRIVATE
+            return Phase.ACTIVE if group.tree.run_of(block).holders else Phase.IDLE
+    return Phase.PRIVATE if is_listed else Phase.BLANK

@@ -27,6 +27,7 @@ class TreeRun(Struct, frozen=True):
     tier: Tier | None
     priority: int
     holders: tuple[str, ...]  # the requests and pins that hold any of the blocks
+    written: bool = True  # False while the step that writes them is only scheduled
 
 
 class Tree(Struct, frozen=True):
@@ -60,7 +61,7 @@ class Difference(Struct, frozen=True):
 
 def tree_of(state: LiveState) -> Tree:
     snapshot, size = state.snapshot(), state.layout.tokens_per_block
-    holders = _holders_by_run(state, snapshot)
+    holders, shift = _holders_by_run(state, snapshot), state.layout.kv_lookahead
     runs = (
         TreeRun(
             group=run.group,
@@ -68,14 +69,15 @@ def tree_of(state: LiveState) -> Tree:
             parent=run.parent,
             start=run.start * size,
             end=run.start * size + len(run.tokens) // TOKEN_BYTES,
-            first_tokens=tuple(unpack_tokens(run.tokens[:_PREVIEW_BYTES])),
-            media=run.media,
+            first_tokens=_preview(lead + run.tokens[:_PREVIEW_BYTES], 0, len(run.tokens)),
+            media=run.media[bool(shift and not run.start) :],
             blocks=run.blocks,
             tier=run.tier,
             priority=run.priority,
             holders=tuple(names),
+            written=run.written,
         )
-        for run, names in zip(snapshot.runs, holders)
+        for run, names, lead in zip(snapshot.runs, holders, _leads(snapshot))
     )
     return Tree(snapshot.last_event, tuple(runs))
 
@@ -96,6 +98,24 @@ def difference(before: LiveState, after: LiveState) -> Difference:
         began=only_in(after, before),
         ended=only_in(before, after),
     )
+
+
+def _leads(snapshot: Snapshot) -> list[bytes]:
+    """Under `kv_lookahead`, the tokens with which each run begins before its keys do."""
+    size, runs = snapshot.layout.kv_lookahead * TOKEN_BYTES, snapshot.runs
+    if not size:
+        return [b""] * len(runs)
+    leads: list[bytes] = []
+    for run in runs:
+        if run.parent is None:
+            leads.append(run.media[0].digest[:size])
+        else:
+            leads.append((leads[run.parent] + runs[run.parent].tokens[-size:])[-size:])
+    return leads
+
+
+def _preview(tokens: bytes, start: int, end: int) -> tuple[int, ...]:
+    return tuple(unpack_tokens(tokens[start : min(end, start + _PREVIEW_BYTES)]))
 
 
 def _holders_by_run(state: LiveState, snapshot: Snapshot) -> list[dict[str, None]]:
@@ -124,7 +144,9 @@ def _unmatched(state: LiveState, other: LiveState) -> Iterator[tuple[Change, boo
     block_bytes = size * TOKEN_BYTES
     prefix = b""
     media: dict[int, tuple[Media, ...]] = {}
-    for view in state.snapshot().runs:  # depth first, so the prefix so far has the run's parent
+    snapshot = state.snapshot()
+    # Depth first, so the prefix so far has the run's parent.
+    for view, lead in zip(snapshot.runs, _leads(snapshot)):
         prefix = prefix[: view.start * block_bytes] + view.tokens
         media = {depth: items for depth, items in media.items() if depth < view.start}
         if view.media:
@@ -134,13 +156,14 @@ def _unmatched(state: LiveState, other: LiveState) -> Iterator[tuple[Change, boo
         root = other.groups[view.group].tree.roots.get(view.scope)
         for start, end, tier in _tiers_along(root, prefix, media, view, block_bytes):
             if tier is not view.tier:
-                tokens = prefix[start * block_bytes : end * block_bytes]
+                offset = (start - view.start) * block_bytes
+                length = min(len(prefix), end * block_bytes) - start * block_bytes
                 change = Change(
                     group=view.group,
                     scope=view.scope,
                     start=start * size,
-                    end=start * size + len(tokens) // TOKEN_BYTES,
-                    first_tokens=tuple(unpack_tokens(tokens[:_PREVIEW_BYTES])),
+                    end=start * size + length // TOKEN_BYTES,
+                    first_tokens=_preview(lead + view.tokens, offset, offset + length),
                     blocks=view.blocks[start - view.start : end - view.start],
                     tier=view.tier,
                 )

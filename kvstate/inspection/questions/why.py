@@ -10,7 +10,7 @@ from kvstate.errors import InvalidArgument
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.index.miss_causes import Prompt, explain
 from kvstate.inspection.misses import Cause, Explanation, Miss
-from kvstate.model.terms import Media, ReuseScope
+from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
 from kvstate.planning.hits import find_hit
 from kvstate.planning.prompt import prompt_of
 
@@ -31,17 +31,23 @@ def why_request(index: Index, request: str, at: int) -> Explanation:
 
 
 def explanation_at(index: Index, event: int) -> Explanation:
-    query = "SELECT request, scope, tokens, reused FROM requests WHERE event = ?"
-    request, scope, length, num_reused = index.one(query, event)
+    query = "SELECT request, scope, tokens, reused, counted, loaded FROM requests WHERE event = ?"
+    request, scope, length, num_reused, counted, num_loaded = index.one(query, event)
     rows = index.rows("SELECT * FROM misses WHERE admission = ? ORDER BY start", event)
     misses = tuple(miss_of(index, row) for row in rows)
-    return Explanation(request, event, index.history.scopes[scope], length, num_reused, misses)
+    skipped = index.rows("SELECT start, stop FROM skips WHERE admission = ? ORDER BY start", event)
+    return Explanation(
+        *(request, event, index.history.scopes[scope], length, num_reused, misses),
+        counted=bool(counted),
+        num_loaded_tokens=num_loaded,
+        skipped=tuple(skipped),
+    )
 
 
 def miss_of(index: Index, row: tuple[Any, ...]) -> Miss:
-    _, start, end, cause, event, request, group, idle, scope = row
+    _, start, end, cause, event, request, group, idle, scope, differs_at = row
     other = None if scope is None else index.history.scopes[scope]
-    return Miss(start, end, Cause(cause), event, request, group, idle, other)
+    return Miss(start, end, Cause(cause), event, request, group, idle, other, differs_at)
 
 
 def why_prompt(
@@ -50,10 +56,8 @@ def why_prompt(
     asked = prompt_of(index.layout, pack_prompt(tokens, MAX_TOKEN), scope, media)
     history, now, length = index.history, index.facts.now, asked.length
     num_reused = find_hit(index.state_at(now), asked, asked.reusable).num_tokens
-    path, scope_id = (
-        history.follow(asked.keys, asked.key_media),
-        history.scope_ids.get(asked.scope, -1),
-    )
-    prompt = Prompt(now, None, scope_id, length, asked.key_media, path)
+    path = history.follow(asked.keys[: asked.num_keys * TOKEN_BYTES], asked.key_media)
+    scope_id = history.scope_ids.get(asked.scope, -1)
+    prompt = Prompt(now, None, scope_id, length, asked.reusable, asked.key_media, path)
     misses = explain(history, index.layout, prompt, num_reused, index.facts.pending_prompts)
     return Explanation(None, now, asked.scope, length, num_reused, tuple(misses))

@@ -89,7 +89,7 @@ def _facts(index: Index, names: dict[str | None, int]) -> dict[str, Any]:
         "seconds": facts.last_time - facts.first_time,
         "gaps": facts.gaps,
         "summary": to_json(summarize(index, 0, facts.now, num_periods)),
-        "occupancy": [_occupancy(index, group) for group in range(len(header.layout.groups))],
+        "occupancy": [_occupancy(index, space) for space in range(len(header.layout.spaces))],
         "causes": [[cause, MEANINGS[cause]] for cause in Cause],
         "kinds": [kind.__name__ for kind in EVENT_TYPES],
         "reasons": _REASONS,
@@ -100,26 +100,29 @@ def _facts(index: Index, names: dict[str | None, int]) -> dict[str, Any]:
 
 
 def _requests(index: Index, names: dict[str | None, int]) -> list[list[Any]]:
-    admitted = index.database.execute("SELECT event, request, scope, tokens, reused FROM requests")
-    rows = index.database.execute("SELECT * FROM misses ORDER BY rowid")
+    query = "SELECT event, request, counted, scope, tokens, reused FROM requests"
+    admitted = index.database.execute(query)
+    rows = index.database.execute("SELECT * FROM misses ORDER BY admission, start")
     causes, requests = list(Cause), []
-    for (event, name, *facts), (_, own) in zip(admitted, groupby(rows, key=lambda row: row[0])):
+    for (event, name, counted, *facts), (_, own) in zip(
+        admitted, groupby(rows, key=lambda row: row[0])
+    ):
         misses = (miss_of(index, row) for row in own)
         lines = [[m.start, m.end, causes.index(m.cause), m.event, str(m)] for m in misses]
-        requests.append([event, names.setdefault(name, len(names)), *facts, lines])
+        requests.append([event, names.setdefault(name, len(names)), *facts, lines, counted])
     return requests
 
 
-def _occupancy(index: Index, group: int) -> list[list[float]]:
+def _occupancy(index: Index, space: int) -> list[list[float]]:
     """Held, idle and host blocks at the fullest moment of each step, by seconds or else events."""
     facts = index.facts
     seconds = facts.last_time - facts.first_time
     axis, start, reach = (
         ("time", facts.first_time, seconds) if seconds > 0 else ("event", 0, facts.now)
     )
-    query = f"SELECT {axis} - ?, held, idle, host FROM occupancy WHERE grp = ? ORDER BY event"
+    query = f"SELECT {axis} - ?, held, idle, host FROM occupancy WHERE space = ? ORDER BY event"
     points: list[list[float]] = []
-    rows = index.database.execute(query, (start, group))
+    rows = index.database.execute(query, (start, space))
     for _, step in groupby(rows, key=lambda row: int(row[0] / (reach or 1) * _NUM_POINTS)):
         own = list(step)  # its last counts go on through the quiet steps after it
         points.append([own[0][0], *max(own, key=lambda row: row[1])[1:]])

@@ -17,6 +17,7 @@ from kvstate import (
 from kvstate.audit import audit_capture
 from kvstate.log import LogReader, LogWriter
 from kvstate.model import Evicted
+from tests.story import STABLE, tell
 from tests.unit.audit.captures import audit, kinds, line
 
 PLAIN = CacheConfig(num_blocks=8, tokens_per_block=2)
@@ -57,6 +58,15 @@ def test_a_log_has_the_caches_blocks_until_it_is_closed(tmp_path, config):
     assert (result.format, result.live_blocks, result.findings) == ("kvstate", 0, ())
     assert all(use.stored == use.removed > 0 for use in result.streams[0].tiers)
     assert all(pool.peak == pool.capacity for pool in result.streams[0].pools)
+
+
+def test_shared_ids_are_one_pool_without_the_reserved_ones(tmp_path):
+    with KVCacheManager(STABLE, log=tmp_path / "log") as cache:
+        for _ in tell(cache):
+            result = audit_capture(tmp_path / "log")
+            assert (result.findings, result.live_blocks) == ((), cache.num_cached_blocks)
+    pools = [(pool.group, pool.tier, pool.capacity) for pool in result.streams[0].pools]
+    assert pools == [(None, "device", 24), (None, "host", 4)]
 
 
 @pytest.mark.parametrize("shape", ["map", "array"])

@@ -4,7 +4,7 @@ from specs.workload import Workload
 
 
 class Recorded(Workload):
-    """Names and counts each admission. Keeps every event, and a snapshot after each command."""
+    """Names each admission. Keeps every event, and a snapshot after each command."""
 
     def __init__(self, seed, log, config=None, **options):
         super().__init__(seed, config, light=True, log=log, **options)
@@ -13,7 +13,7 @@ class Recorded(Workload):
         self.cache.subscribe(self._note)
         admit = self.cache.admit
         self.cache.admit = lambda *args, **options: admit(
-            *args, **{**options, "request_id": f"r{len(self.events)}", "counted": True}
+            *args, **{**options, "request_id": f"r{len(self.events)}"}
         )
 
     def played(self, num_moves):

@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvstate import CacheConfig, InvalidArgument, KVCacheManager, OutOfBlocks
 from kvstate.metrics import CacheCollector
+from tests.story import STABLE, tell
 
 
 def registry_of(caches):
@@ -39,6 +40,14 @@ def test_retries_do_not_inflate_the_hit_rate():
     cache.admit([1, 2, 3, 4, 5])
     names = ["requests", "prompt_tokens", "reused_tokens", "refusals"]
     assert [value(registry, f"{name}_total") for name in names] == [3, 12, 4, 5]
+
+
+def test_shared_ids_are_counted_once_and_reserved_ones_never():
+    cache = KVCacheManager(STABLE)
+    for _ in tell(cache):
+        (blocks,) = (f for f in CacheCollector(cache).collect() if f.name == "kvstate_blocks")
+        for tier, size in (("device", 24), ("host", 4)):
+            assert sum(s.value for s in blocks.samples if s.labels["tier"] == tier) == size
 
 
 def test_blocks_by_tier_and_phase():

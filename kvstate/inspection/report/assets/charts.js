@@ -3,6 +3,7 @@
 const COLORS = {
   reused: "#2f9e63", evicted: "#d9482b", window: "#f08c2e", dropped: "#8c3b22",
   taken_over: "#e878a6", other_scope: "#8957d6", not_committed: "#e3b505", not_stored: "#2aa7b8",
+  retracted: "#a39400", max_reuse: "#5f8a8b", partial_media: "#27408b",
   partial_block: "#3f6fd1", unknown: "#333a45", last_token: "#7d8796", differs: "#bcc4d0",
   never_seen: "#dde2e9", held: "#1f4fa8", idle: "#8fb4ee", device: "#4a7fdb", host: "#e3a008",
 };
@@ -72,7 +73,7 @@ function drawHits(data, goTo) {
 
 function drawOccupancy(data, group, goTo) {
   const points = data.occupancy[group];
-  const { num_blocks: size, host_blocks: hostSize } = data.layout.groups[group];
+  const { num_blocks: size, host_blocks: hostSize } = data.summary.occupancy[group];
   const layers = ["held", "idle", ...(hostSize ? ["host"] : [])]
     .map((name, i) => ({ name, values: points.map((point) => point[i + 1]) }));
   const xs = [...points.map((point) => point[0]), data.seconds > 0 ? data.seconds : data.now];
@@ -86,7 +87,7 @@ function showFigures(data) {
   byId("title").textContent = visible(data.log);
   byId("subtitle").textContent =
     `Events ${count(summary.first_event)} to ${count(data.now)}, over ${duration(data.seconds)}; ` +
-    `${layout.groups.map((group) => count(group.num_blocks)).join(" + ")} blocks of ` +
+    `${summary.occupancy.map((space) => count(space.num_blocks)).join(" + ")} blocks of ` +
     `${layout.tokens_per_block} tokens. Click a chart to see the tree at that moment.`;
   byId("warnings").replaceChildren(...data.warnings.map((warning) => element("li", {}, warning)));
   const figures = {

@@ -16,7 +16,7 @@ class Report {
     const group = byId("group");
     group.append(...data.layout.groups.map(({ window }, i) =>
       element("option", { value: i }, `group ${i}${window ? `, window ${window}` : ""}`)));
-    group.hidden = data.layout.groups.length < 2;
+    group.hidden = data.occupancy.length < 2; // groups that share their ids have one chart
     (group.onchange = () => drawOccupancy(data, +group.value, goTo))();
     for (const input of [byId("slider"), byId("event")]) {
       input.min = this.first;
@@ -103,7 +103,7 @@ class Report {
     byId("search-by").value = by;
     byId("query").value = query;
     if (query === "") {
-      const isNew = ([name]) => ["never_seen", "differs", "last_token"].includes(name);
+      const isNew = ([name]) => ["never_seen", "differs", "last_token", "max_reuse"].includes(name);
       const codes = this.data.causes.flatMap((cause, code) => (isNew(cause) ? [] : [code]));
       this.listWorst(codes, "misses of what had been seen");
     } else if (by === "block") this.findBlock(query.trim());
@@ -117,6 +117,7 @@ class Report {
 
   listWorst(codes, title) {
     const found = this.data.requests
+      .filter((request) => request[6])
       .map((request) => [request, total(request[5].map(([a, b, code]) => (codes.includes(code) ? b - a : 0)))])
       .filter(([, lost]) => lost)
       .sort((one, other) => other[1] - one[1]);
@@ -135,9 +136,10 @@ class Report {
       this.showResults(`No request has this id; ${count(alike.length)} contain it.`, paged(alike, render));
       return;
     }
-    const explain = ([number, , scope, length, reused, misses]) => element("div", {},
+    const explain = ([number, , scope, length, reused, misses, counted]) => element("div", {},
       element("p", {}, "Admitted at event ", this.eventLink(number),
-        ` (${scopes[scope]}): ${count(reused)} of ${count(length)} tokens reused.`),
+        ` (${scopes[scope]}): ${count(reused)} of ${count(length)} tokens reused.`,
+        counted ? "" : " It is left out of the hit rate."),
       paged(misses, (part) => table(["tokens", "why", "event"], part.map(([start, end, , blamed, why]) =>
         [span(start, end), element("bdi", {}, why), blamed === null ? "" : this.eventLink(blamed)]))));
     const rows = [];
