@@ -49,7 +49,7 @@ def test_the_scheduler_refuses_a_request_that_could_never_finish():
     with pytest.raises(RequestTooLarge):
         scheduler.submit(example["Request"]([1, 2], 14))
     scheduler.submit(fitting)
-    for _ in range(11):
+    for _ in range(12):  # the last only finishes the one before it
         scheduler.step()
     assert [fitting.tokens[2:]] == plain_tokens(paged.model, [[1, 2]], max_new_tokens=11)
 
