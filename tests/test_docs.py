@@ -27,6 +27,7 @@ def test_the_readme_runs(tmp_path, monkeypatch, run_cli):
     "name",
     [
         "concepts",
+        "extending",
         "integration",
         "log",
         "pool",

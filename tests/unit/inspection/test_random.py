@@ -72,7 +72,12 @@ def check_causes(seed, log):
 
 def test_each_token_has_the_cause_that_brute_force_gives(tmp_path):
     totals = sum((check_causes(seed, tmp_path / str(seed)) for seed in SEEDS), Counter())
-    assert set(totals) == set(Cause) - {Cause.UNKNOWN}
+    assert set(totals) == set(Cause) - {
+        Cause.UNKNOWN,
+        Cause.MAX_REUSE,
+        Cause.PARTIAL_MEDIA,
+        Cause.RETRACTED,
+    }
 
 
 @pytest.mark.parametrize("partial_reuse", [True, False])
