@@ -7,6 +7,7 @@ times faster than going through a list.
 import time
 from array import array
 from collections.abc import Sequence
+from struct import Struct
 from typing import Any, Final, Literal, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from kvstate.errors import InvalidArgument
 from kvstate.model.terms import TOKEN_BYTES, Layout, Media, ReuseScope, Tier
-from kvstate.router.wire.hashes import Hashes
+from kvstate.router.wire.hashes import TOKEN_TYPE, Hashes
 
 EventShape: TypeAlias = Literal["map", "array"]
 ExtraKeys: TypeAlias = list[list[object] | None]  # one entry for each block
@@ -24,7 +25,10 @@ MEDIUM_OF: Final = {Tier.DEVICE: "GPU", Tier.HOST: "CPU"}
 TAGGED_SALT: Final = "dynamo-cache-salt:"
 MAX_RANK: Final = (1 << 31) - 1
 _FEW_TOKEN_BYTES: Final = 128 * TOKEN_BYTES
-_ARRAY32, _UINT32, _UINT64 = b"\xdd", b"\xce", b"\xcf"
+_MOST_KEPT_ITEMS: Final = 1 << 17
+_write_array_head = Struct(">BI").pack_into
+_ARRAY32, _UINT32, _UINT64 = 0xDD, b"\xce", b"\xcf"
+_PLACEHOLDER: Final = b"\xc1"  # the one byte that begins no msgpack value
 _STORED_FIELDS: Final = (
     *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     *("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
@@ -42,6 +46,11 @@ class EventEncoder:
         self._block_size = layout.tokens_per_block
         self._group_fields = [_group_fields(layout, index) for index in range(len(layout.groups))]
         self._encode = msgpack.Encoder().encode
+        self._hashes, self._tokens = _FixedWidth(_UINT64, ">u8"), _FixedWidth(_UINT32, ">u4")
+        self._removals = [
+            {tier: self._removal(group, tier) for tier in Tier}
+            for group in range(len(layout.groups))
+        ]
 
     def stored(
         self,
@@ -60,10 +69,12 @@ class EventEncoder:
         if num_bytes <= _FEW_TOKEN_BYTES:
             token_ids = array("i", tokens[:num_bytes]).tolist()
         else:
-            token_ids = _fixed_width(np.frombuffer(tokens, "<u4", num_bytes // TOKEN_BYTES))
+            token_ids = Raw(
+                self._tokens.pack(np.frombuffer(tokens, TOKEN_TYPE, num_bytes // TOKEN_BYTES))
+            )
         fields: dict[str, Any] = {
             "type": "BlockStored",
-            "block_hashes": hashes if isinstance(hashes, list) else _fixed_width(hashes),
+            "block_hashes": hashes if isinstance(hashes, list) else Raw(self._hashes.pack(hashes)),
             "parent_block_hash": parent,
             "token_ids": token_ids,
             "block_size": self._block_size,
@@ -94,13 +105,9 @@ class EventEncoder:
         return self._encode([*map(fields.get, _STORED_FIELDS), *trailer])
 
     def removed(self, group: int, tier: Tier, hashes: Hashes) -> bytes:
-        fields = {
-            "type": "BlockRemoved",
-            "block_hashes": hashes if isinstance(hashes, list) else _fixed_width(hashes),
-            "medium": MEDIUM_OF[tier],
-            **self._group_fields[group],
-        }
-        return self._encode(fields if self._as_map else list(fields.values()))
+        before, after = self._removals[group][tier]
+        packed = self._encode(hashes) if isinstance(hashes, list) else self._hashes.pack(hashes)
+        return b"".join((before, packed, after))
 
     def cleared(self) -> bytes:
         return self._encode({"type": "AllBlocksCleared"} if self._as_map else ["AllBlocksCleared"])
@@ -108,6 +115,18 @@ class EventEncoder:
     def batch(self, events: Sequence[bytes]) -> bytes:
         """`[time, events, rank]`, from events that are encoded already."""
         return self._encode((time.time(), list(map(Raw, events)), self._rank))
+
+    def _removal(self, group: int, tier: Tier) -> list[bytes]:
+        """What a removal has before its hashes, and after them."""
+        fields = {
+            "type": "BlockRemoved",
+            "block_hashes": Raw(_PLACEHOLDER),
+            "medium": MEDIUM_OF[tier],
+            **self._group_fields[group],
+        }
+        return self._encode(fields if self._as_map else list(fields.values())).split(
+            _PLACEHOLDER, 1
+        )
 
 
 def _group_fields(layout: Layout, index: int) -> dict[str, int | str]:
@@ -123,10 +142,26 @@ def _group_fields(layout: Layout, index: int) -> dict[str, int | str]:
     return {}
 
 
-def _fixed_width(values: NDArray[np.unsignedinteger[Any]]) -> Raw:
-    """A msgpack array whose items all have the width of `values`."""
-    count, width = len(values), values.itemsize
-    packed = bytearray(_UINT32 if width == 4 else _UINT64) * (5 + count * (1 + width))
-    packed[:5] = _ARRAY32 + count.to_bytes(4)
-    np.ndarray(count, f">u{width}", packed, 6, (1 + width,))[:] = values
-    return Raw(packed)
+class _FixedWidth:
+    """Writes msgpack arrays whose items all have one width, into room that has their tags."""
+
+    def __init__(self, tag: bytes, item_type: str) -> None:
+        self._tag, self._type = tag, np.dtype(item_type)
+        self._step = 1 + self._type.itemsize
+        self._room = self._make_room(1)
+
+    def pack(self, values: NDArray[np.unsignedinteger[Any]]) -> memoryview:
+        """The result holds only until the next call."""
+        count = len(values)
+        packed, items = self._room
+        if count > len(items):
+            packed, items = room = self._make_room(count)
+            if count <= _MOST_KEPT_ITEMS:
+                self._room = room
+        _write_array_head(packed, 0, _ARRAY32, count)
+        items[:count] = values
+        return packed[: 5 + count * self._step]
+
+    def _make_room(self, count: int) -> tuple[memoryview, NDArray[Any]]:
+        packed = bytearray(self._tag) * (5 + count * self._step)
+        return memoryview(packed), np.ndarray(count, self._type, packed, 6, (self._step,))

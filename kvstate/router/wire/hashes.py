@@ -21,6 +21,7 @@ from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
 
 Hashes: TypeAlias = list[int] | NDArray[np.uint64]  # a list while that is the cheaper of the two
 
+TOKEN_TYPE: Final = np.dtype("<u4")
 _FEW_BLOCKS: Final = 3  # up to here, Python's integers beat numpy's cost per call
 _FEW_TOKENS: Final = 256
 _MASK: Final = (1 << 64) - 1
@@ -59,8 +60,8 @@ class BlockHasher:
                 parent = (parent + term) & _MASK | _TOP_BIT
                 hashes.append(parent)
             return hashes
-        rows = np.frombuffer(tokens, "<u4", count * self._size).reshape(count, self._size)
-        sums: NDArray[np.uint64] = rows @ self._weights
+        rows = np.ndarray((count, self._size), TOKEN_TYPE, tokens).astype(np.uint64)
+        sums: NDArray[np.uint64] = np.vecdot(rows, self._weights)
         if start + count > len(self._by_depth):
             self._by_depth = _golden_steps(2 * (start + count))
         sums += self._by_depth[start : start + count]
