@@ -7,7 +7,7 @@ INTEROP := .venv-interop
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
-.PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate bench bench-save bench-compare bench-peers test-peers lint format clean
+.PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate bench bench-save bench-compare bench-peers bench-stalls test-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
@@ -81,6 +81,9 @@ bench-compare: $(READY)
 
 bench-peers: $(PEERS)/.ready
 	KVSTATE_TRACE="$(TRACE)" $(PEERS)/bin/python -m tests.benchmarks.compare
+
+bench-stalls: $(READY)
+	$(BIN)/python -m tests.benchmarks.stalls $(ARGS)
 
 # The test kit on vLLM's own manager.
 test-peers: $(PEERS)/.ready

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
+from kvstate.io.pacing import Litter
 from kvstate.model import EVENT_TYPES, Event
 
 Item = TypeVar("Item")
@@ -40,6 +41,7 @@ class BoundedQueue(Generic[Item]):
         self._bytes_put = self._bytes_taken = self._bytes_done = 0
         self._busy_since: float | None = None
         self._progress = threading.Condition()
+        self._litter: Litter[tuple[Item, int]] = Litter()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -48,28 +50,37 @@ class BoundedQueue(Generic[Item]):
     def num_bytes(self) -> int:
         return self._bytes_put - self._bytes_done
 
-    def items(self) -> list[Item]:
-        return [item for item, _ in self._entries.copy()]
-
     def put(self, item: Item, num_bytes: int) -> int:
         """Returns the bytes that the queue now has, which may be more than `max_bytes`."""
         total = self._bytes_put + num_bytes
         self._entries.append((item, total))
         self._bytes_put = total
+        if self._litter.heaps:
+            self._litter.sweep()
         return total - self._bytes_done
 
     def replace_all(self, item: Item) -> None:
         """Put an item that makes all others needless, and that takes no room."""
         with self._progress:
+            self._litter.sweep()
+            self._litter.heaps.append(self._entries)
             self._entries = deque([(item, self._bytes_put)])
             self._bytes_taken = self._bytes_done = self._bytes_put
 
     def wait_for_room(self, max_stall: float) -> bool:
         """Wait for a consumer that is slow, but not for one whose work has lasted `max_stall`."""
-        now, busy_since = time.monotonic(), self._busy_since
+        began = time.monotonic()
         with self._progress:
-            patience = (busy_since or now) + max_stall - now
-            return self._progress.wait_for(lambda: self.num_bytes < self.max_bytes, patience)
+            while self.num_bytes >= self.max_bytes:
+                patience = (self._busy_since or began) + max_stall - time.monotonic()
+                if patience <= 0:
+                    return False
+                self._progress.wait(patience)
+        return True
+
+    def note_progress(self) -> None:
+        """The consumer's work is long, but it is not stuck."""
+        self._busy_since = time.monotonic()
 
     def take(self, num_bytes: int = 0) -> list[Item]:
         """The oldest item, if there is one, and more until they have `num_bytes` together."""

@@ -84,7 +84,9 @@ class KVCacheManager(CacheQuestions):
         self._roster = Roster(len(layout.groups), state.size, layout.kv_lookahead)
         self._last_batch: DecodeBatch | None = None
         self._refusals = 0
-        self._log = None if log is None else LogWriter(log, config, state.snapshot, clock)
+        self._log = (
+            None if log is None else LogWriter(log, config, state.snapshot, clock, state=state)
+        )
         journal.sinks = () if self._log is None else (self._log,)
         with journal:
             journal.emit(Created, None, "start", 0, Tier.DEVICE, layout)

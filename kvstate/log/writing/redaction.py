@@ -11,7 +11,7 @@ import hashlib
 import json
 import secrets
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -49,10 +49,10 @@ class Redactor:
             return hidden
         return replace(hidden, scope=self._scope(event.scope))
 
-    def snapshot(self, snapshot: Snapshot) -> Snapshot:
+    def snapshot(self, snapshot: Snapshot, plain_runs: Iterable[RunView]) -> Snapshot:
         runs: list[RunView] = []
         ends: list[np.uint64] = []
-        for run in snapshot.runs:
+        for run in plain_runs:
             history = self._root(run.scope) if run.parent is None else ends[run.parent]
             tokens, histories = self._tokens(run.tokens, run.start, history)
             ends.append(histories[-1])

@@ -17,6 +17,7 @@ from kvstate.log.writing.recorder import Entry, Recorder
 _WAKE_BYTES = 2 << 20
 _WRITE_BYTES = 8 << 20
 _EXIT_POLL_SECONDS = 0.1
+_BRAKE_SECONDS = 0.0005
 
 # Readers look here, so that a log that this process writes is always read up to date.
 _open_logs: "weakref.WeakValueDictionary[int, WritingThread]" = weakref.WeakValueDictionary()
@@ -42,6 +43,8 @@ class WritingThread:
             self._start()
         if queued >= self._wake_bytes and not self._wake.is_set():
             self._wake.set()
+        if 2 * queued > self._queue.max_bytes and self.recorder.is_checkpointing:
+            time.sleep(_BRAKE_SECONDS)  # many short waits, in place of a long one at a full queue
         return queued < self._queue.max_bytes
 
     def wait_for_room(self, max_stall: float) -> bool:
@@ -71,7 +74,8 @@ class WritingThread:
     def _write_some(self) -> int:
         """Take a long queue in parts, so that a slow disk is seen to make progress."""
         try:
-            self.recorder.record(entries := self._queue.take(_WRITE_BYTES))
+            entries = self._queue.take(_WRITE_BYTES)
+            self.recorder.record(entries, self._queue.note_progress)
             return len(entries)
         except BaseException as error:  # such as Ctrl-C; the entries are gone, so mark a gap
             self.recorder.fail(error)

@@ -1,6 +1,6 @@
 """The sink that logs: the serving thread's share of the work.
 
-That share is to weigh each command, queue it, and now and then take a snapshot. Checkpoints are
+That share is to weigh each command, queue it, and now and then freeze the state. Checkpoints are
 spaced by the size of the last one, so that they stay a small part of the cost on any pool.
 """
 
@@ -9,7 +9,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from kvstate.config import CacheConfig
 from kvstate.diagnostics import report
@@ -17,14 +17,19 @@ from kvstate.errors import ConfigError
 from kvstate.io.queue import weigh
 from kvstate.log.config import LogConfig
 from kvstate.log.errors import LogWriteError
-from kvstate.log.format.records import Checkpoint, LogHeader
+from kvstate.log.format.records import LogHeader
 from kvstate.log.format.versions import FORMAT
-from kvstate.log.writing.recorder import Recorder
+from kvstate.log.writing.frozen import FrozenState, count_runs
+from kvstate.log.writing.recorder import DueCheckpoint, Recorder
 from kvstate.log.writing.thread import WritingThread
-from kvstate.model import Event, Snapshot
+from kvstate.model import Event, RunView, Snapshot
+from kvstate.model.terms import Blocks
+from kvstate.state import LiveState
 
 _ITEM_BYTES = 128  # an event, run or sequence, without its tokens and blocks
 _ID_BYTES = 4
+_FEW_RUNS, _FEW_BYTES = 64, 1 << 20  # a tree within both is copied at once
+_MOST_FROZEN = 8  # in the queue, since every edit of the tree serves each of them
 
 # A checkpoint follows this much, or this many times the last one if that is more.
 _LEAST_BYTES, _BYTES_RATIO = 384 << 20, 32
@@ -33,7 +38,10 @@ _FIRST_RETRY, _LAST_RETRY = 0.05, 10.0  # seconds between attempts to resume
 
 
 class LogWriter:
-    """A sink that writes a new log. `snapshot` gives the state after the latest command."""
+    """A sink that writes a new log. `snapshot` gives the state after the latest command.
+
+    Given the `state` too, it leaves the snapshot of a large tree to the writing thread.
+    """
 
     def __init__(
         self,
@@ -41,6 +49,8 @@ class LogWriter:
         config: CacheConfig,
         snapshot: Callable[[], Snapshot],
         clock: Callable[[], float] = time.monotonic,
+        *,
+        state: LiveState | None = None,
     ) -> None:
         if not isinstance(log, str | os.PathLike | LogConfig):
             raise ConfigError(f"log must be a path or a LogConfig, not {type(log).__name__}")
@@ -58,7 +68,7 @@ class LogWriter:
         )
         self._recorder = Recorder(options, header)
         self._thread = WritingThread(self._recorder, options.flush_interval, options.queue_bytes)
-        self._snapshot = snapshot
+        self._snapshot, self._state = snapshot, state
         self._last: Event | None = None
         self._has_room = True
         self._gap_cause: str | None = None  # why commands are skipped until the next checkpoint
@@ -154,17 +164,35 @@ class LogWriter:
     def _checkpoint(self) -> None:
         if self._last is None:
             return
-        snapshot = self._snapshot()
-        num_items = len(snapshot.runs) + len(snapshot.sequences)
-        size = (
-            _ITEM_BYTES * num_items
-            + sum(len(run.tokens) + _ID_BYTES * len(run.blocks) for run in snapshot.runs)
-            + sum(_ID_BYTES * len(table) for view in snapshot.sequences for table in view.tables)
-        )
+        runs: Iterable[RunView]
+        state = self._state
+        num_runs, size = (0, 0) if state is None else self._estimate(state)
+        if state is None or (num_runs <= _FEW_RUNS and size <= _FEW_BYTES):
+            snapshot = self._snapshot()
+            runs, num_runs = snapshot.runs, len(snapshot.runs)
+            size = queued = sum(_weigh(run.blocks) + len(run.tokens) for run in runs)
+        else:
+            frozen = FrozenState(state)
+            snapshot, runs = frozen.rest, frozen.runs()
+            queued = self._options.queue_bytes // _MOST_FROZEN
+        rest = sum(_weigh(*view.tables) for view in snapshot.sequences)
         cause, self._gap_cause = self._gap_cause or "a command was cut short", None
         self._num_failures = self._recorder.num_failures
-        self._has_room = self._thread.put(Checkpoint(snapshot, self._last.time, cause), size)
-        self._plan_checkpoint(snapshot.last_event + 1, size, num_items)
+        due = DueCheckpoint(snapshot, runs, self._last.time, cause)
+        self._has_room = self._thread.put(due, queued + rest)
+        self._plan_checkpoint(
+            snapshot.last_event + 1, size + rest, num_runs + len(snapshot.sequences)
+        )
+
+    def _estimate(self, state: LiveState) -> tuple[int, int]:
+        """The number of runs, and their bytes, without a pass over them."""
+        trees = [group.tree for group in state.groups]
+        num_runs = count_runs(state)
+        size = _ITEM_BYTES * num_runs
+        size += sum(sum(tree.num_cached) * (tree.block_bytes + _ID_BYTES) for tree in trees)
+        if any(tree.evicts_interior for tree in trees):  # it keeps tokens that have no block
+            size = max(size, self._recorder.checkpoint_bytes)
+        return num_runs, size
 
     def _plan_checkpoint(self, next_event: int, num_bytes: int, num_items: int) -> None:
         """Set when the next is due, given the size of the one just taken."""
@@ -188,3 +216,7 @@ class LogWriter:
         return LogWriteError(
             f"{self._options.path} {why if self._thread.inherited else 'is closed'}"
         )
+
+
+def _weigh(*block_lists: Blocks) -> int:
+    return _ITEM_BYTES + _ID_BYTES * sum(map(len, block_lists))

@@ -7,9 +7,13 @@ any time without touching the cache, whose thread may be busy or asleep.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
-from kvstate.model import Event, Snapshot
+from msgspec.structs import replace
+
+from kvstate.io.pacing import paced
+from kvstate.log.writing.frozen import FrozenState, dismantle
+from kvstate.model import Event, Layout
 from kvstate.router.publish.numbering import Numbering
 from kvstate.router.publish.projection import Projection
 from kvstate.router.wire.encoding import EventEncoder
@@ -27,12 +31,12 @@ class NumberedBatches:
     """Methods that return batches have numbered them: the caller must publish them, in order."""
 
     def __init__(
-        self, snapshot: Snapshot, encoder: EventEncoder, numbering: Numbering, replay_bytes: int
+        self, layout: Layout, encoder: EventEncoder, numbering: Numbering, replay_bytes: int
     ) -> None:
         self._encoder = encoder
         self._numbering = numbering
-        self._state = LiveState.restore(snapshot)
-        self._projection = Projection(snapshot.layout, encoder)
+        self._state: LiveState  # from the first resync on
+        self._projection = Projection(layout, encoder)
         self._replay_bytes = replay_bytes
         self._history: deque[Numbered] = deque()
         self._history_bytes = 0
@@ -52,11 +56,11 @@ class NumberedBatches:
         """An empty batch, from whose number a subscriber learns that it missed the last ones."""
         return [self._number(self._encoder.batch([]))]
 
-    def resync(self, snapshot: Snapshot | None = None) -> list[Numbered]:
-        """A clear and the contents. With a snapshot, the stream goes on from there."""
-        if snapshot is not None:
-            self._state = LiveState.restore(snapshot)
-        self._projection.start_from(snapshot or self._state.snapshot())
+    def resync(self, frozen: FrozenState | None = None) -> list[Numbered]:
+        """A clear and the contents. With a frozen state, the stream goes on from there."""
+        if frozen is not None:
+            self._adopt(frozen)
+        self._restate()
         self._forget_history()
         self._history_is_whole = True
         return self.flush()
@@ -83,16 +87,25 @@ class NumberedBatches:
 
     def _stand_ins(self, first: int) -> list[Numbered]:
         end = self._numbering.next
-        self._projection.start_from(self._state.snapshot())
+        self._restate()
         payloads = self._pack(self._projection.take(), min(MAX_BATCHES_AT_ONCE, end - first))
         # These numbers now mean two things. Whoever resumes among them must get a clear again.
         self._forget_history()
         return list(enumerate(payloads, end - len(payloads)))
 
+    def _adopt(self, frozen: FrozenState) -> None:
+        for group in self._state.groups if hasattr(self, "_state") else ():
+            dismantle(group.tree)
+        runs: Any = paced(frozen.pieces())  # `restore` reads them once, so they need not all exist
+        self._state = LiveState.restore(replace(frozen.rest, runs=runs))
+
+    def _restate(self) -> None:
+        deque(paced(self._projection.start_from(FrozenState(self._state).runs())), maxlen=0)
+
     def _pack(self, events: list[bytes], most: int = MAX_BATCHES_AT_ONCE) -> list[bytes]:
         size = max(BATCH_BYTES, sum(map(len, events)) // most + 1)
         payloads, start, filled = [], 0, 0
-        for end, event in enumerate(events, 1):
+        for end, event in paced(enumerate(events, 1)):
             filled += len(event)
             if filled >= size or end == len(events):
                 payloads.append(self._encoder.batch(events[start:end]))

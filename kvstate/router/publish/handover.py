@@ -7,19 +7,21 @@ from typing import Final, TypeAlias
 
 from kvstate.diagnostics import report
 from kvstate.io.queue import BoundedQueue, weigh
-from kvstate.model import Event, Snapshot
+from kvstate.log.writing.frozen import FrozenState
+from kvstate.model import Event
 
-Item: TypeAlias = Sequence[Event] | Snapshot
+Item: TypeAlias = Sequence[Event] | FrozenState
 
 _EVENT_OVERHEAD_BYTES: Final = 256
 
 
 class Handover:
-    """Putting never waits. Past the limit, one snapshot takes the place of all that is queued."""
+    """Putting never waits. Past the limit, a frozen state replaces all that is queued."""
 
-    def __init__(self, snapshot: Callable[[], Snapshot], max_bytes: int) -> None:
+    def __init__(self, freeze: Callable[[], FrozenState], max_bytes: int) -> None:
         self.num_overflows = 0
-        self._snapshot = snapshot
+        self._freeze = freeze
+        self._num_put = self._num_taken = self._num_dropped = 0  # events, counted by their numbers
         self._queue: BoundedQueue[Item] = BoundedQueue(max_bytes)
         self._asleep = False
         self._alarm, self._bell = socket.socketpair()
@@ -29,10 +31,13 @@ class Handover:
 
     @property
     def num_events(self) -> int:
-        return sum(len(item) for item in self._queue.items() if not isinstance(item, Snapshot))
+        return max(0, self._num_put - max(self._num_taken, self._num_dropped))
 
     def put(self, events: Sequence[Event]) -> None:
         size = weigh(events, _EVENT_OVERHEAD_BYTES)
+        if not self._num_put:
+            self._num_dropped = events[0].number  # those from before the publisher
+        self._num_put = events[-1].number + 1
         if self._queue.num_bytes + size > self._queue.max_bytes:
             self._replace_all()
         else:
@@ -42,6 +47,8 @@ class Handover:
     def take(self) -> Item | None:
         items = self._queue.take()
         self._queue.done()
+        if items and not isinstance(items[0], FrozenState):
+            self._num_taken = items[0][-1].number + 1
         return items[0] if items else None
 
     def fileno(self) -> int:
@@ -62,12 +69,13 @@ class Handover:
 
     def close(self) -> None:
         self._asleep = False
-        self._queue = BoundedQueue(0)
+        self._queue, self._num_dropped = BoundedQueue(0), self._num_put
         self._alarm.close()
         self._bell.close()
 
     def _replace_all(self) -> None:
-        self._queue.replace_all(self._snapshot())
+        self._queue.replace_all(self._freeze())
+        self._num_dropped = self._num_put
         self.num_overflows += 1
         if self.num_overflows.bit_count() == 1:  # ever more rarely, if it keeps happening
             report(logging.WARNING, "publisher fell behind and resyncs", times=self.num_overflows)

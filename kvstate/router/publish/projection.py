@@ -5,20 +5,21 @@ that is partly filled, so that a removal is a gather. An entry is written whenev
 the tree and means nothing while it is outside.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from kvstate.model import events as ev
-from kvstate.model.snapshot import RunView, Snapshot
+from kvstate.model.snapshot import RunView
 from kvstate.model.terms import TOKEN_BYTES, Blocks, GroupLayout, Layout, Media, ReuseScope, Tier
 from kvstate.router.publish.unshifting import Unshifter
 from kvstate.router.wire.encoding import EventEncoder, ExtraKeys
 from kvstate.router.wire.hashes import BlockHasher, Hashes, scope_hash
 from kvstate.state.search import media_starts
 
+_ID_TYPE, _INDEX_TYPE = np.dtype(np.int32), np.dtype(np.intp)
 _FEW_REMOVALS: Final = 32  # up to here, a loop beats numpy's cost per call
 
 
@@ -36,7 +37,7 @@ class _Announced:
             for index, value in enumerate(hashes):
                 self.hash_of[blocks[index]] = value
         else:
-            self.hashes[np.frombuffer(blocks, np.int32, count).astype(np.intp)] = hashes
+            self.hashes[np.frombuffer(blocks, _ID_TYPE, count).astype(_INDEX_TYPE)] = hashes
         if count < len(blocks):
             self.hash_of[blocks[-1]] = 0
 
@@ -47,7 +48,7 @@ class _Announced:
                 del self.media_in[block]
         if len(blocks) <= _FEW_REMOVALS:
             return [value for block in reversed(blocks) if (value := self.hash_of[block])]
-        hashes = self.hashes.take(np.frombuffer(blocks, np.int32))[::-1]
+        hashes = self.hashes[np.frombuffer(blocks, _ID_TYPE)[::-1].astype(_INDEX_TYPE)]
         if np.count_nonzero(hashes) < len(blocks):
             hashes = hashes[hashes != 0]
         return hashes
@@ -83,20 +84,32 @@ class Projection:
         events, self.pending, self.pending_bytes = self.pending, [], 0
         return events
 
-    def start_from(self, snapshot: Snapshot) -> None:
-        """Replace what is pending with a clear and the snapshot's contents, parents first."""
+    def take_some(self, num_bytes: int) -> list[bytes]:
+        """The oldest events, up to the one that takes them past `num_bytes`."""
+        count, goal = 0, max(0, self.pending_bytes - num_bytes)
+        while self.pending_bytes > goal:
+            self.pending_bytes -= len(self.pending[count])
+            count += 1
+        events, self.pending[:count] = self.pending[:count], []
+        return events
+
+    def start_from(self, runs: Iterable[RunView]) -> Iterator[RunView]:
+        """Replace what is pending with a clear and these runs. Yields each once it is announced."""
         self.take()
         self._emit(self._encoder.cleared())
         for group in self._groups:
             group.media_in.clear()
-        ends: list[_Edge] = []  # by run
-        for run in snapshot.runs:
-            edge = self._root(run.scope, run.media) if run.parent is None else ends[run.parent]
+        ends: list[tuple[Any, ...]] = []  # by run; the collector passes plain tuples by
+        for run in runs:
+            edge = (
+                self._root(run.scope, run.media) if run.parent is None else _Edge(*ends[run.parent])
+            )
             hashes = self._hasher.chain(edge.parent, run.start, run.tokens, run.media)
             items = [*edge.items, *self._items(run.start, run.media)]
             if run.tier is not None:
                 self._announce(run, run.tier, run.blocks, hashes, edge._replace(items=items))
-            ends.append(self._past(edge, run.start, run.tokens, hashes, items))
+            ends.append(tuple(self._past(edge, run.start, run.tokens, hashes, items)))
+            yield run
 
     def _stored(self, event: ev.Stored) -> None:
         group, unshifter = self._groups[event.group], self._unshifter
@@ -161,7 +174,7 @@ class Projection:
         end = (start + len(hashes)) * self._size
         return _Edge(
             int(hashes[-1]) if len(hashes) else edge.parent,
-            [item for item in items if item.end > end],
+            tuple(item for item in items if item.end > end),
             self._unshifter.lead_after(edge.lead, tokens) if self._unshifter else b"",
         )
 
@@ -223,3 +236,4 @@ _EFFECTS: dict[type[ev.Event], Callable[[Projection, Any], None]] = {
     ev.Evicted: Projection._removed,
     ev.SubtreeReleased: Projection._removed,
 }
+PROJECTED_KINDS: Final = frozenset(_EFFECTS)

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Final, Self
 
@@ -17,7 +18,7 @@ from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Event
 from kvstate.model.terms import check_count
 from kvstate.router.publish.batches import NumberedBatches
-from kvstate.router.publish.feed import MAX_BYTES, backlog_limit, require_manager
+from kvstate.router.publish.feed import MAX_BYTES, backlog_limit, freeze, require_manager
 from kvstate.router.publish.handover import Handover
 from kvstate.router.publish.numbering import Numbering, default_sequence_file
 from kvstate.router.publish.thread import PublishingThread
@@ -78,7 +79,8 @@ class RouterPublisher:
 
         self._cache = cache
         with ExitStack() as undo:
-            handover = Handover(cache.snapshot, backlog_limit(cache.layout, max_backlog_bytes))
+            limit = backlog_limit(cache.layout, max_backlog_bytes)
+            handover = Handover(partial(freeze, cache), limit)
             undo.callback(handover.close)
             endpoints = Endpoints(endpoint, replay_endpoint, prefix, bind=bind)
             undo.callback(endpoints.close)
@@ -86,7 +88,8 @@ class RouterPublisher:
             undo.callback(numbering.close)
             thread = PublishingThread(
                 handover,
-                NumberedBatches(cache.snapshot(), encoder, numbering, replay_bytes),
+                NumberedBatches(cache.layout, encoder, numbering, replay_bytes),
+                freeze(cache),
                 endpoints,
                 heartbeat_seconds=heartbeat_seconds,
                 resync_seconds=resync_seconds,

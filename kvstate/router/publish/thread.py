@@ -8,7 +8,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Final
 
 from kvstate.diagnostics import report
-from kvstate.model import Snapshot
+from kvstate.io.pacing import paced
+from kvstate.log.writing.frozen import FrozenState
 from kvstate.router.publish.batches import Numbered, NumberedBatches
 from kvstate.router.publish.handover import Handover
 
@@ -25,6 +26,7 @@ class PublishingThread(threading.Thread):
         self,
         handover: Handover,
         batches: NumberedBatches,
+        start: FrozenState,
         endpoints: "Endpoints",
         *,
         heartbeat_seconds: float,
@@ -38,6 +40,7 @@ class PublishingThread(threading.Thread):
         self.num_joins = self.num_resyncs = self.num_replays = 0
         self._handover = handover
         self._batches = batches
+        self._start = start
         self._endpoints = endpoints
         self._heartbeat_seconds = heartbeat_seconds
         self._resync_seconds = resync_seconds
@@ -46,7 +49,7 @@ class PublishingThread(threading.Thread):
 
     def run(self) -> None:
         try:
-            self._resync()
+            self._resync(self._start)
             while not self.stopping:
                 self._turn()
             self._catch_up()
@@ -78,9 +81,9 @@ class PublishingThread(threading.Thread):
     def _catch_up(self) -> bool:
         """Publish what is queued now. Returns whether there was anything."""
         count = len(self._handover)
-        for _ in range(count):
+        for _ in paced(range(count)):
             item = self._handover.take()
-            if isinstance(item, Snapshot):
+            if isinstance(item, FrozenState):
                 self._resync(item)
             elif item is not None:
                 self._publish(self._batches.follow(item))
@@ -96,9 +99,9 @@ class PublishingThread(threading.Thread):
                 self._heartbeat_at = 0  # its number prompts the newcomer to ask for a replay
         self.num_replays += self._endpoints.serve_replays(self._batches.replay)
 
-    def _resync(self, snapshot: Snapshot | None = None) -> None:
+    def _resync(self, frozen: FrozenState | None = None) -> None:
         began = monotonic()
-        self._publish(self._batches.resync(snapshot))
+        self._publish(self._batches.resync(frozen))
         now = monotonic()
         pause = max(_MIN_JOIN_PAUSE_SECONDS, _JOIN_PAUSE_FACTOR * (now - began))
         self._joins_wait_until = now + pause if self.num_joins else now

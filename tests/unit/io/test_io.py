@@ -31,7 +31,7 @@ def test_a_killed_writers_draft_is_removed_and_a_running_ones_is_not(tmp_path):
 def test_an_item_takes_room_until_its_consumer_is_done():
     queue = BoundedQueue(max_bytes=10)
     assert [queue.put(item, 4) for item in "abc"] == [4, 8, 12]
-    assert (queue.take(5), queue.items()) == (["a", "b"], ["c"])
+    assert (queue.take(5), len(queue)) == (["a", "b"], 1)
     assert not queue.wait_for_room(0)
     queue.done()
     assert (queue.wait_for_room(0), queue.num_bytes) == (True, 4)

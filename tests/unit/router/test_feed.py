@@ -7,6 +7,8 @@ from msgspec import msgpack
 
 from kvstate import AttentionGroup, CacheClosed, InvalidArgument, Media, ReuseScope
 from kvstate.router import RouterFeed
+from kvstate.router.publish import feed as feed_module
+from kvstate.router.wire.encoding import EventEncoder
 from specs.driver.mirror import StrictRouter, full_blocks
 from specs.workload import Workload
 from tests.helpers import make_cache, run, span
@@ -28,6 +30,52 @@ def test_a_feed_that_lags_or_starts_late_still_leads_to_the_cached_full_blocks(s
     cache.close()
     lagger.read(lagging.drain())
     assert lagger.live == {}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_feed_that_spreads_its_work_ends_exact(seed, monkeypatch):
+    monkeypatch.setattr(feed_module, "_WORK_PER_DRAIN", 1)
+    monkeypatch.setattr(feed_module, "_SPREAD_BATCH_BYTES", 200)
+    workload, router = Workload(seed, light=True), StrictRouter()
+    for limit in (None, 600) * 3:
+        workload.run(8)
+        feed = RouterFeed(workload.driver.cache, spread=True, max_backlog_bytes=limit)
+        for _ in range(4):
+            router.read(feed.drain())
+            workload.run(1)
+        while router.read(feed.drain()):
+            pass
+        assert router.blocks() == full_blocks(workload.driver.cache.snapshot())
+        feed.close()
+
+
+@pytest.mark.parametrize(("num_blocks", "is_whole"), [(1 << 19, True), (1 + (1 << 19), False)])
+def test_only_a_large_pool_takes_several_drains_and_serving_helps(num_blocks, is_whole):
+    cache, router = make_cache(num_blocks, verify=False), StrictRouter()
+    for number in range(100):
+        run(cache, [number] * 4)
+    feed = RouterFeed(cache)
+    router.read(feed.drain())
+    assert (len(router.live) == 100) == is_whole
+    for number in range(100, 200):
+        run(cache, [number] * 4)
+    router.read(feed.drain())
+    assert (router.blocks(), feed.drain()) == (full_blocks(cache.snapshot()), None)
+
+
+def test_a_drain_that_is_interrupted_starts_over(monkeypatch):
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    cache, router = make_cache(), StrictRouter()
+    run(cache, span(1, 8))
+    feed = RouterFeed(cache, spread=True)
+    monkeypatch.setattr(EventEncoder, "stored", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        feed.drain()
+    router.read(feed.drain())
+    assert router.blocks() == full_blocks(cache.snapshot())
 
 
 def test_a_batch_has_vllms_fields_and_only_full_blocks():
@@ -140,7 +188,8 @@ def test_a_closed_feed_keeps_what_it_had_and_hears_no_more():
 
 
 @pytest.mark.parametrize(
-    "options", [{"shape": "list"}, {"rank": -1}, {"rank": True}, {"max_backlog_bytes": 0}]
+    "options",
+    [{"shape": "list"}, {"rank": -1}, {"rank": True}, {"max_backlog_bytes": 0}, {"spread": "yes"}],
 )
 def test_a_bad_option_is_named(options):
     with pytest.raises(InvalidArgument, match=next(iter(options))):
