@@ -107,10 +107,12 @@ def can_truncate(state: LiveState, config: CacheConfig, progress: Progress, leng
         )
     if progress.sequence.reservation and length < progress.prompt_length:
         raise InvalidArgument("a reservation rests on the prompt, so it cannot be truncated")
-    if config.stable_tables and not owns_from(state, progress.sequence, length):
+    rewritten = length - progress.shift
+    in_place = config.stable_tables or progress.shift
+    if in_place and not owns_from(state, progress.sequence, rewritten):
         raise InvalidArgument(
-            f"a fork or hold shares the tokens after {length}, and a stable table cannot swap "
-            "their block for a copy; truncate before forking"
+            f"a fork or hold shares the KV after token {rewritten}, which stable tables and "
+            "kv_lookahead write again in place; truncate before forking"
         )
 
 
@@ -122,6 +124,11 @@ def can_branch(
             "with kv_lookahead, beams would overwrite each other's last KV; admit each sample"
         )
     for progress in forked:
+        if progress.num_unnamed:
+            raise InvalidArgument(
+                f"{progress.handle!r} has unnamed tokens, whose slots its beams would share; "
+                "resolve or truncate them first"
+            )
         if progress.num_scheduled:
             _no_own_schedule(progress)
         in_tail = progress.length % progress.size

@@ -81,7 +81,7 @@ def plan_admission(
     for group in state.groups:
         plan.hits.append(group_hit(group, hit, group.kind.first_needed(resumes_at)))
         if terms.budget is not None:
-            plan.claims.append(_claim(group, plan, terms.budget))
+            plan.claims.append(_claim(group, plan, terms.budget, state.layout.kv_lookahead))
     for space, groups in state.spaces.items():
         problem = _check_room(state, space, groups, plan)
         if problem is not None or terms.chunk is not None:
@@ -102,22 +102,24 @@ def num_taken(groups: list[Group], plan: AdmissionPlan) -> int:
 
 def _end_of_first_chunk(state: LiveState, prompt: Prompt, hit: Hit, chunk: int) -> int:
     """A hit shifts the chunks. Where a window has no room for that, they stay as with no hit."""
-    start = hit.num_tokens
+    start, shift = hit.num_tokens, state.layout.kv_lookahead
     for space, groups in state.spaces.items() if state.moving_groups and start % chunk else ():
-        peak = sum(capacity.chunked_peak(g.kind, start, prompt.length, chunk) for g in groups)
+        peak = sum(
+            capacity.chunked_peak(g.kind, start, prompt.length, chunk, shift) for g in groups
+        )
         if peak > space.capacity:
             return start + chunk - start % chunk
     return start + chunk
 
 
-def _claim(group: Group, plan: AdmissionPlan, budget: Budget) -> Claim:
+def _claim(group: Group, plan: AdmissionPlan, budget: Budget, shift: int) -> Claim:
     kind, size, length = group.kind, group.size, plan.prompt.length
     first = plan.hits[group.index].first
     prefill = capacity.prefill_blocks(length, budget, size) - first
     if plan.terms.chunk is not None:
         tails = budget.beam_width * capacity.blocks_per_beam(length, budget.lookahead, size)
-        prefill = min(prefill, kind.most_in_view(plan.terms.chunk) + tails)
-    decode = capacity.decode_blocks(kind, length, budget)
+        prefill = min(prefill, kind.most_in_view(plan.terms.chunk + shift) + tails)
+    decode = capacity.decode_blocks(kind, length, budget, shift)
     firm = 0 if kind.evicts_interior else plan.length // size
     return Claim(firm, max(prefill, decode, plan.num_blocks - first) - firm, decode - firm)
 

@@ -1,6 +1,7 @@
 """How many blocks a request needs. Arithmetic only: asking and allocating both use it.
 
 Beams share the blocks that the prompt fills. Its partial block and all later ones are per beam.
+With `kv_lookahead`, commits lag by `shift` tokens, and so do windows.
 """
 
 from collections.abc import Iterable
@@ -44,13 +45,13 @@ def batch_blocks(prompt_lengths: Iterable[int], budget: Budget, size: int) -> in
     return sum(prefill_blocks(length, budget, size) for length in prompt_lengths)
 
 
-def decode_blocks(kind: GroupKind, prompt_length: int, budget: Budget) -> int:
+def decode_blocks(kind: GroupKind, prompt_length: int, budget: Budget, shift: int) -> int:
     """The most blocks held at any decode step, if each step is committed before the next."""
     size = kind.size
     num_shared = prompt_length // size
 
     def held(num_committed: int, length: int) -> int:
-        first = kind.first_needed(num_committed)
+        first = kind.first_needed(max(0, num_committed - shift))
         per_beam = blocks_for(length, size) - max(first, num_shared)
         return max(0, num_shared - first) + budget.beam_width * per_beam
 
@@ -62,18 +63,19 @@ def decode_blocks(kind: GroupKind, prompt_length: int, budget: Budget) -> int:
     return max(held(step, step + 1 + budget.lookahead) for step in (prompt_length, opening))
 
 
-def peak_blocks(kind: GroupKind, prompt_length: int, budget: Budget) -> int:
+def peak_blocks(kind: GroupKind, prompt_length: int, budget: Budget, shift: int) -> int:
     """The most blocks that the request holds at once, from admission to completion."""
-    decoding = decode_blocks(kind, prompt_length, budget)
+    decoding = decode_blocks(kind, prompt_length, budget, shift)
     return max(prefill_blocks(prompt_length, budget, kind.size), decoding)
 
 
-def chunked_peak(kind: GroupKind, start: int, end: int, chunk: int) -> int:
+def chunked_peak(kind: GroupKind, start: int, end: int, chunk: int, shift: int) -> int:
     """The most blocks held while tokens `[start, end)` are committed chunk by chunk."""
     # Steps that begin at one offset within a block hold no fewer as time goes on.
     steps = range(start, end, chunk)[-kind.size - 1 :]
     return max(
-        blocks_for(min(step + chunk, end), kind.size) - kind.first_needed(step) for step in steps
+        blocks_for(min(step + chunk, end), kind.size) - kind.first_needed(max(start, step - shift))
+        for step in steps
     )
 
 

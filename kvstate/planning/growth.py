@@ -91,15 +91,16 @@ def never_fits(
 ) -> RequestTooLarge | None:
     """Would one request's beams, grown so, overflow the space even if it held nothing else?"""
     space, size = state.groups[refusal.group].space, state.size
+    shift = state.layout.kv_lookahead
     families: dict[int, list[Writer]] = {}
     for writer in writers:
         families.setdefault(writer[0].family, []).append(writer)
     for beams in families.values():
         num_own = sum(blocks_for(n + num_tokens, size) - n // size for _, n in beams)
         filled = [  # as they would be once all is committed
-            beam.tables[group.index].blocks[group.kind.first_needed(length) : length // size]
+            beam.tables[group.index].blocks[group.kind.first_needed(max(0, n - shift)) : n // size]
             for group in state.spaces[space]
-            for beam, length in beams
+            for beam, n in beams
         ]
         needed = num_own * len(space.groups)
         if needed + sum(map(len, filled)) > space.capacity:

@@ -14,7 +14,7 @@ from kvstate.planning.room import check_room
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.kinds import blocks_for
-from kvstate.state.search import common_tokens
+from kvstate.state.search import common_tokens, media_starts, walk
 from kvstate.state.space import BlockSpace
 
 Prefix = tuple[Prompt, int]  # with how many of its tokens are pinned
@@ -43,8 +43,15 @@ def check_estimate(
     added = [(prompt, prompt.num_keys - prompt.num_keys % unit) for prompt in prompts]
     if not all(prompt.tokens for prompt in prompts):
         raise InvalidTokens("a prompt needs at least one token")
-    if not all(length for _, length in added):
-        raise InvalidArgument("without partial reuse, a prompt must fill a block to be pinned")
+    least = state.size if state.layout.kv_lookahead else unit
+    if any(length < least for _, length in added):
+        raise InvalidArgument(
+            "without partial reuse, or with kv_lookahead, a prompt must fill a block to be pinned"
+        )
+    if any(_meets_unwritten(group, prompt) for group in state.groups for prompt in prompts):
+        raise InvalidArgument(
+            "a prompt begins with blocks that are only scheduled; commit their step first"
+        )
     for space, groups in state.spaces.items():
         more = sum(_num_spanned(g, present + added) - _num_spanned(g, present) for g in groups)
         _require_budget(state, space, share, _num_pinned(state, space, []) + more)
@@ -66,6 +73,16 @@ def check_hold(
         if must_fit and (refusal := check_room(state, space, 0, held)):
             return refusal
     return None
+
+
+def _meets_unwritten(group: Group, prompt: Prompt) -> bool:
+    """Then a prefill outside their step would read them, and its commit would vouch for them."""
+    root, size = group.tree.roots.get(prompt.scope), group.size
+    if root is None:
+        return False
+    starts = media_starts(prompt.key_media, size)
+    path, _ = walk(root, prompt.keys, prompt.num_keys // size, starts, group.tree.block_bytes)
+    return not all(run.written for run in path)
 
 
 def _blocks_of(groups: list[Group], hit: Hit) -> list[Blocks]:

@@ -97,7 +97,8 @@ class CacheQuestions:
         """For each group, the most blocks that such a request holds at once if it reuses none."""
         length = check_count("prompt_length", prompt_length, 1)
         budget = Budget(max_new_tokens, beam_width, draft_tokens, extra_tokens)
-        return tuple(capacity.peak_blocks(g.kind, length, budget) for g in self._state.groups)
+        groups, shift = self._state.groups, self._state.layout.kv_lookahead
+        return tuple(capacity.peak_blocks(group.kind, length, budget, shift) for group in groups)
 
     def available_tokens(
         self,

@@ -62,7 +62,8 @@ def _lower_claims(journal: Journal, roster: Roster, progress: Progress) -> None:
     reservation = journal.state.ledger.reservation_of(progress.sequence)
     if reservation is None or not reservation.terms.decode_claims:
         return
-    if all(roster.by_id[n].num_committed >= progress.prompt_length for n in reservation.members):
+    end = progress.prompt_length - progress.shift
+    if all(roster.by_id[number].num_committed >= end for number in reservation.members):
         terms = reservation.terms
         claims = tuple(
             min(claim, max(enough, reservation.num_claimed_blocks_held(group)))
