@@ -28,7 +28,8 @@ REQUIRED = {
     *(f"refused {command}" for command in ("admit", "append", "extend", "add_dummies", "pin")),
     *("Copied grow", "Copied partial", "LeafFreed commit", "LeafFreed partial"),
     *("SubtreeReleased pressure", "Stored over host copies", "Stored with media"),
-    "Evicted commit",
+    *("Evicted commit", "Copied fork", "Stored schedule", "SubtreeReleased retract"),
+    *("Finished retract", "refused grow", "refused release"),
 }
 
 

@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
 def play(seed: int, coverage: Coverage | None = None, *, light: bool = False) -> Outcome:
     """One run, from a new cache to its close."""
-    workload, failure = Workload(seed, light=light), None
+    workload, failure = Workload(seed, light=light, overlapped=seed % 3 != 0), None
     if coverage is not None:
         workload.on_step = coverage.note
     try:

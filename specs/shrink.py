@@ -8,8 +8,16 @@ from kvstate import AttentionGroup
 from kvstate.testing.shrinking import shorter, smallest
 from specs.driver import Case, CheckFailed, Step
 
-_OPTIONAL = ("scope", "media", "chunk_tokens", "reserve", "retention", "store", "num_tokens")
-_PLAIN = {"groups": (AttentionGroup(),), "host_blocks": 0, "policy": "lru"}
+_OPTIONAL = (
+    *("scope", "media", "chunk_tokens", "reserve", "retention", "store", "num_tokens", "late"),
+    *("max_reuse", "unnamed_tokens", "loaded_tokens", "headroom", "looked_up", "keep_blocks"),
+)
+_PLAIN = {
+    "groups": (AttentionGroup(),),
+    "policy": "lru",
+    **dict.fromkeys(("host_blocks", "reserved_blocks", "kv_lookahead"), 0),
+    **dict.fromkeys(("stable_tables", "shared_blocks", "whole_media"), False),
+}
 
 
 def shrink(case: Case, failure: CheckFailed) -> Case:
@@ -32,7 +40,7 @@ def _same(outcome: CheckFailed | None, failure: CheckFailed) -> bool:
 
 def _simpler(case: Case) -> Iterator[Case]:
     steps = case.steps
-    yield from (replace(case, steps=tuple(fewer)) for fewer in shorter(steps))
+    yield from (replace(case, steps=tuple(kept)) for kept in shorter(steps))
     for start, width, gone in product(range(len(steps) - 1), (1, 2), range(3)):
         tail = [_without(step, gone) for step in steps[start + width :]]
         yield replace(case, steps=(*steps[:start], *tail))
@@ -42,7 +50,8 @@ def _simpler(case: Case) -> Iterator[Case]:
             yield replace(case, steps=(*steps[:index], plainer, *steps[index + 1 :]))
     yield replace(case, interior=False)
     yield replace(case, bulk=False)
-    for change in (*_PLAIN.items(), ("num_blocks", max(1, case.config.num_blocks - 1))):
+    fewer = max(case.config.reserved_blocks + 1, case.config.num_blocks - 1)
+    for change in (*_PLAIN.items(), ("num_blocks", fewer)):
         yield replace(case, config=case.config.model_copy(update=dict([change])))
 
 

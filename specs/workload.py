@@ -6,6 +6,9 @@ A test that needs some traffic observes one of these:
     workload.driver.cache.subscribe(sink)
     workload.on_step = lambda driver, step: ...
     workload.run(100)
+
+With `overlapped=True` it also draws the settings and makes the calls of an engine that schedules
+ahead: slots before tokens, steps that share unwritten blocks, stable tables, shared ids and so on.
 """
 
 from collections.abc import Callable, Collection
@@ -17,11 +20,18 @@ from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, R
 from kvstate.policies.builtin import BUILT_IN
 from specs.driver import Case, Driver, Step
 from specs.driver.control import MISTAKES
-from specs.driver.rig import Prompt
+from specs.driver.shadow import Prompt
 
 SCOPES = (ReuseScope(), ReuseScope(salt="x"), ReuseScope(lora="x"), ReuseScope("x", "y"))
 FEATURES = ("scopes", "media", "retention", "reserve", "chunks")
 MOST_SEQUENCES = 6
+_ENGINE_TERMS: dict[str, list[Any]] = {
+    "late": [True],
+    "max_reuse": [0, 1, 2, 4, 5],
+    "unnamed_tokens": [1, 2, 4],
+    "loaded_tokens": [1, 3, 4, 6, 9],
+    "headroom": [1, 2],
+}
 
 
 def draw_setup(random: Random) -> Case:
@@ -41,6 +51,17 @@ def draw_setup(random: Random) -> Case:
     return Case(config, interior=policy == "interior", bulk=random.choice([False, False, True]))
 
 
+def draw_engine_settings(random: Random, setup: Case) -> Case:
+    settings = {
+        "stable_tables": random.random() < 0.5,
+        "shared_blocks": random.random() < 0.4,
+        "reserved_blocks": random.choice([0, 0, 1, 2]),
+        "whole_media": random.random() < 0.4,
+        "kv_lookahead": random.choice([0, 0, 0, 1, 2]),
+    }
+    return setup.with_settings(**settings)
+
+
 class Workload:
     """Plays random steps on one driver, and remembers them."""
 
@@ -50,11 +71,15 @@ class Workload:
         config: CacheConfig | None = None,
         *,
         without: Collection[str] = (),
+        overlapped: bool = False,
         **options: Any,
     ) -> None:
         """`without` names `FEATURES` to leave out. The options are the driver's."""
         self.random = Random(seed)
         self._setup = draw_setup(self.random) if config is None else Case(config)
+        if overlapped and config is None:
+            self._setup = draw_engine_settings(self.random, self._setup)
+        self.overlapped = overlapped
         self.driver = self._setup.start(**options)
         self.steps: list[Step] = []
         self.known: list[Prompt] = []
@@ -64,6 +89,7 @@ class Workload:
 
     def run(self, num_moves: int) -> None:
         mix = _MIX + self.random.choice([["disturb"], ["branch", "decode"], ["disturb", "retain"]])
+        mix += ["overlap"] * 7 * self.overlapped
         for _ in range(num_moves):
             self.play(self.random.choice(mix))
 
@@ -137,7 +163,7 @@ class Workload:
         decode = random.choice([{}, {"decode_priority": 60, "decode_duration": 1}])
         return Retention(ranges=[span], **decode)
 
-    def admit(self) -> None:
+    def admit(self, **given: Any) -> None:
         random, arguments = self.random, self.prompt_arguments("tokens")
         if self.uses("chunks", 3):
             arguments["chunk_tokens"] = random.randint(1, 4)
@@ -148,6 +174,12 @@ class Workload:
             arguments["retention"] = self.retention()
         if self.chance(10):
             arguments["store"] = False
+        for name, values in _ENGINE_TERMS.items() if self.overlapped else ():
+            if self.chance(2 if name == "late" else 8):
+                arguments[name] = random.choice(values)
+        if "tokens" in given:
+            arguments.pop("media", None)
+        arguments |= given
         scope, media = arguments.get("scope", SCOPES[0]), arguments.get("media", ())
         self._remember(((*arguments["tokens"],), scope, media))
         self.do("admit", **arguments)
@@ -167,13 +199,13 @@ class Workload:
 
     def commit_part(self) -> None:
         index = self.sequence()
-        length = len(self.driver.sequences[index].tokens)
+        length = len(self.driver.sequences[index].labels)
         self.do("commit", sequence=index, num_tokens=self.random.randint(0, length))
 
     def load(self) -> None:
         index = self.random.choice([len(self.driver.sequences) - 1, self.sequence()])
-        length = len(self.driver.sequences[index].tokens) - self.random.choice([0, 0, 1])
-        self.do("load", sequence=index, num_tokens=length)
+        length = len(self.driver.sequences[index].labels) - self.random.choice([0, 0, 1])
+        self.do("load", sequence=index, num_tokens=max(0, length))
 
     def release(self) -> None:
         shadow = self.driver.sequences[index := self.sequence()]
@@ -200,8 +232,57 @@ class Workload:
 
     def truncate(self) -> None:
         shadow = self.driver.sequences[index := self.sequence()]
-        length = self.random.randint(shadow.shortest, len(shadow.tokens))
-        self.do("truncate", sequence=index, length=length)
+        length = self.random.randint(shadow.shortest, shadow.length)
+        keep = {"keep_blocks": True} if self.overlapped and self.chance(2) else {}
+        self.do("truncate", sequence=index, length=length, **keep)
+
+    def grow(self) -> None:
+        self.do("grow", batch=self.batch(), count=self.random.choice([1, 1, 1, 0, 2, 4]))
+
+    def resolve(self) -> None:
+        sequences = self.driver.sequences
+        if batch := [index for index in self.batch() if sequences[index].num_unnamed]:
+            count = self.random.randint(1, min(sequences[index].num_unnamed for index in batch))
+            self.do("resolve", batch=batch, tokens=self.tokens(count * len(batch)))
+
+    def schedule(self) -> None:
+        index = self.sequence()
+        most = len(self.driver.sequences[index].labels)
+        count = self.random.choice([None, None, self.random.randint(0, most)])
+        self.do("schedule", sequence=index, num_tokens=count)
+
+    def share_a_step(self) -> None:
+        """Requests with much in common are admitted, and some of them scheduled."""
+        for _ in range(self.random.randint(1, 3)):
+            self.admit(late=True)
+            self.known = self.known[-1:] * 5
+            if not self.driver.refused and not self.chance(4):
+                self.do("schedule", sequence=len(self.driver.sequences) - 1)
+
+    def retract(self) -> None:
+        self.do("retract", sequence=self.sequence())
+
+    def skip_ahead(self) -> None:
+        """Often after another request has overtaken it."""
+        if self.chance(2):
+            self.admit(chunk_tokens=self.random.randint(1, 4))
+        if not (sequences := self.driver.sequences):
+            return
+        shadow = sequences[index := self.random.choice([len(sequences) - 1, self.sequence()])]
+        self.do("commit", sequence=index)
+        if shadow.prompt and self.chance(2):
+            self.admit(tokens=list(shadow.prompt), scope=shadow.scope, media=shadow.media)
+            if not self.driver.refused:
+                self.do(self.random.choice(["commit", "schedule"]), sequence=len(sequences) - 1)
+        self.do("skip_ahead", sequence=index)
+
+    def look_up(self) -> None:
+        """A lookup that has gone stale by the time of its admission."""
+        arguments = {"scope": SCOPES[0], "media": (), **self.prompt_arguments("tokens")}
+        arguments["max_reuse"] = self.random.choice([None, None, 3])
+        self.do("lookup", **arguments)
+        self.play(self.random.choice(["arrive", "advance", "disturb"]))
+        self.admit(**arguments, looked_up=True)
 
     def fork(self) -> None:
         self.do("fork", sequence=self.sequence())
@@ -264,13 +345,18 @@ FAMILIES: dict[str, list[Callable[[Workload], None]]] = {
     "advance": [W.commit, W.commit_part, W.load, W.extend, W.release, W.release, W.release],
     "decode": [W.decode, W.decode, W.extend, W.truncate, W.release],
     "branch": [W.fork, W.fork, W.reorder, W.truncate, W.decode],
+    "overlap": [
+        *(W.share_a_step, W.share_a_step, W.schedule, W.retract, W.skip_ahead, W.look_up),
+        *(W.grow, W.resolve, W.resolve, W.commit, W.truncate, W.release),
+    ],
     "retain": [W.pin, W.pin, W.hold, W.let_go, W.let_go, W.tick, W.tick],
     "disturb": [*[W.release_subtree] * 3, W.release_scopes, W.clear, W.warm_up, W.mistake],
 }
 _NEED_NO_SEQUENCE = {
     *(W.run_request, W.prefill, W.pin, W.let_go, W.tick),
-    *(W.release_subtree, W.release_scopes, W.clear, W.warm_up),
+    *(W.release_subtree, W.release_scopes, W.clear, W.warm_up, W.share_a_step, W.look_up),
 }
 _ADD_SEQUENCES = {W.run_request, W.prefill, W.admit, W.fork, W.reorder, W.warm_up}
+_ADD_SEQUENCES |= {W.share_a_step, W.skip_ahead, W.look_up}
 _KEEP_INDICES = [W.pin, W.hold, W.fork, W.admit, W.truncate, W.extend, W.commit_part, W.let_go]
 _MIX = ["arrive"] * 4 + ["advance"] * 4 + ["decode", "decode", "branch", "retain", "retain"]

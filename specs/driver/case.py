@@ -1,11 +1,11 @@
 """A run of the driver, as data and as a program."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kvstate import CacheConfig
+from kvstate import AttentionGroup, CacheConfig
 from specs.driver.failures import CheckFailed
-from specs.driver.rig import Prompt
+from specs.driver.shadow import Prompt
 from specs.driver.steps import Driver, Step
 
 
@@ -16,6 +16,15 @@ class Case:
     steps: tuple[Step, ...] = ()
     probes: tuple[Prompt, ...] = ()
     bulk: bool = False
+
+    def with_settings(self, **settings: Any) -> "Case":
+        """The pool grows, so that shared and reserved ids leave each group about as many."""
+        fields = {**dict(self.config), **settings}
+        if fields["shared_blocks"]:
+            fields["groups"] = [AttentionGroup(window=group.window) for group in fields["groups"]]
+            fields["num_blocks"] *= len(fields["groups"])
+        fields["num_blocks"] += fields["reserved_blocks"]
+        return replace(self, config=CacheConfig(**fields))
 
     def start(self, **options: Any) -> Driver:
         driver = Driver(self.config, interior=self.interior, bulk=self.bulk, **options)

@@ -1,8 +1,7 @@
 """The checks that follow every step."""
 
-from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kvstate import Snapshot
 from kvstate.model import (
@@ -15,14 +14,13 @@ from kvstate.model import (
     SubtreeReleased,
     Tier,
     check_state,
-    expected_hit,
 )
 from kvstate.model.events import blocks_freed, blocks_taken
-from specs.driver import internals, needs
+from specs.driver import blocks, internals, needs
 from specs.driver.failures import Check, require
-from specs.driver.labels import LabelledRun, cached_labels, label_runs
-from specs.driver.rig import Prompt, Rig
-from specs.driver.shadow import Shadow
+from specs.driver.labels import LabelledRun, cached_labels, label_runs, unwritten_along
+from specs.driver.rig import Rig
+from specs.driver.shadow import Prompt, Shadow
 from specs.driver.stores import Store
 
 
@@ -38,6 +36,7 @@ def check_step(rig: Rig) -> None:
     rig.priorities.compare(snapshot)
     _check_pins(rig)
     _check_handles(rig)
+    _check_sharing(rig, snapshot)
     _check_bytes(rig)
     _check_new_labels(rig, before)
     if rig.is_dropped is not None:
@@ -60,10 +59,12 @@ def check_standing(rig: Rig) -> None:
     require(not rig.inbox, Check.REFUSAL_CHANGES_NOTHING, "a lookup emitted {}", rig.inbox)
 
 
-def check_match(rig: Rig, prompt: Prompt) -> int:
+def check_match(rig: Rig, prompt: Prompt, max_reuse: int | None = None) -> int:
     tokens, scope, media = prompt
-    expected = expected_hit(rig.model, array("i", tokens).tobytes(), scope, media)
-    matched = rig.cache.match(tokens, scope, media=media)
+    expected = blocks.hit_of(rig.model, prompt, max_reuse)
+    matched = rig.cache.match(tokens, scope, media=media, max_reuse=max_reuse)
+    cuts = rig.config.whole_media and any(item.start < matched < item.end for item in media)
+    require(not cuts, Check.HIT_EQUALS_MODEL, "a hit of {} ends within {}", matched, media)
     detail = "{} matches {} tokens, and the model says {}"
     require(matched == expected, Check.HIT_EQUALS_MODEL, detail, prompt, matched, expected)
     return expected
@@ -72,7 +73,8 @@ def check_match(rig: Rig, prompt: Prompt) -> int:
 def check_none_due(rig: Rig) -> None:
     """After a call that applies deadlines, and does nothing else."""
     rig.catch_up()
-    rig.priorities.require_none_due(rig.model, rig.clock.now)
+    due = rig.priorities.due(rig.model, rig.clock.now)
+    require(not due, Check.PRIORITY_AS_ASKED, "blocks {} should have expired", due)
     for pin in rig.pins:
         overdue = pin.deadline is not None and pin.deadline <= rig.clock.now
         require(pin.handle.is_released or not overdue, Check.HOLDS_STAY, "{} is due", pin.handle)
@@ -81,28 +83,30 @@ def check_none_due(rig: Rig) -> None:
 def check_empty(rig: Rig, snapshot: Snapshot) -> None:
     left = (snapshot.runs, snapshot.sequences, rig.cache.pins)
     require(not any(left), Check.ENDS_EMPTY, "there is left {}", left)
-    blank = [(group.blank, group.host_blank) for group in rig.cache.stats().groups]
-    sizes = [(group.num_blocks, group.host_blocks) for group in rig.layout.groups]
-    require(blank == sizes, Check.ENDS_EMPTY, "{} blocks are blank", blank)
+    told = rig.cache.stats().groups
+    for first, *_ in rig.layout.spaces:
+        blank = [told[first].blank, told[first].host_blank]
+        sizes = [len(blocks.ids(rig.layout, first, tier)) for tier in Tier]
+        require(blank == sizes, Check.ENDS_EMPTY, "{} blocks are blank", blank)
     litter = [*internals.indexes(rig.cache), *(group.edge_of for group in rig.model.groups)]
     require(not any(litter), Check.ENDS_EMPTY, "indexes keep {}", litter)
 
 
 def _check_counts(rig: Rig) -> None:
-    available = cached = 0
-    for told, model in zip(rig.cache.stats().groups, rig.model.groups, strict=True):
-        device, host = (
-            model.phase[: model.layout.num_blocks],
-            model.phase[model.layout.num_blocks :],
-        )
-        shown = (told.blank, told.private, told.active, told.idle, told.host_blank, told.host_idle)
-        counted = (
+    groups = rig.cache.stats().groups
+    for space in rig.layout.spaces:
+        device, host = (blocks.phases(rig.model, space[0], tier) for tier in Tier)
+        shown = [
+            sum(getattr(groups[index], name) for index in space)
+            for name in ("blank", "private", "active", "idle", "host_blank", "host_idle")
+        ]
+        counted = [
             *map(device.count, (Phase.BLANK, Phase.PRIVATE, Phase.ACTIVE, Phase.IDLE)),
             *map(host.count, (Phase.BLANK, Phase.IDLE)),
-        )
-        require(shown == counted, Check.BLOCKS_ADD_UP, "{}, and the model has {}", told, counted)
-        available += told.blank + told.idle
-        cached += told.active + told.idle + told.host_idle
+        ]
+        require(shown == counted, Check.BLOCKS_ADD_UP, "{}, and the model has {}", shown, counted)
+    available = sum(told.blank + told.idle for told in groups)
+    cached = sum(told.active + told.idle + told.host_idle for told in groups)
     totals = (rig.cache.num_available_blocks, rig.cache.num_cached_blocks)
     agree = totals == (available, cached)
     require(agree, Check.BLOCKS_ADD_UP, "available and cached are {}", totals)
@@ -110,8 +114,9 @@ def _check_counts(rig: Rig) -> None:
 
 def _check_claims(rig: Rig) -> None:
     owed = needs.blocks_owed(rig)
-    for group in rig.model.groups if owed else ():
-        kept = group.layout.window is not None or owed <= needs.num_available(group)
+    for space in rig.layout.spaces if owed else ():
+        num_full = sum(rig.layout.groups[index].window is None for index in space)
+        kept = owed * num_full <= blocks.num_available(rig.model, space[0])
         require(kept, Check.RESERVATION_HOLDS, "the {} blocks owed are not available", owed)
 
 
@@ -127,11 +132,11 @@ def _check_pins(rig: Rig) -> None:
         media = [item for item in pin.media if item.start < len(pin.tokens)]
         padding = [0] * max([1, *(item.end - len(pin.tokens) for item in media)])
         hit = rig.cache.match(pin.tokens + padding, pin.scope, media=media)
-        require(hit >= len(pin.tokens), Check.HOLDS_STAY, "{} hits {} tokens", pin.handle, hit)
-    for index, group in enumerate(rig.layout.groups) if rig.pins else ():
-        held = {block for pin in rig.pins for block in rig.tables(pin)[index]} - {NO_BLOCK}
-        within = len(held) <= group.num_blocks * rig.config.pin_budget
-        require(within, Check.PINS_WITHIN_BUDGET, "pins hold {} of group {}", held, index)
+        require(hit >= pin.num_committed, Check.HOLDS_STAY, "{} hits {} tokens", pin.handle, hit)
+    for space in rig.layout.spaces if rig.pins else ():
+        held = {b for pin in rig.pins for g in space for b in rig.tables(pin)[g]} - {NO_BLOCK}
+        within = len(held) <= len(blocks.ids(rig.layout, space[0])) * rig.config.pin_budget
+        require(within, Check.PINS_WITHIN_BUDGET, "pins hold {} of group {}", held, space[0])
 
 
 def _lost_a_block(rig: Rig, shadow: Shadow) -> bool:
@@ -152,28 +157,58 @@ def _check_handles(rig: Rig) -> None:
     require(running == known, check, "{} are running, and the engine has {}", running, known)
     for shadow in shadows:
         handle, tables = shadow.handle, rig.tables(shadow)
-        shown = (handle.tokens, handle.num_committed_tokens, handle.block_ids)
-        same = shown == (shadow.tokens, shadow.num_committed, tables[0])
+        shown = (handle.tokens, handle.num_tokens, handle.num_committed_tokens, handle.block_ids)
+        same = shown == (shadow.tokens, shadow.length, shadow.num_committed, tables[0])
         require(same, check, "{} shows {}", handle, shown)
-        for layout, table in zip(rig.layout.groups, tables, strict=True):
-            first = layout.first_needed_block(shadow.num_committed, size)
-            shape = (table.count(NO_BLOCK), len(table)) == (first, -(-len(shadow.tokens) // size))
-            require(shape and max(table) < layout.num_blocks, check, "{} has {}", handle, table)
-        in_place = shadow.fixed_tables in (None, tables)
-        require(in_place, Check.HOLDS_STAY, "{} moved to {}", handle, tables)
+        length = shadow.num_committed if shadow in rig.pins else shadow.length
+        num_blocks = max(-(-length // size), shadow.num_kept_blocks)
+        for group, (layout, table) in enumerate(zip(rig.layout.groups, tables, strict=True)):
+            first = layout.first_needed_block(max(shadow.num_committed, shadow.num_loaded), size)
+            shape = (table.count(NO_BLOCK), len(table)) == (first, num_blocks)
+            usable = all(map(blocks.ids(rig.layout, group).__contains__, table[first:]))
+            require(shape and usable, check, "{} has {}", handle, table)
+        if shadow in rig.holds:
+            in_place = shadow.fixed_tables == tables
+            require(in_place, Check.HOLDS_STAY, "{} moved to {}", handle, tables)
+        elif rig.config.stable_tables:
+            for old, new in zip(shadow.fixed_tables or (), tables):
+                same = all(now in (given, NO_BLOCK) for given, now in zip(old, new))
+                require(same, Check.TABLES_ARE_STABLE, "{} has become {}", old, new)
+            shadow.fixed_tables = [table[:] for table in tables]
+
+
+def _check_sharing(rig: Rig, snapshot: Snapshot) -> None:
+    for run in snapshot.runs:
+        for index, block in () if run.written else enumerate(run.blocks, run.start):
+            has_writer = rig.writers_of(run.group, index, block)
+            require(has_writer, Check.UNWRITTEN_HAS_WRITER, "nobody will write {}", run)
+    for duplicate in snapshot.duplicates:
+        listed = any(duplicate.twin in view.tables[duplicate.group] for view in snapshot.sequences)
+        require(listed, Check.NO_IDLE_TWIN, "no table lists the twin of {}", duplicate)
+    if rig.layout.shared_blocks:
+        uses = {(block, run.group) for run in snapshot.runs for block in run.blocks}
+        for view in snapshot.sequences:
+            uses |= {(b, g) for g, table in enumerate(view.tables) for b in table if b != NO_BLOCK}
+        require(len(dict(uses)) == len(uses), Check.HANDLES_AGREE, "groups use {}", sorted(uses))
 
 
 def _check_bytes(rig: Rig) -> None:
     size = rig.layout.tokens_per_block
+    readers = [  # a follower reads nothing until its step runs
+        shadow
+        for shadow in rig.shadows
+        if all(leader.num_written >= end * size for leader, end in shadow.awaited.items())
+    ]
     for group in range(len(rig.layout.groups)):
-        wanted: list[tuple[Sequence[int], list[int]]]
-        wanted = [
-            (run.blocks, own) for run, _, own in rig.runs if run.group == group and run.blocks
+        wanted: list[tuple[Sequence[int], list[int]]] = [
+            (run.blocks, own)
+            for run, _, own in rig.runs
+            if run.group == group and run.blocks and run.written
         ]
-        for shadow in rig.shadows:
+        for shadow in readers:
             table = rig.tables(shadow)[group]
             first = table.count(NO_BLOCK)
-            wanted.append((table[first:], shadow.labels[first * size :]))
+            wanted.append((table[first:], shadow.labels[first * size : shadow.num_written]))
         for store in rig.stores:
             _read_back(store, group, wanted, size)
 
@@ -181,34 +216,53 @@ def _check_bytes(rig: Rig) -> None:
 def _read_back(
     store: Store, group: int, wanted: list[tuple[Sequence[int], list[int]]], size: int
 ) -> None:
-    found = store.read(group, [block for blocks, _ in wanted for block in blocks]) if wanted else []
+    found = store.read(group, [block for ids, _ in wanted for block in ids]) if wanted else []
     offset = 0
-    for blocks, labels in wanted:
+    for ids, labels in wanted:
         intact = found[offset : offset + len(labels)] == labels
         detail = "blocks {} of group {} have other KV in the {}"
-        require(intact, Check.BYTES_READ_BACK, detail, blocks, group, type(store).__name__)
-        offset += len(blocks) * size
+        require(intact, Check.BYTES_READ_BACK, detail, ids, group, type(store).__name__)
+        offset += len(ids) * size
 
 
 def _check_new_labels(rig: Rig, before: list[LabelledRun]) -> None:
-    size, cached = rig.layout.tokens_per_block, cached_labels(rig.runs)
-    if added := cached - cached_labels(before):
-        storers = [shadow for shadow in rig.sequences + rig.ended if shadow.may_store]
-        allowed = {label for shadow in storers for label in shadow.labels[: shadow.num_committed]}
-        stray = Counter(group for group, label in added if label not in allowed)
-        require(not stray, Check.ONLY_COMMITTED_IS_CACHED, "stray tokens, by group: {}", stray)
+    cached, engines = cached_labels(rig.runs), rig.sequences + rig.ended
+    allowed = (s.labels[: max(s.num_committed, s.num_scheduled)] for s in engines if s.may_store)
+    _require_among(cached - cached_labels(before), allowed)
+    written = [cached_labels(r for r in runs if r.run.written) for runs in (before, rig.runs)]
+    _require_among(written[1] - written[0], (s.labels[: s.num_committed] for s in engines))
     for event in rig.events:
         if isinstance(event, Detached):
             explained = rig.is_dropped is not None or rig.holds
             require(explained, Check.COMMITTED_IS_CACHED, "no cause for {}", event)
-    for shadow in rig.sequences:
-        if shadow.may_store and rig.model.sequences[shadow.handle.id].storing:
-            whole = shadow.num_committed - shadow.num_committed % size
-            stored = not whole or all(
-                (group, shadow.labels[whole - 1]) in cached
+    for shadow in filter(rig.is_storing, rig.sequences):
+        whole = shadow.num_committed - shadow.num_committed % rig.layout.tokens_per_block
+        if whole and not _is_stalled(rig, shadow, shadow.labels[:whole], before):
+            last = shadow.labels[whole - 1]
+            stored = all(
+                (group, last) in cached or whole < shadow.num_loaded  # it holds no such block
                 for group in range(len(rig.layout.groups))
             )
             require(stored, Check.COMMITTED_IS_CACHED, "{} is not cached", shadow.handle)
+
+
+def _require_among(added: set[tuple[int, int]], allowed: Iterable[list[int]]) -> None:
+    if added:
+        known = set().union(*allowed)
+        stray = Counter(group for group, label in added if label not in known)
+        require(not stray, Check.ONLY_COMMITTED_IS_CACHED, "stray tokens, by group: {}", stray)
+
+
+def _is_stalled(rig: Rig, shadow: Shadow, labels: list[int], before: list[LabelledRun]) -> bool:
+    """Whether another's unwritten block kept it out, and no commit since could make up for it."""
+    size, tables = rig.layout.tokens_per_block, rig.tables(shadow)
+    unwritten = unwritten_along(before + rig.runs, labels, size)
+    in_the_way = any(tables[group][index] != block for group, index, block in unwritten)
+    # A window's path cannot start anew while a beam or a hold still needs earlier blocks.
+    relatives = sum(other.family == shadow.family for other in rig.sequences + rig.holds)
+    if in_the_way or (shadow.stalled_at and rig.has_windows and relatives > 1):
+        shadow.stalled_at = len(labels)
+    return shadow.stalled_at == len(labels)
 
 
 def _check_drop(rig: Rig, before: list[LabelledRun]) -> None:
@@ -226,13 +280,15 @@ def _check_drop(rig: Rig, before: list[LabelledRun]) -> None:
 def _check_losses(rig: Rig, before: list[LabelledRun]) -> None:
     # A policy may name a whole subtree, and `load` replaces host copies by blocks that it discards.
     excused = {
-        event.group
+        group
         for event in rig.events
         if (type(event), event.reason) in ((SubtreeReleased, "pressure"), (Evicted, "window"))
+        for group in blocks.space_of(rig.layout, event.group)
     }
     cached = cached_labels(rig.runs)
     for run, _, own in before:
-        if run.blocks and run.group not in excused and (run.group, own[-1]) not in cached:
+        is_lost = run.blocks and run.written and (run.group, own[-1]) not in cached
+        if is_lost and run.group not in excused:
             full = _tiers_filled(rig, run.group)
             too_low = run.priority < rig.config.offload_min_priority
             needed = Tier.DEVICE in full and (Tier.HOST in full or too_low)
@@ -241,13 +297,18 @@ def _check_losses(rig: Rig, before: list[LabelledRun]) -> None:
 
 def _tiers_filled(rig: Rig, index: int) -> set[Tier]:
     """Those that had no blank block at some moment of the step."""
-    group = rig.model.groups[index]
-    blank = {block for block, phase in enumerate(group.phase) if phase is Phase.BLANK}
-    always = set(map(group.layout.tier_of, blank))
+    blank = {
+        block
+        for tier in Tier
+        for block in blocks.ids(rig.layout, index, tier)
+        if blocks.phase(rig.model, index, block) is Phase.BLANK
+    }
+    tier_of = rig.layout.groups[index].tier_of
+    always = set(map(tier_of, blank))
     for event in reversed(rig.events):
-        if event.group == index:
+        if event.group in blocks.space_of(rig.layout, index):
             blank = blank - set(blocks_freed(event)) | set(blocks_taken(event))
-            always &= set(map(group.layout.tier_of, blank))
+            always &= set(map(tier_of, blank))
     return set(Tier) - always
 
 
@@ -258,7 +319,7 @@ def _check_blank_first(rig: Rig) -> None:
         if (isinstance(event, Evicted) and event.tier is Tier.DEVICE and event.reason == "pressure")
         or (isinstance(event, Moved) and event.tier is Tier.HOST)
     }
-    for index in squeezed - {e.group for e in rig.events if isinstance(e, SubtreeReleased)}:
-        group = rig.model.groups[index]
-        full = Phase.BLANK not in group.phase[: group.layout.num_blocks]
+    subtrees = [event.group for event in rig.events if isinstance(event, SubtreeReleased)]
+    for index in squeezed.difference(*(blocks.space_of(rig.layout, g) for g in subtrees)):
+        full = Phase.BLANK not in blocks.phases(rig.model, index)
         require(full, Check.BLANK_FIRST, "group {} evicted and has blank blocks", index)

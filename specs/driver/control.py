@@ -1,6 +1,7 @@
 """The fake engine's other calls: pins, holds, drops, time, mistakes and the end."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 from kvstate import (
@@ -14,12 +15,12 @@ from kvstate import (
     SequenceHandle,
 )
 from kvstate.model import SubtreeReleased
-from specs.driver import needs
+from specs.driver import engine, needs
 from specs.driver.checks import check_empty, check_match, check_none_due
 from specs.driver.failures import Check, must_refuse, require
-from specs.driver.labels import labels_of
+from specs.driver.labels import labels_of, unwritten_along
 from specs.driver.rig import Rig
-from specs.driver.serving import UNSCOPED, prefill
+from specs.driver.serving import UNSCOPED, release
 from specs.driver.shadow import Shadow
 
 
@@ -30,16 +31,20 @@ def pin(
     media: tuple[Media, ...] = (),
     duration: float | None = None,
 ) -> None:
-    hit = check_match(rig, ((*tokens, 0), scope, media))  # a pin has no last token to compute
+    size, shift = rig.layout.tokens_per_block, rig.layout.kv_lookahead
+    labels = labels_of(scope, tokens, media, shift)
+    ends = [(index + 1) * size - 1 for _, index, _ in unwritten_along(rig.runs, labels, size)]
+    padded = (*tokens,) if shift else (*tokens, 0)  # a pin has no last token to compute
+    hit = check_match(rig, (padded, scope, media), min(ends, default=None))
     try:
         handle = rig.cache.pin(tokens, scope, media=media, duration=duration)
     except (OutOfBlocks, PinBudgetExceeded, InvalidArgument) as error:
         require(
             isinstance(error, InvalidArgument) == (not hit), Check.HIT_EQUALS_MODEL, "{}", error
         )
-        _refuse_pins(rig, error, [labels_of(scope, tokens[:hit], media)], cached=True)
+        _refuse_pins(rig, error, [labels[:hit]], cached=True)
         return
-    _add_pin(rig, Shadow(handle, scope, media), tokens[:hit], duration)
+    _add_pin(rig, Shadow(handle, shift, scope, media), tokens[: hit + shift], duration)
 
 
 def pin_prompts(
@@ -49,33 +54,39 @@ def pin_prompts(
     duration: float | None = None,
     chunk_tokens: int | None = None,
 ) -> None:
+    size, shift = rig.layout.tokens_per_block, rig.layout.kv_lookahead
+
     def compute(handle: SequenceHandle) -> None:
         rig.catch_up()
-        shadow = Shadow(handle, scope, num_committed=handle.num_committed_tokens, may_store=True)
+        shadow = Shadow(handle, shift, scope, may_store=True)
         shadow.add(handle.tokens)
-        prefill(rig, shadow)
-        shadow.num_committed = len(shadow.tokens)
+        shadow.num_written = start = handle.num_committed_tokens
+        engine.take_slots(rig, [(shadow, start)], engine.own_slots(rig, handle))
+        shadow.num_committed = len(shadow.labels)
         rig.ended.append(shadow)
 
-    unit = 1 if rig.config.partial_reuse else rig.layout.tokens_per_block
-    kept = [prompt[: len(prompt) - len(prompt) % unit] for prompt in prompts]
+    kept = [labels_of(scope, prompt, (), shift) for prompt in prompts]
+    for labels in kept:  # with a lookahead, the first block is cached only whole
+        if not rig.config.partial_reuse or (shift and len(labels) < size):
+            del labels[len(labels) - len(labels) % size :]
+    is_valid = all(kept) and not any(any(unwritten_along(rig.runs, own, size)) for own in kept)
     try:
         pins = rig.cache.pin_prompts(
             prompts, compute, scope, duration=duration, chunk_tokens=chunk_tokens
         )
     except (OutOfBlocks, PinBudgetExceeded, InvalidArgument) as error:
-        valid = isinstance(error, InvalidArgument) != all(kept)
+        valid = isinstance(error, InvalidArgument) != is_valid
         require(valid, Check.REFUSAL_IS_NEEDED, "{}", error)
-        _refuse_pins(rig, error, [labels_of(scope, tokens, ()) for tokens in kept], cached=False)
+        _refuse_pins(rig, error, kept, cached=False)
         rig.refused = not rig.ended  # what was computed before a later prompt failed stays cached
         return
-    for handle, tokens in zip(pins, kept, strict=True):
-        _add_pin(rig, Shadow(handle, scope), tokens, duration)
+    for handle, tokens, labels in zip(pins, prompts, kept, strict=True):
+        _add_pin(rig, Shadow(handle, shift, scope), tokens[: len(labels) + shift], duration)
 
 
 def _add_pin(rig: Rig, shadow: Shadow, tokens: Sequence[int], duration: float | None) -> None:
     shadow.add(tokens)
-    shadow.num_committed = len(tokens)
+    shadow.num_committed = shadow.num_written = len(shadow.labels)
     shadow.deadline = None if duration is None else rig.clock.now + duration
     rig.pins.append(shadow)
 
@@ -94,14 +105,19 @@ def unpin(rig: Rig, index: int) -> None:
 
 def hold(rig: Rig, sequence: int) -> None:
     owner = rig.sequences[sequence]
+    call = partial(rig.cache.hold, rig.handle(sequence))
+    if owner.is_scheduled or engine.leaders(rig, owner):
+        engine.accepted(rig, call, invalid=True)
+        return
     try:
-        shadow = owner.twin(rig.cache.hold(*rig.handles([sequence])))
+        shadow = owner.twin(call())
     except OutOfBlocks:
         require(needs.has_reservations(rig), Check.REFUSAL_IS_NEEDED, "a hold takes no block")
         rig.refused = True
         return
     shadow.promise, shadow.may_store = None, False
-    shadow.fixed_tables = [table[:] for table in rig.tables(owner)]
+    end = -(-owner.length // rig.layout.tokens_per_block)
+    shadow.fixed_tables = [table[:end] for table in rig.tables(owner)]
     rig.holds.append(shadow)
 
 
@@ -113,9 +129,12 @@ def release_hold(rig: Rig, index: int) -> None:
 def release_subtree(
     rig: Rig, prefix: Sequence[int], scope: ReuseScope = UNSCOPED, media: tuple[Media, ...] = ()
 ) -> None:
-    labels = labels_of(scope, prefix, media)
-    count = rig.cache.release_subtree(prefix, scope, media=media)
-    _dropped(rig, count, lambda other, path: other == scope and path[: len(labels)] == labels)
+    labels = labels_of(scope, prefix, media, rig.layout.kv_lookahead)
+    call = partial(rig.cache.release_subtree, prefix, scope, media=media)
+    if prefix and not labels:
+        engine.accepted(rig, call, invalid=True)
+        return
+    _dropped(rig, call(), lambda other, path: other == scope and path[: len(labels)] == labels)
 
 
 def release_scopes(rig: Rig, lora: str | None = None, salt: str | None = None) -> None:
@@ -149,6 +168,8 @@ MISTAKES: dict[str, Callable[[Rig, SequenceHandle], object]] = {
     "listed twice": lambda rig, handle: rig.cache.append([handle, handle], [0, 0]),
     "commit too far": lambda rig, handle: rig.cache.commit(handle, handle.num_tokens + 1),
     "cut committed": lambda rig, h: rig.cache.truncate(h, h.num_committed_tokens - 1),
+    "name too many": lambda rig, h: rig.cache.resolve([h], [0] * (h.num_unnamed_tokens + 1)),
+    "schedule too far": lambda rig, handle: rig.cache.schedule(handle, handle.num_tokens + 1),
     "no such parent": lambda rig, handle: rig.cache.reorder([handle], [0, 0, 1]),
     "empty prompt": lambda rig, handle: rig.cache.admit([]),
     "media outside": lambda rig, handle: rig.cache.admit([0], media=[Media(0, 2, b"a")]),
@@ -156,23 +177,26 @@ MISTAKES: dict[str, Callable[[Rig, SequenceHandle], object]] = {
 
 
 def mistake(rig: Rig, sequence: int, kind: str) -> None:
-    must_refuse(lambda: MISTAKES[kind](rig, *rig.handles([sequence])))
+    must_refuse(lambda: MISTAKES[kind](rig, rig.handle(sequence)))
     rig.refused = True
 
 
 def release_twice(rig: Rig, sequence: int) -> None:
     (handle,) = rig.handles([sequence])
-    rig.cache.release(handle)
-    rig.ended.append(rig.sequences.pop(sequence))
-    must_refuse(lambda: rig.cache.release(handle))
-    must_refuse(lambda: rig.cache.append([handle], [0]))
+    release(rig, sequence)
+    if not rig.refused:
+        must_refuse(lambda: rig.cache.release(handle))
+        must_refuse(lambda: rig.cache.append([handle], [0]))
 
 
 def drain(rig: Rig) -> None:
     """Release everything and clear."""
     cache = rig.cache
-    for handle in rig.handles(range(len(rig.sequences))):
-        cache.release(handle)
+    for shadow, handle in zip(rig.sequences, rig.handles(range(len(rig.sequences)))):
+        if shadow.is_scheduled and not handle.is_released:
+            cache.retract(handle)
+        if not handle.is_released:
+            cache.release(handle)
     for shadow in rig.holds:
         cache.release_hold(cast(Hold, shadow.handle))
     cache.clear()

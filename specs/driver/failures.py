@@ -16,6 +16,12 @@ class Check(StrEnum):
     ONE_WRITER = "one-writer"
     ONLY_COMMITTED_IS_CACHED = "only-committed-is-cached"
     COMMITTED_IS_CACHED = "committed-is-cached"
+    SCHEDULED_IS_SHARED = "scheduled-is-shared"
+    UNWRITTEN_HAS_WRITER = "unwritten-has-writer"
+    FOLLOWERS_END = "followers-end"
+    TABLES_ARE_STABLE = "tables-are-stable"
+    NO_IDLE_TWIN = "no-idle-twin"
+    HEADROOM_STAYS = "headroom-stays"
     DROP_IS_EXACT = "drop-is-exact"
     HOLDS_STAY = "holds-stay"
     PINS_WITHIN_BUDGET = "pins-within-budget"
@@ -30,6 +36,7 @@ class Check(StrEnum):
     CALLS_RETURN = "calls-return"
     ENDS_EMPTY = "ends-empty"
     LOG_REBUILDS_LIVE = "log-rebuilds-live"
+    REPLAY_ANSWERS = "replay-answers"
     CHECKPOINT_RESUMES = "checkpoint-resumes"
     TABLES_AGREE = "tables-agree"
     MIRROR_IS_EXACT = "mirror-is-exact"
@@ -40,19 +47,44 @@ MEANING: dict[Check, str] = {
     Check.BLOCKS_ADD_UP: "Held, cached and blank blocks make up the pool, as in the model.",
     Check.HANDLES_AGREE: (
         "Handles show the tokens that the engine gave and the tables that events made, with a "
-        "block for each token in view and no others. Returned slots lie in those tables."
+        "block for each token in view, any that `truncate` kept, and no others. No table has a "
+        "reserved id, or one of another group. Returned slots lie in those tables."
     ),
-    Check.HIT_EQUALS_MODEL: "`match` and `admit` give the model's brute-force hit.",
+    Check.HIT_EQUALS_MODEL: (
+        "`match`, `admit`, `skip_ahead` and a lookup of any age give the model's brute-force hit. "
+        "With `whole_media` it does not end inside an item."
+    ),
     Check.BYTES_READ_BACK: (
-        "Every slot of every table and cached block, on either tier, has the value that was "
-        "derived from its scope, media and whole prefix."
+        "Every written slot of every table and cached block, on either tier, has the value that "
+        "was derived from its scope, media and whole prefix, and with `kv_lookahead` from the "
+        "tokens after it."
     ),
-    Check.ONE_WRITER: "A slot that is handed out for writing lies in a block with one holder.",
+    Check.ONE_WRITER: (
+        "A slot that is handed out for writing lies in a block with one holder. With stable "
+        "tables, holds and pins do not count."
+    ),
     Check.ONLY_COMMITTED_IS_CACHED: (
-        "A prefix enters the cache only if a sequence committed it that may store and was not "
-        "built on something dropped. The calls decide this, not the events."
+        "A prefix enters the cache only if a sequence committed or scheduled it that may store "
+        "and was not built on something dropped. It counts as written only after a commit. The "
+        "calls decide this, not the events."
     ),
-    Check.COMMITTED_IS_CACHED: "A storing sequence's committed whole blocks are in the tree.",
+    Check.COMMITTED_IS_CACHED: (
+        "A storing sequence's committed whole blocks are in the tree, also after a duplicate. "
+        "Another's unwritten block in their place delays that until a later commit."
+    ),
+    Check.SCHEDULED_IS_SHARED: "Scheduled whole blocks that are new and unshared enter the tree.",
+    Check.UNWRITTEN_HAS_WRITER: (
+        "A running sequence has scheduled each unwritten cached block, and has not committed it."
+    ),
+    Check.FOLLOWERS_END: (
+        "`retract` ends exactly the sequences that rest on the scheduled tokens, directly or "
+        "through each other."
+    ),
+    Check.TABLES_ARE_STABLE: (
+        "With `stable_tables`, a table only grows at its end and loses blocks behind its window."
+    ),
+    Check.NO_IDLE_TWIN: "After a call, some table lists each block that has a duplicate.",
+    Check.HEADROOM_STAYS: "An admission leaves its `headroom` available.",
     Check.DROP_IS_EXACT: "A drop leaves nothing of its prefix or scopes, and spares the rest.",
     Check.HOLDS_STAY: (
         "A hold's blocks never move. A pin's tokens hit on the device until it is removed, "
@@ -77,8 +109,9 @@ MEANING: dict[Check, str] = {
     ),
     Check.REFUSAL_IS_NEEDED: "Without reservations, `OutOfBlocks` means that blocks are short.",
     Check.TOO_LARGE_IS_EXACT: (
-        "`RequestTooLarge` means that an empty pool could not serve the request, whose beams are "
-        "its forks, whatever the request ids. A lone sequence that no wait can help gets it."
+        "`RequestTooLarge` means that an empty pool could not serve all chunks of the request, "
+        "whose beams are its forks, whatever the request ids. A call that no wait can help "
+        "gets it."
     ),
     Check.ASKING_AGREES: "`can_admit`, `can_append` and `available_tokens` foretell the calls.",
     Check.RESERVATION_HOLDS: (
@@ -87,13 +120,20 @@ MEANING: dict[Check, str] = {
     ),
     Check.CALLS_RETURN: "A call ends, and raises nothing but its documented refusals.",
     Check.ENDS_EMPTY: "Releasing everything and clearing, or closing, leaves only blank blocks.",
-    Check.LOG_REBUILDS_LIVE: "The events, encoded and decoded, rebuild the manager's snapshot.",
+    Check.LOG_REBUILDS_LIVE: (
+        "The events, encoded and decoded, rebuild the manager's snapshot. Redacted, they keep "
+        "every rule and rebuild the redacted snapshot."
+    ),
+    Check.REPLAY_ANSWERS: (
+        "A state rebuilt from the events answers `match`, `can_admit`, `available_tokens` and "
+        "`stats` as the manager does."
+    ),
     Check.CHECKPOINT_RESUMES: "A model or live state restored from a snapshot follows on equal.",
     Check.TABLES_AGREE: "Each array of `BatchTables` follows from the model's tables.",
     Check.MIRROR_IS_EXACT: (
-        "A router's mirror of the feed holds exactly the cached full blocks, with the extra keys "
-        "of their salt and media. Each is announced after its parent and removed once, before "
-        "its parent."
+        "A router's mirror of the feed holds exactly the cached full blocks, with their true "
+        "tokens and the extra keys of their salt and media. Each is announced after its parent "
+        "and removed once, before its parent."
     ),
 }
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 from msgspec import msgpack
 
 from kvstate import KVCacheManager, Media, RouterFeed, Snapshot
-from kvstate.model import Tier, unpack_tokens
+from kvstate.model import Tier
 from specs.driver.failures import Check, require
+from specs.driver.labels import unkeyed
 
 
 class Content(NamedTuple):
@@ -127,17 +128,20 @@ def full_blocks(snapshot: Snapshot, *, whole_prefixes: bool = False) -> Blocks:
 
     In a window group it always has its own, since its ancestors may never have been announced.
     """
-    size = snapshot.layout.tokens_per_block
+    size, shift = snapshot.layout.tokens_per_block, snapshot.layout.kv_lookahead
     paths: list[tuple[tuple[int, ...], tuple[Media, ...]]] = []
     blocks: Blocks = Counter()
     for run in snapshot.runs:
         above, media = ((), ()) if run.parent is None else paths[run.parent]
-        prefix, media = (*above, *unpack_tokens(run.tokens)), media + run.media
+        own, items = unkeyed(run, shift)
+        prefix, media = (*above, *own), (*media, *items)
         paths.append((prefix, media))
         whole = whole_prefixes and snapshot.layout.groups[run.group].window is None
         medium = "GPU" if run.tier is Tier.DEVICE else "CPU"
-        for start in range(len(above), len(prefix) - size + 1, size) if run.blocks else ():
-            keys = tuple((m.digest.hex(), m.start - start) for m in media if m.end > start)
+        last = len(prefix) - shift - size
+        for start in range(run.start * size, last + 1, size) if run.blocks else ():
+            overlapping = (m for m in media if m.end > start and m.start < start + size)
+            keys = tuple((m.digest.hex(), m.start - start) for m in overlapping)
             tokens = prefix[0 if whole else start : start + size]
             blocks[run.group, medium, Content(run.scope.lora, run.scope.salt, tokens, keys)] += 1
     return blocks

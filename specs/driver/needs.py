@@ -1,85 +1,138 @@
 """Whether a refusal is justified, worked out from the model and the engine's own records."""
 
-from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from kvstate import KVCacheManager, OutOfBlocks
 from kvstate.model import Phase
-from kvstate.model.blocks import GroupModel
-from kvstate.model.lookup import whole_block_hit
-from specs.driver.rig import Prompt, Rig
-from specs.driver.shadow import Shadow
+from specs.driver import blocks
+from specs.driver.rig import Rig
+from specs.driver.shadow import Prompt, Shadow
 
 
 def has_reservations(rig: Rig) -> bool:
     return any(shadow.promise is not None for shadow in rig.sequences)
 
 
-def admission_is_short(rig: Rig, prompt: Prompt, hit: int, length: int) -> bool:
-    (tokens, scope, media), size = prompt, rig.layout.tokens_per_block
-    packed = array("i", tokens[:-1]).tobytes()
-    paths = whole_block_hit(rig.layout, rig.model.groups, scope, packed, media)
-    for group, path in zip(rig.model.groups, paths, strict=True):
-        first = group.layout.first_needed_block(hit, size)
-        shared = sum(bool(group.holders[group.block_at[position]]) for position in path[first:])
-        never_fits = group.layout.window is None and len(tokens) > group.layout.num_blocks * size
-        if never_fits or -(-length // size) - first - shared > num_available(group):
-            return True
-    return False
+def in_an_empty_pool(rig: Rig, prompt: Prompt, terms: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether the request would be admitted there, and whether all its chunks would follow."""
+    (tokens, scope, media), cache = prompt, KVCacheManager(rig.config)
+    admitted = False
+    try:
+        sequence = cache.admit(tokens, scope, media=media, **{**terms, "headroom": 0})
+        admitted = True
+        while rest := tokens[len(sequence.tokens) :][: terms.get("chunk_tokens")]:
+            cache.commit(sequence)
+            cache.grow([sequence], len(rest))
+            cache.resolve([sequence], rest)
+    except OutOfBlocks:
+        return admitted, False
+    return True, True
 
 
-def completes_alone(rig: Rig, tokens: Sequence[int], chunk: int | None) -> bool:
-    """Whether every chunk of the prompt, and not only the first, fits an empty pool."""
-    size, step = rig.layout.tokens_per_block, chunk or len(tokens)
-    return all(
-        -(-min(done + step, len(tokens)) // size) - group.first_needed_block(done, size)
-        <= group.num_blocks
-        for group in rig.layout.groups
-        for done in range(0, len(tokens), step)
+def admission_is_short(
+    rig: Rig, prompt: Prompt, hit: int, length: int, terms: dict[str, Any]
+) -> bool:
+    size, paths = rig.layout.tokens_per_block, blocks.whole_blocks_of(rig.model, prompt, hit)
+    end: int = -(-(length + terms.get("unnamed_tokens", 0)) // size)
+
+    def needed(group: int) -> int:
+        resumes_at = max(hit, terms.get("loaded_tokens", 0))
+        first = rig.layout.groups[group].first_needed_block(resumes_at, size)
+        held = [b for b in paths[group][first:] if b is not None]
+        return end - first - sum(bool(blocks.holders(rig.model, group, b)) for b in held)
+
+    never_fits = any(
+        sum(rig.layout.groups[g].window is None for g in space) * -(-len(prompt[0]) // size)
+        > len(blocks.ids(rig.layout, space[0]))
+        for space in rig.layout.spaces
     )
+    return never_fits or _is_short(rig, needed, terms.get("headroom", 0))
 
 
 def growth_is_short(rig: Rig, members: Sequence[Shadow], count: int) -> bool:
     size = rig.layout.tokens_per_block
-    lengths = [len(member.tokens) for member in members]
-    num_new = sum(-(-(length + count) // size) + (-length // size) for length in lengths)
-    for index, group in enumerate(rig.model.groups):
-        writers = Counter(rig.tables(m)[index][-1] for m in members if len(m.tokens) % size)
+    num_new = sum(max(0, -(-(m.length + count) // size) - len(rig.tables(m)[0])) for m in members)
+    copiers = [m for m in members if m.length % size and not rig.config.stable_tables]
+
+    def needed(group: int) -> int:
+        writers = Counter(rig.tables(member)[group][member.length // size] for member in copiers)
         # The last holder of a block keeps it, unless it might overwrite cached tokens.
         keepers = sum(
-            group.phase[block] is Phase.PRIVATE and group.holders[block] == number
+            blocks.phase(rig.model, group, block) is Phase.PRIVATE
+            and blocks.holders(rig.model, group, block) == number
             for block, number in writers.items()
         )
-        if count and num_new + writers.total() - keepers > num_available(group):
-            return True
-    return False
+        return num_new + writers.total() - keepers
+
+    return count > 0 and _is_short(rig, needed)
+
+
+def forks_are_short(rig: Rig, forked: Sequence[Shadow], pruned: Sequence[Shadow]) -> bool:
+    """With stable tables each fork copies a partly filled block. Pruned beams give theirs up."""
+    size = rig.layout.tokens_per_block
+    count = sum(bool(shadow.length % size) for shadow in forked) - sum(
+        all(
+            blocks.holders(rig.model, group, table[shadow.length // size]) == 1
+            for group, table in enumerate(rig.tables(shadow))
+        )
+        for shadow in pruned
+        if shadow.length % size
+    )
+    return _is_short(rig, lambda group: count)
+
+
+def dummies_are_short(rig: Rig, lengths: Sequence[int], beam_width: int, drafts: int) -> bool:
+    size = rig.layout.tokens_per_block
+    count = sum(n // size + beam_width * -(-(n % size + drafts) // size) for n in lengths)
+    return _is_short(rig, lambda group: count)
+
+
+def skip_is_due(rig: Rig, shadow: Shadow, end: int) -> bool:
+    """Whether nothing can excuse a sequence from skipping to a hit that ends here."""
+    size = rig.layout.tokens_per_block
+    kept = shadow.length // size
+    would_swap = rig.config.stable_tables and len(rig.tables(shadow)[0]) > kept
+    if would_swap or shadow.stalled_at or has_reservations(rig) or not rig.is_storing(shadow):
+        return False
+    return not _is_short(rig, lambda group: end // size - kept)
 
 
 def growth_is_promised(rig: Rig, members: Sequence[Shadow], count: int) -> bool:
-    windowed = any(group.window is not None for group in rig.layout.groups)
-    for promise in {member.promise for member in members}:
-        beams = [
-            (beam.num_committed, len(beam.tokens) + count * (beam in members))
-            for beam in rig.sequences
-            if beam.promise is promise
-        ]
-        if promise is None or not promise.covers(beams, windowed):
-            return False
-    return True
+    return all(
+        promise is not None
+        and promise.covers(
+            [beam.extent(count * (beam in members)) for beam in _beams(rig, promise)],
+            rig.has_windows,
+        )
+        for promise in {member.promise for member in members}
+    )
 
 
-def growth_never_fits(rig: Rig, members: Sequence[Shadow], count: int, index: int) -> bool:
-    """Whether the beams of one request, grown and committed, would overflow a group alone."""
-    size, group = rig.layout.tokens_per_block, rig.layout.groups[index]
+def forks_are_promised(rig: Rig, forked: Sequence[Shadow], pruned: Sequence[Shadow]) -> bool:
+    promise = forked[0].promise if forked else None
+    if promise is None or any(shadow.promise is not promise for shadow in (*forked, *pruned)):
+        return False
+    beams = [beam for beam in (*_beams(rig, promise), *forked) if beam not in pruned]
+    is_past_prompt = all(beam.length >= promise.prompt_length for beam in forked)
+    # A copy that is made at once counts as the first token's copy on write does.
+    return is_past_prompt and promise.covers([beam.extent(1) for beam in beams], rig.has_windows)
+
+
+def growth_never_fits(rig: Rig, members: Sequence[Shadow], count: int, group: int) -> bool:
+    """Whether the beams of one request, grown and committed, would overflow a space alone."""
+    size = rig.layout.tokens_per_block
     for family in {member.family for member in members}:
         filled, num_own = set[int](), 0
         for beam in (member for member in members if member.family == family):
-            length = len(beam.tokens)
-            filled.update(
-                rig.tables(beam)[index][group.first_needed_block(length, size) : length // size]
-            )
-            num_own += -(-(length + count) // size) - length // size
-        if len(filled) + num_own > group.num_blocks:
+            for index in blocks.space_of(rig.layout, group):
+                first = rig.layout.groups[index].first_needed_block(
+                    max(0, beam.length - beam.shift), size
+                )
+                filled.update(rig.tables(beam)[index][first : beam.length // size])
+                num_own += -(-(beam.length + count) // size) - beam.length // size
+        if len(filled) + num_own > len(blocks.ids(rig.layout, group)):
             return True
     return False
 
@@ -88,9 +141,10 @@ def blocks_owed(rig: Rig) -> int:
     """The least that reserved requests may still ask of a group without a window."""
     size, owed = rig.layout.tokens_per_block, 0
     for promise in {shadow.promise for shadow in rig.sequences if shadow.promise is not None}:
-        beams = [(s.num_committed, len(s.tokens)) for s in rig.sequences if s.promise is promise]
-        if promise.covers(beams, windowed=False):
-            budget, lengths = promise.budget, sorted(length for _, length in beams)
+        beams = _beams(rig, promise)
+        if promise.covers([beam.extent() for beam in beams], windowed=False):
+            budget = promise.budget
+            lengths = sorted(max(s.length, s.num_kept_blocks * size) for s in beams)
             final = promise.prompt_length + budget.max_new_tokens + budget.lookahead
             lengths += [max(lengths[0], promise.prompt_length)] * (budget.beam_width - len(beams))
             owed += sum(-(-final // size) + (-length // size) for length in lengths)
@@ -100,23 +154,32 @@ def blocks_owed(rig: Rig) -> int:
 def pins_are_too_many(rig: Rig, added: Sequence[Sequence[int]], *, cached: bool) -> bool:
     """Whether more pins, on these labels, might exceed the budget. Only whole blocks are shared.
 
-    For prompts that are not `cached` yet, the manager's estimate shares nothing within a window,
-    nor with a pin that has media.
+    For prompts that are not `cached` yet, the manager's estimate shares nothing with a pin that
+    has media.
     """
     size = rig.layout.tokens_per_block
     standing = [pin for pin in rig.pins if not pin.handle.is_released]
-    for group in rig.layout.groups:
-        shares = cached or (group.window is None and not any(pin.media for pin in standing))
-        whole, num_partial = set[tuple[int, int]](), 0
+    shares = cached or not any(pin.media for pin in standing)
+    for space in rig.layout.spaces:
+        whole, num_partial = set[tuple[int, int, int]](), 0
         for number, labels in enumerate([*(pin.labels for pin in standing), *added]):
-            first = group.first_needed_block(len(labels), size)
-            ends = labels[(first + 1) * size - 1 :: size]
-            whole.update((0 if shares else number, label) for label in ends)
-            num_partial += bool(len(labels) % size)
-        if len(whole) + num_partial > group.num_blocks * rig.config.pin_budget:
+            for group in space:
+                first = rig.layout.groups[group].first_needed_block(len(labels), size)
+                ends = labels[(first + 1) * size - 1 :: size]
+                whole.update((group, 0 if shares else number, label) for label in ends)
+                num_partial += bool(len(labels) % size)
+        if len(whole) + num_partial > len(blocks.ids(rig.layout, space[0])) * rig.config.pin_budget:
             return True
     return False
 
 
-def num_available(group: GroupModel) -> int:
-    return group.holders[: group.layout.num_blocks].count(0)
+def _beams(rig: Rig, promise: object) -> list[Shadow]:
+    return [shadow for shadow in rig.sequences if shadow.promise is promise]
+
+
+def _is_short(rig: Rig, needed: Callable[[int], int], headroom: int = 0) -> bool:
+    """Whether some space lacks the blocks that its groups need."""
+    return any(
+        sum(map(needed, space)) + headroom > blocks.num_available(rig.model, space[0])
+        for space in rig.layout.spaces
+    )

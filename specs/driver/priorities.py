@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from kvstate import Retention, Snapshot
 from kvstate.model import (
     Admitted,
+    Advanced,
     Copied,
     Deduplicated,
     Event,
@@ -20,12 +21,15 @@ from kvstate.model import (
     ModelState,
     Moved,
     Phase,
+    Promoted,
     Released,
+    Rematched,
     Reprioritized,
     Reused,
     Stored,
     unpack_tokens,
 )
+from specs.driver.blocks import phase
 from specs.driver.failures import Check, require
 
 DEFAULT = 35
@@ -73,6 +77,8 @@ class Priorities:
         self._layout = layout
         self._requests: dict[int | None, Request] = {}  # by sequence
         self._blocks: list[dict[int, Expected]] = [{} for _ in layout.groups]  # stale if uncached
+        if layout.shared_blocks:
+            self._blocks = self._blocks[:1] * len(self._blocks)
 
     def apply(self, event: Event, model: ModelState, now: float) -> None:
         blocks, size = self._blocks[event.group], self._layout.tokens_per_block
@@ -81,6 +87,9 @@ class Priorities:
                 retention, self.next_retention = self.next_retention, None
                 length, hit = len(unpack_tokens(event.tokens)), event.num_reused_tokens
                 self._requests[event.sequence] = Request(retention, length, hit // size)
+            case Rematched():
+                request, end = self._requests[event.sequence], len(unpack_tokens(event.tokens))
+                self._requests[event.sequence] = request._replace(num_reused_blocks=end // size)
             case Forked():
                 self._requests[event.sequence] = self._requests[event.parent]
             case Finished():
@@ -96,13 +105,15 @@ class Priorities:
                 whole = self._requests[event.sequence].num_reused_blocks
                 for block in event.blocks[: max(0, whole - event.start)]:
                     self._renew(event, block)
-            case Deduplicated():
+            case Deduplicated() | Advanced():
                 for block in event.cached:
                     self._renew(event, block)
             case Released() | Copied():
                 for block in event.blocks if isinstance(event, Released) else [event.source]:
                     if block in blocks:
                         blocks[block].released_at = now
+            case Promoted():
+                blocks.update(zip(event.blocks, [blocks.pop(twin) for twin in event.cached]))
             case Moved():
                 blocks.update(zip(event.targets, [blocks.pop(block) for block in event.blocks]))
             case Reprioritized() if event.reason == "expire":
@@ -120,10 +131,13 @@ class Priorities:
                 same = (run.priority, run.duration) == (expected.priority, expected.duration)
                 require(same, Check.PRIORITY_AS_ASKED, "{} should be {}", run, expected)
 
-    def require_none_due(self, model: ModelState, now: float) -> None:
-        for group, blocks in enumerate(self._blocks):
-            due = [block for block in blocks if self._is_due(model, group, block, now)]
-            require(not due, Check.PRIORITY_AS_ASKED, "blocks {} should have expired", due)
+    def due(self, model: ModelState, now: float) -> list[int]:
+        return [
+            block
+            for group, blocks in enumerate(self._blocks)
+            for block in blocks
+            if self._is_due(model, group, block, now)
+        ]
 
     def _renew(self, event: Event, block: int) -> None:
         expected, layout = self._blocks[event.group][block], self._layout
@@ -136,4 +150,4 @@ class Priorities:
         expected = self._blocks[group][block]
         if expected.duration is None or now < expected.released_at + expected.duration:
             return False
-        return model.groups[group].phase[block] is Phase.IDLE
+        return phase(model, group, block) is Phase.IDLE

@@ -11,7 +11,7 @@ from kvstate import (
     CacheConfig,
     KVCacheManager,
     LogConfig,
-    Media,
+    Lookup,
     ReuseScope,
     SequenceHandle,
     Snapshot,
@@ -21,10 +21,8 @@ from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state.run import Run
 from specs.driver.labels import LabelledRun
 from specs.driver.priorities import Priorities
-from specs.driver.shadow import Shadow
+from specs.driver.shadow import Prompt, Shadow
 from specs.driver.stores import ListStore, Store
-
-Prompt = tuple[tuple[int, ...], ReuseScope, tuple[Media, ...]]
 
 
 class Observer(Protocol):
@@ -72,6 +70,7 @@ class Rig:
         self.config = config
         self.interior = interior
         self.layout = config.layout
+        self.has_windows = any(group.window for group in self.layout.groups)
         self.clock = Clock()
         self.list_store = ListStore(self.layout)
         self.stores: list[Store] = [self.list_store]
@@ -99,6 +98,7 @@ class Rig:
         self.pins: list[Shadow] = []
         self.recent: list[Prompt] = []  # looked up after every step
         self.probes: list[Prompt] = []  # if there are any, looked up instead
+        self.lookups: dict[tuple[Prompt, int | None], Lookup] = {}  # with `max_reuse`
         self.forget_step()
 
     def forget_step(self) -> None:
@@ -115,8 +115,31 @@ class Rig:
     def handles(self, indices: Sequence[int]) -> list[SequenceHandle]:
         return [cast(SequenceHandle, self.sequences[index].handle) for index in indices]
 
+    def handle(self, index: int) -> SequenceHandle:
+        return self.handles([index])[0]
+
     def tables(self, shadow: Shadow) -> list[list[int]]:
         return self.model.sequences[shadow.handle.id].tables
+
+    def is_storing(self, shadow: Shadow) -> bool:
+        return shadow.may_store and self.model.sequences[shadow.handle.id].storing
+
+    def is_duplicate(self, group: int, block: int) -> bool:
+        return block in self.model.groups[group].twin_of
+
+    def writers_of(self, group: int, index: int, block: int) -> list[Shadow]:
+        """Those that have scheduled all of this block, and not committed it."""
+        size = self.layout.tokens_per_block
+        return [
+            shadow
+            for shadow in self.sequences
+            if shadow.num_committed < (index + 1) * size <= shadow.num_scheduled
+            and self.tables(shadow)[group][index] == block
+        ]
+
+    def has_due_deadlines(self) -> bool:
+        pins = any(pin.deadline is not None and pin.deadline <= self.clock.now for pin in self.pins)
+        return pins or bool(self.priorities.due(self.model, self.clock.now))
 
     def catch_up(self) -> None:
         """Give the events that have arrived to the model, the list store and the oracle."""

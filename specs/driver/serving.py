@@ -1,33 +1,35 @@
-"""The fake engine's serving calls. Sequences are named by their index in `rig.sequences`.
+"""The fake engine's calls that begin and end sequences, which it names by index in `rig.sequences`.
 
 Each makes the call, checks its answer, and writes the labels of new tokens as a model would.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kvstate import (
-    Budget,
-    KVCacheManager,
-    Media,
-    OutOfBlocks,
-    RequestTooLarge,
-    Retention,
-    ReuseScope,
-    SequenceHandle,
-)
-from kvstate.model.terms import TOKEN_BYTES
-from specs.driver import needs
+from kvstate import Budget, Lookup, Media, OutOfBlocks, Retention, ReuseScope, SequenceHandle
+from specs.driver import blocks, engine, needs
 from specs.driver.checks import check_match, check_none_due
-from specs.driver.failures import Check, must_refuse, require
+from specs.driver.engine import accepted, followers
+from specs.driver.failures import Check, require
 from specs.driver.rig import Rig
-from specs.driver.shadow import Handle, Promise, Shadow
+from specs.driver.shadow import Promise, Prompt, Shadow
 
-T = TypeVar("T")
 UNSCOPED = ReuseScope()
+
+
+def lookup(
+    rig: Rig,
+    tokens: Sequence[int],
+    scope: ReuseScope = UNSCOPED,
+    media: tuple[Media, ...] = (),
+    max_reuse: int | None = None,
+) -> None:
+    """The answer is kept, however stale it gets, for an `admit` that is `looked_up`."""
+    prompt = (tuple(tokens), scope, media)
+    found = rig.cache.lookup(tokens, scope, media=media, max_reuse=max_reuse)
+    rig.lookups[prompt, max_reuse] = found
+    _check_lookup(rig, found, prompt, blocks.hit_of(rig.model, prompt, max_reuse))
 
 
 def admit(
@@ -35,123 +37,94 @@ def admit(
     tokens: Sequence[int],
     scope: ReuseScope = UNSCOPED,
     media: tuple[Media, ...] = (),
-    chunk_tokens: int | None = None,
-    reserve: Budget | None = None,
+    *,
     retention: Retention | None = None,
     store: bool = True,
+    max_reuse: int | None = None,
+    looked_up: bool = False,
+    late: bool = False,
+    **terms: Any,
 ) -> None:
-    cache, prompt = rig.cache, (tuple(tokens), scope, media)
-    shape: dict[str, Any] = {"media": media, "chunk_tokens": chunk_tokens, "reserve": reserve}
+    """`terms` are the other arguments of `can_admit`. A `late` sequence is written on commit."""
+    cache, prompt, shift = rig.cache, (tuple(tokens), scope, media), rig.layout.kv_lookahead
+    asked: dict[str, Any] = {"tokens": tokens, "scope": scope, "media": media}
+    asked["max_reuse"] = max_reuse
     name: dict[str, Any] = {"request_id": "same"} if len(tokens) % 2 else {}  # ids may repeat
-    hit = check_match(rig, prompt)
+    hit = check_match(rig, prompt, max_reuse)
     rig.recent = [*rig.recent[-2:], ((*tokens, 0), scope, media)]
-    length = min(len(tokens), hit + (chunk_tokens or len(tokens)))
+    if looked_up:
+        asked = {"tokens": rig.lookups.pop((prompt, max_reuse), None) or cache.lookup(**asked)}
+    call = partial(cache.admit, **asked, **terms, retention=retention, store=store, **name)
+    chunk, loaded = terms.get("chunk_tokens"), terms.get("loaded_tokens", 0)
+    if loaded > max(0, len(tokens) - shift):
+        accepted(rig, call, invalid=True)
+        return
+    least = min(len(tokens), max(hit, loaded) + shift)
+    length = min(len(tokens), max(least, hit + (chunk or len(tokens))))
     rig.priorities.next_retention = retention
-    handle = _as_foretold(
-        rig,
-        cache.can_admit(tokens, scope, **shape),
-        lambda: cache.admit(tokens, scope, retention=retention, store=store, **shape, **name),
-    )
+    foretold = cache.can_admit(**asked, **terms)
+    if looked_up:
+        _check_lookup(rig, asked["tokens"], prompt, hit)
+    handle = engine.as_foretold(rig, foretold, call)
     rig.priorities.next_retention = None
     if isinstance(handle, OutOfBlocks):
-        never_fits = not KVCacheManager(rig.config).can_admit(tokens, scope, **shape)
-        helped = hit and any(group.window for group in rig.layout.groups)  # it may fit by its hit
-        stalls = never_fits or not needs.completes_alone(rig, tokens, chunk_tokens)
-        _check_kind(handle, may=stalls, must=never_fits and not helped)
-        if reserve is None and not needs.has_reservations(rig):
-            short = needs.admission_is_short(rig, prompt, hit, length)
-            require(short, Check.REFUSAL_IS_NEEDED, "the prompt fits")
+        _check_refusal(rig, handle, prompt, hit, length, terms)
         return
+    if chunk and rig.has_windows and not rig.config.stable_tables and len(handle.tokens) < length:
+        length = max(least, hit + chunk - hit % chunk)  # as with no hit, for lack of room
     reused = handle.num_reused_tokens
-    if (
-        chunk_tokens
-        and any(group.window for group in rig.layout.groups)
-        and handle.num_tokens < length
-    ):
-        length = hit + chunk_tokens - hit % chunk_tokens  # as with no hit, for lack of room
     require(reused == hit, Check.HIT_EQUALS_MODEL, "it reused {} tokens, not {}", reused, hit)
-    promise = None if reserve is None else Promise(reserve, len(tokens), chunk_tokens)
-    shadow = Shadow(handle, scope, media, prompt[0], [], [], hit, store, promise)
+    left = min(blocks.num_available(rig.model, space[0]) for space in rig.layout.spaces)
+    require(left >= terms.get("headroom", 0), Check.HEADROOM_STAYS, "{} blocks are left", left)
+    reserve: Budget | None = terms.get("reserve")
+    shadow = Shadow(
+        handle, shift, scope, media, prompt[0], max_reuse,
+        num_unnamed=terms.get("unnamed_tokens", 0), num_loaded=loaded, late=late,
+        may_store=store and len(tokens) >= shift,
+        promise=None if reserve is None else Promise(reserve, len(tokens), chunk),
+    )  # fmt: skip
     shadow.add(tokens[:length])
     rig.sequences.append(shadow)
-    prefill(rig, shadow)
+    _resume(rig, shadow, hit)
+    engine.take_slots(rig, [(shadow, hit)], engine.own_slots(rig, handle))
 
 
-def prefill(rig: Rig, shadow: Shadow) -> None:
-    """Write the labels of the uncommitted tokens."""
-    _write(rig, [(shadow, shadow.num_committed)], _own_slots(rig, shadow.handle))
-
-
-def commit(rig: Rig, sequence: int, num_tokens: int | None = None) -> None:
-    shadow = rig.sequences[sequence]
-    rig.cache.commit(rig.handles([sequence])[0], num_tokens)
-    written = len(shadow.tokens) if num_tokens is None else num_tokens
-    shadow.num_committed = max(shadow.num_committed, written)
-
-
-def load(rig: Rig, sequence: int, num_tokens: int) -> None:
-    """Commit KV that was copied in, and has nonsense in the blocks behind each window."""
+def skip_ahead(rig: Rig, sequence: int) -> None:
     shadow, size = rig.sequences[sequence], rig.layout.tokens_per_block
-    (handle,), unwritten = rig.handles([sequence]), []
-    for index, (group, table) in enumerate(zip(rig.model.groups, rig.tables(shadow))):
-        end = group.layout.first_needed_block(num_tokens, size) * size
-        for at in range(shadow.num_committed, end):
-            block = table[at // size]
-            if group.holders[block] > 1:
-                must_refuse(lambda: rig.cache.commit(handle, num_tokens, within_windows=True))
-                rig.refused = True
-                return
-            position = group.position_of[block]
-            if position is None or at % size * TOKEN_BYTES >= len(group.edge_of[position][1]):
-                unwritten.append((index, block * size + at % size))
-    for index, slot in unwritten:
-        _put(rig, index, [slot], [0])
-    rig.cache.commit(handle, num_tokens, within_windows=True)
-    shadow.num_committed = max(shadow.num_committed, num_tokens)
-
-
-def commit_all(rig: Rig, batch: Sequence[int]) -> None:
-    rig.cache.commit_all(rig.handles(batch))
-    for index in batch:
-        rig.sequences[index].num_committed = len(rig.sequences[index].tokens)
-
-
-def append(rig: Rig, batch: Sequence[int], tokens: Sequence[int]) -> None:
-    handles = rig.handles(batch)
-    each = [[token] for token in tokens]
-    if (slots := _grow(rig, batch, each, lambda: rig.cache.append(handles, tokens))) is not None:
-        rig.appended = [rig.sequences[index] for index in batch], slots
-
-
-def extend(rig: Rig, sequence: int, tokens: Sequence[int]) -> None:
-    (handle,) = rig.handles([sequence])
-    _grow(rig, [sequence], [tokens], lambda: rig.cache.extend(handle, tokens))
-
-
-def truncate(rig: Rig, sequence: int, length: int) -> None:
-    shadow = rig.sequences[sequence]
-    rig.cache.truncate(rig.handles([sequence])[0], length)
-    del shadow.tokens[length:], shadow.labels[length:]
+    prompt, length = (shadow.prompt, shadow.scope, shadow.media), shadow.length
+    end = len(shadow.prompt) if shadow.max_reuse is None else shadow.max_reuse
+    while (end := blocks.hit_of(rig.model, prompt, end)) % size:
+        end -= end % size
+    may = shadow.num_committed == length < end and shadow.tokens == list(shadow.prompt[:length])
+    must = may and needs.skip_is_due(rig, shadow, end)
+    gained = rig.cache.skip_ahead(rig.handle(sequence))
+    rig.catch_up()
+    right = gained == end - length and may if gained else not must
+    require(right, Check.HIT_EQUALS_MODEL, "it gained {} tokens, of a hit of {}", gained, end)
+    rig.refused = not gained
+    if gained:
+        shadow.add(shadow.prompt[length:end])
+        shadow.num_kept_blocks = 0
+        _resume(rig, shadow, end)
 
 
 def fork(rig: Rig, sequence: int) -> None:
-    child = rig.cache.fork(*rig.handles([sequence]))
-    rig.sequences.append(_beam_of(rig.sequences[sequence], child))
+    (handle,), parent = rig.handles([sequence]), rig.sequences[sequence]
+    if beams := _branch(rig, [parent], [0, 0], lambda: [handle, rig.cache.fork(handle)]):
+        rig.sequences.append(beams[1])
 
 
 def reorder(rig: Rig, batch: Sequence[int], parents: Sequence[int]) -> None:
     old = [rig.sequences[index] for index in batch]
-    beams = rig.cache.reorder(rig.handles(batch), parents)
-    require(len(set(beams)) == len(parents), Check.HANDLES_AGREE, "the beams are {}", beams)
-    rig.sequences = [shadow for shadow in rig.sequences if shadow not in old] + [
-        old[parent] if old[parent].handle is beam else _beam_of(old[parent], beam)
-        for parent, beam in zip(parents, beams, strict=True)
-    ]
+    if beams := _branch(rig, old, parents, partial(rig.cache.reorder, rig.handles(batch), parents)):
+        rig.sequences = [shadow for shadow in rig.sequences if shadow not in old] + beams
 
 
 def release(rig: Rig, sequence: int) -> None:
-    rig.cache.release(*rig.handles([sequence]))
-    rig.ended.append(rig.sequences.pop(sequence))
+    call = partial(rig.cache.release, rig.handle(sequence))
+    if accepted(rig, call, invalid=followers(rig, rig.sequences[sequence])):
+        rig.ended.append(rig.sequences.pop(sequence))
+        rig.ended[-1].num_scheduled = 0
 
 
 def add_dummies(
@@ -174,93 +147,77 @@ def add_dummies(
     if lengths[-1] <= longest + 1:
         agrees = rig.refused == (lengths[-1] > longest)
         require(agrees, Check.ASKING_AGREES, "`available_tokens` said {}", longest)
-    if beams is not None:
-        whole = len(beams) == len(lengths) * beam_width
-        require(whole, Check.HANDLES_AGREE, "the dummies are {}", beams)
-    for index, beam in enumerate(beams or ()):
+    if beams is None:
+        short = needs.has_reservations(rig) or needs.dummies_are_short(
+            rig, lengths, beam_width, drafts
+        )
+        require(short, Check.REFUSAL_IS_NEEDED, "the dummies fit")
+        return
+    whole = len(beams) == len(lengths) * beam_width
+    require(whole, Check.HANDLES_AGREE, "the dummies are {}", beams)
+    for index, beam in enumerate(beams):
         length, is_first = lengths[index // beam_width], index % beam_width == 0
         family = -1 if is_first else rig.sequences[-1].family
-        rig.sequences.append(shadow := Shadow(beam, UNSCOPED, family=family))
+        shadow = Shadow(beam, rig.layout.kv_lookahead, UNSCOPED, family=family)
         shadow.add([0] * (length + drafts))
+        rig.sequences.append(shadow)
         shared = length - length % size
-        slots = _own_slots(rig, beam)
-        if is_first and shared:
-            for group, row in enumerate(slots):
-                _put(rig, group, row[:shared], shadow.labels[:shared])
-        _write(rig, [(shadow, shared)], [row[shared:] for row in slots])
+        own = [row[shared:] for row in engine.own_slots(rig, beam)]
+        engine.take_slots(rig, [(shadow, shared)], own)
 
 
-def _beam_of(parent: Shadow, handle: SequenceHandle) -> Shadow:
-    if parent.promise is not None and len(parent.tokens) < parent.promise.prompt_length:
-        parent.promise.void = True
-    return parent.twin(handle)
+def _resume(rig: Rig, shadow: Shadow, hit: int) -> None:
+    shadow.num_committed = shadow.num_written = hit
+    engine.await_writers(rig, shadow)
 
 
-def _as_foretold(rig: Rig, foretold: bool, call: Callable[[], T]) -> T | OutOfBlocks:
-    check_none_due(rig)
-    caused = [event for event in rig.events if event.reason != "expire"]
-    require(not caused, Check.REFUSAL_CHANGES_NOTHING, "asking emitted {}", caused)
-    result: T | OutOfBlocks
+def _check_lookup(rig: Rig, found: Lookup, prompt: Prompt, hit: int) -> None:
+    size, on_host = rig.layout.tokens_per_block, set()
+    for group, path in zip(rig.layout.groups, blocks.whole_blocks_of(rig.model, prompt, hit)):
+        needed = range(group.first_needed_block(hit, size), len(path))
+        on_host |= {index for index in needed if (path[index] or 0) >= group.num_blocks}
+    told = (found.num_tokens, found.num_host_tokens)
+    right = told[0] == hit and told[1] - len(on_host) * size in (0, hit % size)
+    require(right, Check.HIT_EQUALS_MODEL, "the lookup says {}, and the model {}", told, hit)
+
+
+def _check_refusal(
+    rig: Rig, refusal: OutOfBlocks, prompt: Prompt, hit: int, length: int, terms: dict[str, Any]
+) -> None:
+    admitted, finished = needs.in_an_empty_pool(rig, prompt, terms)
+    helped = hit and rig.has_windows  # it may fit by its hit
+    engine.check_kind(refusal, may=not finished, must=not admitted and not helped)
+    if not (terms.get("reserve") or needs.has_reservations(rig)):
+        short = needs.admission_is_short(rig, prompt, hit, length, terms)
+        require(short, Check.REFUSAL_IS_NEEDED, "the prompt fits")
+
+
+def _branch(rig: Rig, old: list[Shadow], parents: Sequence[int], call: Any) -> list[Shadow]:
+    """The next beams, or none if the call is refused."""
+    size, stable = rig.layout.tokens_per_block, rig.config.stable_tables
+    forked = [old[parent] for row, parent in enumerate(parents) if parent in parents[:row]]
+    pruned = [shadow for index, shadow in enumerate(old) if index not in parents]
+    if any(followers(rig, shadow) for shadow in pruned) or any(
+        s.shift or s.is_scheduled or s.num_unnamed
+        or (stable and s.length % size and s.num_committed < s.length)
+        for s in forked
+    ):  # fmt: skip
+        accepted(rig, call, invalid=True)
+        return []
     try:
-        result = call()
-    except OutOfBlocks as refusal:
-        result, rig.refused = refusal, True
-    rig.catch_up()
-    require(foretold != rig.refused, Check.ASKING_AGREES, "the answer was {}", foretold)
-    return result
-
-
-def _check_kind(refusal: OutOfBlocks, *, may: bool, must: bool) -> None:
-    right = may if isinstance(refusal, RequestTooLarge) else not must
-    require(right, Check.TOO_LARGE_IS_EXACT, "it raised {!r}", refusal)
-
-
-def _grow(
-    rig: Rig,
-    batch: Sequence[int],
-    tokens: Sequence[Sequence[int]],
-    call: Callable[[], NDArray[np.int64]],
-) -> NDArray[np.int64] | None:
-    members, count = [rig.sequences[index] for index in batch], len(tokens[0])
-    slots = _as_foretold(rig, rig.cache.can_append(rig.handles(batch), count), call)
-    if isinstance(slots, OutOfBlocks):
-        alone = len(members) == 1 and needs.growth_never_fits(rig, members, count, slots.group)
-        _check_kind(
-            slots, may=needs.growth_never_fits(rig, members, count, slots.group), must=alone
-        )
-        promised = needs.growth_is_promised(rig, members, count)
+        beams: list[SequenceHandle] = call()
+    except OutOfBlocks:
+        short = needs.has_reservations(rig) or needs.forks_are_short(rig, forked, pruned)
+        require(stable and short, Check.REFUSAL_IS_NEEDED, "the beams fit")
+        promised = needs.forks_are_promised(rig, forked, pruned)
         require(not promised, Check.RESERVATION_HOLDS, "it was refused within its budget")
-        justified = needs.has_reservations(rig) or needs.growth_is_short(rig, members, count)
-        require(justified, Check.REFUSAL_IS_NEEDED, "the tokens fit")
-        return None
-    starts = [(member, len(member.tokens)) for member in members]
-    for member, added in zip(members, tokens, strict=True):
-        member.add(added)
-    _write(rig, starts, [slots.tolist()] if len(rig.layout.groups) == 1 else slots.tolist())
-    return slots
-
-
-def _own_slots(rig: Rig, handle: Handle) -> list[list[int]]:
-    return [handle.slots(group=group).tolist() for group in range(len(rig.layout.groups))]
-
-
-def _write(rig: Rig, starts: list[tuple[Shadow, int]], given: list[list[int]]) -> None:
-    """Write each sequence's labels from its start on, to the slots that the manager gave."""
-    size = rig.layout.tokens_per_block
-    labels = [label for shadow, start in starts for label in shadow.labels[start:]]
-    for group, model in enumerate(rig.model.groups):
-        slots = []
-        for shadow, start in starts:
-            table, end = rig.tables(shadow)[group], len(shadow.tokens)
-            require(len(table) * size >= end, Check.HANDLES_AGREE, "{} is too short", table)
-            slots += [table[at // size] * size + at % size for at in range(start, end)]
-        require(given[group] == slots, Check.HANDLES_AGREE, "slots {}, not {}", given[group], slots)
-        shared = [slot for slot in slots if model.holders[slot // size] != 1]
-        require(not shared, Check.ONE_WRITER, "others hold slots {} of group {}", shared, group)
-        if slots:
-            _put(rig, group, slots, labels)
-
-
-def _put(rig: Rig, group: int, slots: list[int], labels: list[int]) -> None:
-    for store in rig.stores:
-        store.write(group, slots, labels)
+        rig.refused = True
+        return []
+    require(len(set(beams)) == len(parents), Check.HANDLES_AGREE, "the beams are {}", beams)
+    for parent in forked:
+        if parent.promise is not None and parent.length < parent.promise.prompt_length:
+            parent.promise.void = True
+    return [
+        old[parent] if old[parent].handle is beam else old[parent].twin(beam)
+        for parent, beam in zip(parents, beams, strict=True)
+    ]

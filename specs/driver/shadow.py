@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from kvstate import Budget, Hold, Media, Pin, ReuseScope, SequenceHandle
-from specs.driver.labels import labels_after, root_label
+from specs.driver.labels import labels_of
 
 Handle: TypeAlias = SequenceHandle | Hold | Pin
+Prompt: TypeAlias = tuple[tuple[int, ...], ReuseScope, tuple[Media, ...]]
 
 
 @dataclass(slots=True, eq=False)
@@ -43,15 +44,25 @@ class Shadow:
     """A sequence, hold or pin."""
 
     handle: Handle
+    shift: int  # the cache's `kv_lookahead`
     scope: ReuseScope
     media: tuple[Media, ...] = ()
     prompt: tuple[int, ...] = ()
-    tokens: list[int] = field(default_factory=list)
-    labels: list[int] = field(default_factory=list)
+    max_reuse: int | None = None
+    tokens: list[int] = field(default_factory=list)  # the named ones
+    labels: list[int] = field(default_factory=list)  # as many as can be committed
+    num_unnamed: int = 0
+    num_loaded: int = 0
+    num_scheduled: int = 0
+    num_written: int = 0  # by the engine, or reused
     num_committed: int = 0
+    num_kept_blocks: int = 0  # the length of its table when it last kept rejected drafts' blocks
+    late: bool = False  # its KV is written only just before a commit
+    awaited: dict["Shadow", int] = field(default_factory=dict)  # by writer: the blocks it reused
+    stalled_at: int = 0  # the committed blocks when another's unwritten block was in their way
     may_store: bool = False
     promise: Promise | None = None
-    fixed_tables: list[list[int]] | None = None  # of a hold
+    fixed_tables: list[list[int]] | None = None  # of a hold; with stable tables, the latest
     deadline: float | None = None  # of a pin
     family: int = -1  # the id of the sequence that it descends from by forks, or its own
 
@@ -63,15 +74,32 @@ class Shadow:
         return repr(self.handle)
 
     @property
+    def length(self) -> int:
+        return len(self.tokens) + self.num_unnamed
+
+    @property
+    def is_scheduled(self) -> bool:
+        return self.num_scheduled > self.num_committed
+
+    @property
     def shortest(self) -> int:
         """The least length that it may be truncated to."""
-        reserved = min(self.promise.prompt_length, len(self.tokens)) if self.promise else 0
-        return max(1, self.num_committed, reserved)
+        settled = max(self.num_committed, self.num_scheduled, self.num_loaded) + self.shift
+        return min(self.length, max(1, settled, self.promise.prompt_length if self.promise else 0))
+
+    def extent(self, added: int = 0) -> tuple[int, int]:
+        """For `Promise.covers`. Tokens that cannot be committed yet count as committed."""
+        return self.num_committed + self.shift * bool(self.num_committed), self.length + added
 
     def add(self, tokens: Sequence[int]) -> None:
-        before = self.labels[-1] if self.labels else root_label(self.scope)
-        self.labels += labels_after(before, len(self.tokens), tokens, self.media)
         self.tokens += tokens
+        self.labels = labels_of(self.scope, self.tokens, self.media, self.shift)
+
+    def cut_to(self, length: int) -> None:
+        del self.tokens[length:], self.labels[max(0, length - self.shift) :]
+        self.num_unnamed = length - len(self.tokens)
+        self.num_written = min(self.num_written, len(self.labels))
 
     def twin(self, handle: Handle) -> "Shadow":
-        return replace(self, handle=handle, tokens=self.tokens[:], labels=self.labels[:])
+        lists = {"tokens": self.tokens[:], "labels": self.labels[:], "awaited": {**self.awaited}}
+        return replace(self, handle=handle, num_kept_blocks=0, fixed_tables=None, **lists)  # type: ignore[arg-type]

@@ -7,18 +7,20 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from kvstate import CacheConfig, InvariantViolation
-from specs.driver import control, serving
+from specs.driver import control, growing, serving, writing
 from specs.driver.checks import check_standing, check_step
 from specs.driver.failures import Check, CheckFailed
 from specs.driver.rig import Rig
 from specs.driver.thresholds import lowered_thresholds
 
 _ALL: tuple[Callable[..., None], ...] = (
-    *(serving.admit, serving.commit, serving.load, serving.commit_all, serving.append),
-    *(serving.extend, serving.truncate, serving.fork, serving.reorder, serving.release),
-    *(serving.add_dummies, control.pin, control.pin_prompts, control.unpin, control.hold),
-    *(control.release_hold, control.release_subtree, control.release_scopes, control.clear),
-    *(control.tick, control.expire, control.rejoin, control.mistake, control.release_twice),
+    *(serving.lookup, serving.admit, serving.skip_ahead, serving.fork, serving.reorder),
+    *(serving.release, serving.add_dummies),
+    *(growing.append, growing.extend, growing.grow, growing.resolve, growing.truncate),
+    *(writing.schedule, writing.retract, writing.commit, writing.commit_all, writing.load),
+    *(control.pin, control.pin_prompts, control.unpin, control.hold, control.release_hold),
+    *(control.release_subtree, control.release_scopes, control.clear, control.tick),
+    *(control.expire, control.rejoin, control.mistake, control.release_twice),
     *(control.drain, control.close),
 )
 COMMANDS = {command.__name__: command for command in _ALL}

@@ -22,6 +22,8 @@ class ListStore:
     def __init__(self, layout: Layout) -> None:
         self.size = size = layout.tokens_per_block
         self.slots = [[GARBAGE] * (g.num_blocks + g.host_blocks) * size for g in layout.groups]
+        if layout.shared_blocks:  # one memory, in which each group's labels are offset by its index
+            self.slots = self.slots[:1] * len(self.slots)
 
     def apply(self, event: Event) -> None:
         size, slots = self.size, self.slots[event.group]
@@ -36,8 +38,8 @@ class ListStore:
 
     def write(self, group: int, slots: Sequence[int], labels: Sequence[int]) -> None:
         for slot, label in zip(slots, labels, strict=True):
-            self.slots[group][slot] = label
+            self.slots[group][slot] = label + group
 
     def read(self, group: int, blocks: Sequence[int]) -> list[int]:
         size, slots = self.size, self.slots[group]
-        return [label for block in blocks for label in slots[block * size : (block + 1) * size]]
+        return [found - group for b in blocks for found in slots[b * size : (b + 1) * size]]

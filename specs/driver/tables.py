@@ -45,7 +45,7 @@ class TableWatcher:
             self._compare(batch, members, [m.num_committed for m in members], self._all.ragged)
         if rig.appended is not None and _fitting(members := rig.appended[0]) == members:
             batch = self._decoding.decode(_handles(members), rig.appended[1])
-            self._compare(batch, members, [len(m.tokens) - 1 for m in members], True)
+            self._compare(batch, members, [m.length - 1 for m in members], True)
 
     def _new_tables(self, ragged: bool) -> BatchTables:
         return BatchTables(
@@ -60,7 +60,7 @@ class TableWatcher:
         self, batch: Batch, members: list[Shadow], starts: list[int], ragged: bool
     ) -> None:
         rig, size = self._rig, self._rig.layout.tokens_per_block
-        ends, width = [len(member.tokens) for member in members], -(-LONGEST // size)
+        ends, width = [member.length for member in members], -(-LONGEST // size)
         spans = list(map(range, starts, ends))
         tables = [  # where no block is held, the pool's block of zeros
             [[group.num_blocks if b == NO_BLOCK else b for b in rig.tables(m)[g]] for m in members]
@@ -71,29 +71,32 @@ class TableWatcher:
             "query_starts": [0, *accumulate(map(len, spans))],
             "positions": [at for span in spans for at in span],
             "block_table": [
-                [row + [group.num_blocks] * (width - len(row)) for row in rows]
+                [(row + [group.num_blocks] * width)[:width] for row in rows]
                 for rows, group in zip(tables, rig.layout.groups)
             ],
             "slot_mapping": [
                 [
-                    row[at // size] * size + at % size
+                    -1
+                    if row[at // size] == group.num_blocks
+                    else row[at // size] * size + at % size
                     for row, span in zip(rows, spans)
                     for at in span
                 ]
-                for rows in tables
+                for rows, group in zip(tables, rig.layout.groups)
             ],
         }
         if ragged:
-            expected["indptr"] = indptr = [0, *accumulate(map(len, tables[0]))]
+            counts = [-(-end // size) for end in ends]  # without spare blocks
+            expected["indptr"] = indptr = [0, *accumulate(counts)]
             expected["last_page_len"] = [(end - 1) % size + 1 for end in ends]
-            joined = [[block for row in rows for block in row] for rows in tables]
+            joined = [[b for row, n in zip(rows, counts) for b in row[:n]] for rows in tables]
             _same("indices", batch.indices[:, : indptr[-1]].tolist(), joined)
         for name, values in expected.items():
             _same(name, getattr(batch, name).tolist(), values)
 
 
 def _fitting(shadows: Sequence[Shadow]) -> list[Shadow]:
-    return [shadow for shadow in shadows if len(shadow.tokens) <= LONGEST][:MOST_ROWS]
+    return [shadow for shadow in shadows if shadow.length <= LONGEST][:MOST_ROWS]
 
 
 def _handles(shadows: Sequence[Shadow]) -> list[SequenceHandle]:

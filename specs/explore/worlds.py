@@ -6,7 +6,7 @@ from typing import Any
 
 from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention, ReuseScope
 from specs.driver import Driver, Step
-from specs.driver.rig import Prompt
+from specs.driver.shadow import Prompt
 
 Arguments = dict[str, Any]
 

@@ -10,13 +10,12 @@ from hypothesis.stateful import (
 
 from specs.coverage import Coverage
 from specs.driver import Case, CheckFailed, Counterexample, Step
-from specs.driver.needs import num_available
+from specs.driver.blocks import ids, num_available
 from specs.driver.shadow import Shadow
 from specs.machine.strategies import (
     UNSCOPED,
     Arguments,
     Traffic,
-    option_names,
     pick,
     setups,
 )
@@ -31,11 +30,12 @@ class DrivenMachine(RuleBasedStateMachine):
         self._steps: list[Step] = []
         self._can_close = False
 
-    @initialize(setup=setups(), options=option_names(), ending=pick("close", "drain"))
-    def start(self, setup: Case, options: list[str], ending: str) -> None:
-        self._ending = ending
-        self._setup, self.driver = setup, setup.start(light=self._light)
-        self.traffic = Traffic(setup.config, options)
+    @initialize(setup=setups(), ending=pick("close", "drain"))
+    def start(self, setup: tuple[Case, list[str]], ending: str) -> None:
+        (self._setup, options), self._ending = setup, ending
+        self.driver = self._setup.start(light=self._light)
+        self.traffic = Traffic(self._setup.config, options)
+        self.looked_up: list[Arguments] = []
 
     def teardown(self) -> None:
         if self._can_close:
@@ -56,13 +56,21 @@ class DrivenMachine(RuleBasedStateMachine):
         return not self.driver.refused
 
     def on(self, sequence: Shadow, command: str, **arguments: Any) -> bool:
-        return self.do(command, sequence=self.driver.sequences.index(sequence), **arguments)
+        """A bundle may still have a sequence that a retraction ended. Its steps are left out."""
+        running = self.driver.sequences
+        return sequence in running and self.do(
+            command, sequence=running.index(sequence), **arguments
+        )
+
+    def together(self, first: Shadow, company: str, command: str, **arguments: Any) -> bool:
+        batch = self.batch(first, company)
+        return bool(batch) and self.do(command, batch=batch, **arguments)
 
     def batch(self, first: Shadow, company: str) -> list[int]:
         everyone = self.driver.sequences
         others = [s for s in everyone if company == "all" or s.family == first.family]
         members = [first] if company == "alone" else others
-        return [everyone.index(member) for member in members]
+        return [everyone.index(member) for member in members if member in everyone]
 
     def arrive(self, request: Arguments, *then: str) -> list[Shadow]:
         """Admit a request, and unless it is refused, take these steps with it."""
@@ -80,10 +88,12 @@ def has_room(machine: DrivenMachine) -> bool:
 
 def has_blocks(machine: DrivenMachine) -> bool:
     """A full pool is left to `admit`, so that a run is not spent on refusals."""
+    layout, model = machine.driver.layout, machine.driver.model
     held = max(
-        group.layout.num_blocks - num_available(group) for group in machine.driver.model.groups
+        (len(ids(layout, space[0])) - num_available(model, space[0])) // len(space)
+        for space in layout.spaces
     )
-    return has_room(machine) and held + 2 <= machine.driver.config.num_blocks
+    return has_room(machine) and held + 2 <= machine.traffic.blocks_per_group
 
 
 def has_cached(machine: DrivenMachine) -> bool:
@@ -103,7 +113,11 @@ def has_scopes(machine: DrivenMachine) -> bool:
 
 
 def has_windows(machine: DrivenMachine) -> bool:
-    return any(group.window for group in machine.driver.layout.groups)
+    return machine.driver.has_windows
+
+
+def overlaps(machine: DrivenMachine) -> bool:
+    return "overlap" in machine.traffic.options
 
 
 def has_deadlines(machine: DrivenMachine) -> bool:

@@ -4,7 +4,7 @@ The invariants are the driver's checks, which follow every call. A few rules mak
 engines make together, since deep states would be rare otherwise; each shrinks to its first call.
 
 To add a command: write its step in `specs/driver`, list that in `steps.py`, and give it a rule
-here. `Coverage` fails the suite while a step has no rule.
+here or in `overlap.py`. `Coverage` fails the suite while a step has no rule.
 """
 
 from collections.abc import Sequence
@@ -20,8 +20,8 @@ from hypothesis.stateful import (
     rule,
 )
 
+from specs.driver.blocks import num_available
 from specs.driver.control import MISTAKES
-from specs.driver.needs import num_available
 from specs.driver.shadow import Shadow
 from specs.machine.base import (
     DrivenMachine,
@@ -34,6 +34,7 @@ from specs.machine.base import (
     has_sequences,
     has_windows,
     is_in_use,
+    overlaps,
 )
 from specs.machine.strategies import (
     TOKENS,
@@ -64,7 +65,7 @@ def ending_beams(draw: st.DrawFn) -> list[Shadow]:
     return [draw(consumes(sequences)) for _ in range(count)]
 
 
-class CacheMachine(DrivenMachine):
+class EverydayRules(DrivenMachine):
     @rule()
     def abstain(self) -> None:
         """Hypothesis cannot delete a rule with many draws, but can turn it into its first one."""
@@ -104,13 +105,14 @@ class CacheMachine(DrivenMachine):
         """A prompt comes back, with no options, after a warm-up has pushed it off the device."""
         for sequence in self.arrive(request, "commit", "release"):
             self.add_dummy_sequences(1, 0, (), excess, False)
-            self.serve(_prompt_of(sequence))
+            self.serve(prompt_of(sequence))
 
     @precondition(has_blocks)
     @rule(prompt=recent_prompts(), cut=pick(1, 2, 0), excess=pick(0, 0, 1))
     def serve_to_the_brim(self, prompt: Arguments, cut: int, excess: int) -> None:
         """A prompt leaves a cached one near its end, and needs about every available block."""
-        blocks = min(map(num_available, self.driver.model.groups)) + excess
+        model, spaces = self.driver.model, self.driver.layout.spaces
+        blocks = min(num_available(model, space[0]) // len(space) for space in spaces) + excess
         head = prompt["tokens"][: len(prompt["tokens"]) - cut]
         length = max(blocks * self.driver.layout.tokens_per_block, len(head) + 2)
         self.serve(prompt | {"tokens": head + [1] * (length - len(head))})
@@ -118,7 +120,9 @@ class CacheMachine(DrivenMachine):
     @rule(sequence=consumes(sequences), twice=pick(False, False, False, True))
     def release(self, sequence: Shadow, twice: bool) -> None:
         self.traffic.remember(sequence.tokens, sequence.scope, sequence.media)
-        self.on(sequence, "release_twice" if twice else "release")
+        if not self.on(sequence, "release_twice" if twice else "release"):  # it has followers
+            self.on(sequence, "retract" if twice else "commit")
+            self.on(sequence, "release")
 
     @rule(sequence=consumes(sequences))
     def finish(self, sequence: Shadow) -> None:
@@ -129,12 +133,12 @@ class CacheMachine(DrivenMachine):
 
     @rule(sequence=sequences, unwritten=pick(0, 0, 1, 2, 3))
     def commit(self, sequence: Shadow, unwritten: int) -> None:
-        part = {"num_tokens": max(0, len(sequence.tokens) - unwritten)} if unwritten else {}
+        part = {"num_tokens": max(0, len(sequence.labels) - unwritten)} if unwritten else {}
         self.on(sequence, "commit", **part)
 
     @rule(sequence=sequences, unwritten=pick(0, 0, 1))
     def commit_within_windows(self, sequence: Shadow, unwritten: int) -> None:
-        self.on(sequence, "load", num_tokens=len(sequence.tokens) - unwritten)
+        self.on(sequence, "load", num_tokens=max(0, len(sequence.labels) - unwritten))
 
     @precondition(has_blocks)
     @precondition(has_windows)
@@ -148,12 +152,12 @@ class CacheMachine(DrivenMachine):
 
     @rule(sequence=sequences, company=COMPANY)
     def commit_all(self, sequence: Shadow, company: str) -> None:
-        self.do("commit_all", batch=self.batch(sequence, company))
+        self.together(sequence, company, "commit_all")
 
     @rule(sequence=sequences, company=COMPANY, tokens=st.tuples(TOKENS, TOKENS))
     def append(self, sequence: Shadow, company: str, tokens: Sequence[int]) -> None:
-        batch = self.batch(sequence, company)
-        self.do("append", batch=batch, tokens=[tokens[row % 2] for row in range(len(batch))])
+        rows = range(len(self.batch(sequence, company)))
+        self.together(sequence, company, "append", tokens=[tokens[row % 2] for row in rows])
 
     @rule(sequence=sequences, company=COMPANY, steps=pick(1, 2, 3, 4), token=TOKENS)
     def decode(self, sequence: Shadow, company: str, steps: int, token: int) -> None:
@@ -167,9 +171,10 @@ class CacheMachine(DrivenMachine):
         chunk = sequence.prompt[len(sequence.tokens) :][:count]
         self.on(sequence, "extend", tokens=list(chunk) or [token] * count)
 
-    @rule(sequence=sequences, count=FEW)
-    def truncate(self, sequence: Shadow, count: int) -> None:
-        self.on(sequence, "truncate", length=max(sequence.shortest, len(sequence.tokens) - count))
+    @rule(sequence=sequences, count=FEW, keep=st.booleans())
+    def truncate(self, sequence: Shadow, count: int, keep: bool) -> None:
+        length = max(sequence.shortest, sequence.length - count)
+        self.on(sequence, "truncate", length=length, keep_blocks=keep and overlaps(self))
 
     # Sharing.
 
@@ -177,33 +182,38 @@ class CacheMachine(DrivenMachine):
         """Make a call at a delicate moment in the life of a sequence."""
         if moment == "decode":  # between two steps, where `append` takes its shortcut
             self.append(sequence, "alone", (0, 0))
-        self.do(command, **arguments)
+        if command in ("fork", "hold"):
+            self.on(sequence, command)
+        else:
+            self.do(command, **arguments)
         if moment == "decode":
             self.append(sequence, "alone", (0, 0))
         elif moment == "race":  # before its commit, which another request gets ahead of
-            self.serve(_prompt_of(sequence))
+            self.serve(prompt_of(sequence))
             self.commit(sequence, 0)
 
     @precondition(has_room)
     @rule(target=sequences, sequence=sequences, moment=MOMENTS)
-    def fork(self, sequence: Shadow, moment: str | None) -> Shadow:
-        self.amid(moment, sequence, "fork", sequence=self.driver.sequences.index(sequence))
-        return self.driver.sequences[-1]
+    def fork(self, sequence: Shadow, moment: str | None) -> Holders:
+        before = self.driver.sequences[:]
+        self.amid(moment, sequence, "fork")
+        return added(self.driver.sequences, before)
 
     @precondition(has_room)
     @precondition(has_sequences)
     @rule(target=sequences, beams=ending_beams(), parents=st.lists(FEW, min_size=1, max_size=3))
     def reorder(self, beams: list[Shadow], parents: list[int]) -> Holders:
-        batch = [self.driver.sequences.index(beam) for beam in beams]
-        self.do("reorder", batch=batch, parents=[parent % len(beams) for parent in parents])
-        return multiple(*self.driver.sequences[-len(parents) :])
+        others = [other for other in self.driver.sequences if other not in beams]
+        if batch := [index for index, s in enumerate(self.driver.sequences) if s in beams]:
+            self.do("reorder", batch=batch, parents=[parent % len(batch) for parent in parents])
+        return added(self.driver.sequences, others)
 
     @precondition(has_few_holds)
     @rule(target=holds, sequence=sequences, moment=MOMENTS)
     def hold(self, sequence: Shadow, moment: str | None) -> Holders:
         before = self.driver.holds[:]
-        self.amid(moment, sequence, "hold", sequence=self.driver.sequences.index(sequence))
-        return _added(self.driver.holds, before)
+        self.amid(moment, sequence, "hold")
+        return added(self.driver.holds, before)
 
     @rule(hold=consumes(holds))
     def release_hold(self, hold: Shadow) -> None:
@@ -214,14 +224,14 @@ class CacheMachine(DrivenMachine):
     def pin(self, prefix: Arguments, duration: int | None) -> Holders:
         before = self.driver.pins[:]
         self.do("pin", **prefix, duration=duration)
-        return _added(self.driver.pins, before)
+        return added(self.driver.pins, before)
 
     @precondition(has_cached)
     @rule(target=pins, sequence=sequences, duration=DURATIONS, moment=MOMENTS)
     def pin_running(self, sequence: Shadow, duration: int | None, moment: str | None) -> Holders:
         before = self.driver.pins[:]
-        self.amid(moment, sequence, "pin", **_prompt_of(sequence), duration=duration)
-        return _added(self.driver.pins, before)
+        self.amid(moment, sequence, "pin", **prompt_of(sequence), duration=duration)
+        return added(self.driver.pins, before)
 
     @precondition(has_blocks)
     @rule(target=pins, request=REQUESTS, duration=DURATIONS)
@@ -230,7 +240,7 @@ class CacheMachine(DrivenMachine):
         for sequence in self.arrive(request, "commit"):
             self.pin_running(sequence, duration, "decode")
             self.release(sequence, False)
-        return _added(self.driver.pins, before)
+        return added(self.driver.pins, before)
 
     @rule(
         target=pins,
@@ -243,7 +253,7 @@ class CacheMachine(DrivenMachine):
         self.traffic.remember(prompts[0], scope, ())
         before = self.driver.pins[:]
         self.do("pin_prompts", prompts=prompts, **identity(scope, ()), **options)
-        return _added(self.driver.pins, before)
+        return added(self.driver.pins, before)
 
     @rule(pin=consumes(pins))
     def unpin(self, pin: Shadow) -> None:
@@ -272,7 +282,7 @@ class CacheMachine(DrivenMachine):
     @precondition(is_in_use)
     @rule(sequence=sequences, length=pick(None, -1, 1), moment=MOMENTS)
     def release_subtree_of(self, sequence: Shadow, length: int | None, moment: str | None) -> None:
-        self.amid(moment, sequence, "release_subtree", **_as_prefix(_prompt_of(sequence), length))
+        self.amid(moment, sequence, "release_subtree", **_as_prefix(prompt_of(sequence), length))
 
     @precondition(has_scopes)
     @precondition(is_in_use)
@@ -302,7 +312,7 @@ class CacheMachine(DrivenMachine):
         before = self.driver.sequences[:]
         shape = {"beam_width": width, "drafts": drafts}
         self.do("add_dummies", lengths=list(beside), excess=excess, **shape)
-        dummies = list(_added(self.driver.sequences, before))
+        dummies = list(added(self.driver.sequences, before))
         while dummies and not keep:
             self.on(dummies.pop(), "release")
         return multiple(*dummies)
@@ -324,10 +334,10 @@ def _as_prefix(prompt: Arguments, length: int | None) -> Arguments:
     return {"prefix": prompt["tokens"][: None if "media" in prompt else length], **others}
 
 
-def _prompt_of(sequence: Shadow) -> Arguments:
+def prompt_of(sequence: Shadow) -> Arguments:
     media = [item for item in sequence.media if item.end <= len(sequence.tokens)]
     return {"tokens": sequence.tokens[:], **identity(sequence.scope, media)}
 
 
-def _added(holders: list[Shadow], before: list[Shadow]) -> Holders:
+def added(holders: list[Shadow], before: list[Shadow]) -> Holders:
     return multiple(*(holder for holder in holders if holder not in before))

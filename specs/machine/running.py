@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from specs.coverage import Coverage
-from specs.machine.rules import CacheMachine
+from specs.machine.overlap import CacheMachine
 
 RUNS_PER_SEED = 9
 CI_SEEDS = range(20)

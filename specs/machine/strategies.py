@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention, ReuseScope
 from kvstate.policies.builtin import BUILT_IN
 from specs.driver import Case
-from specs.driver.rig import Prompt
+from specs.driver.shadow import Prompt
 
 T = TypeVar("T")
 Arguments: TypeAlias = dict[str, Any]
@@ -55,6 +55,21 @@ _SETTINGS: dict[str, st.SearchStrategy[Any]] = {
     "host_blocks": pick(0, 0, 8, 3, 1, 5, 8),
     "pin_budget": pick(0.5, 1.0),
 }
+# Those of an engine that schedules ahead. Half of the runs have none of them, nor its calls.
+_ENGINE_SETTINGS: dict[str, st.SearchStrategy[Any]] = {
+    "stable_tables": pick(False, True, True),
+    "shared_blocks": pick(False, False, True),
+    "reserved_blocks": pick(0, 0, 1, 2),
+    "whole_media": st.booleans(),
+    "kv_lookahead": pick(0, 0, 0, 0, 1, 2),
+}
+_ENGINE_TERMS: list[Arguments] = [
+    *({"max_reuse": count} for count in (0, 1, 2, 5)),
+    *({"unnamed_tokens": count} for count in (1, 2, 4)),
+    *({"loaded_tokens": count} for count in (2, 4, 6, 9)),
+    *({"headroom": count} for count in (1, 2)),
+    {"max_reuse": 3, "unnamed_tokens": 1, "loaded_tokens": 5, "headroom": 1},
+]
 # What `admit` may be given. A run uses only some of these, so that the others go deep.
 OPTIONS: dict[str, st.SearchStrategy[Any]] = {
     "scope": sometimes([ReuseScope(salt="x"), ReuseScope(lora="x"), ReuseScope("x", "y")], 3),
@@ -74,6 +89,7 @@ OPTIONS: dict[str, st.SearchStrategy[Any]] = {
         2,
     ),
     "store": sometimes([False], 5),
+    "overlap": pick(*[{}, {"late": True}] * len(_ENGINE_TERMS), *_ENGINE_TERMS),
 }
 _BOOLEANS, _MOSTLY, _BULK = st.booleans(), pick(False, True, True, True), pick(False, False, True)
 _RECENT = pick(0, 1, 2, 3, 4)
@@ -90,22 +106,27 @@ class Traffic:
     options: Sequence[str]
     recent: list[Prompt] = field(default_factory=list)  # newest first
 
+    @property
+    def blocks_per_group(self) -> int:
+        config = self.config
+        num_sharing = len(config.groups) if config.shared_blocks else 1
+        return (config.num_blocks - config.reserved_blocks) // num_sharing
+
     def remember(self, tokens: Sequence[int], scope: ReuseScope, media: Sequence[Media]) -> None:
         within = tuple(item for item in media if item.end <= len(tokens))
         self.recent = [(tuple(tokens), scope, within), *self.recent[:4]]
 
 
 @st.composite
-def setups(draw: st.DrawFn) -> Case:
+def setups(draw: st.DrawFn) -> tuple[Case, list[str]]:
+    """A cache, and the names of the options that its requests use."""
     settings = {name: draw(strategy) for name, strategy in _SETTINGS.items()}
     if interior := settings["policy"] == "interior":
         settings["policy"] = "lru"
-    return Case(CacheConfig(**settings), interior=interior, bulk=draw(_BULK))
-
-
-@st.composite
-def option_names(draw: st.DrawFn) -> list[str]:
-    return [name for name in OPTIONS if draw(_MOSTLY if name == "retention" else _BOOLEANS)]
+    case = Case(CacheConfig(**settings), interior=interior, bulk=draw(_BULK))
+    options = [name for name in OPTIONS if draw(_MOSTLY if name == "retention" else _BOOLEANS)]
+    further = {name: draw(strategy) for name, strategy in _ENGINE_SETTINGS.items()}
+    return case.with_settings(**further) if "overlap" in options else case, options
 
 
 @st.composite
@@ -117,7 +138,7 @@ def requests(draw: st.DrawFn, names: Sequence[str] = tuple(OPTIONS)) -> Argument
         blocks * size + tokens
         for blocks, tokens in (draw(_BLOCKS_AND_TOKENS_CUT), draw(_BLOCKS_AND_TOKENS_ADDED))
     )
-    longest = min(LONGEST_PROMPT, traffic.config.num_blocks) * size + (not cut)  # can be too long
+    longest = min(LONGEST_PROMPT, traffic.blocks_per_group) * size + (not cut)  # can be too long
     head, tail = head[: max(0, len(head) - cut)], [draw(TOKENS), *[0] * added]
     tokens = [*head, *tail[: added if head else added + 1]][:longest]
     # Unused options are drawn too, so that shrinking one away leaves the later draws in place.
@@ -129,7 +150,8 @@ def requests(draw: st.DrawFn, names: Sequence[str] = tuple(OPTIONS)) -> Argument
         start = min(start, len(tokens) - 1)
         item = Media(start, min(start + length, len(tokens)), digest)
         media = (*(other for other in media if other.end <= start), item)
-    return {"tokens": tokens, **identity(scope, media), **options}
+    terms = options.pop("overlap", {})
+    return {"tokens": tokens, **identity(scope, media), **options, **terms}
 
 
 @st.composite

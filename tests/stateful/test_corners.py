@@ -254,3 +254,47 @@ def test_a_pinned_partial_block_stays_cached_when_it_grows_into_a_duplicate(
     for first in (100, 200, 300):
         serve(driver, span(first + 1, first + 4 * driver.cache.num_available_blocks))
     assert driver.cache.match([1, 0]) == 1
+
+
+def test_beams_do_not_share_the_slots_of_tokens_that_each_could_name_differently():
+    driver = driver_of(4)
+    driver.step("admit", tokens=[1], unnamed_tokens=1)
+    driver.step("fork", sequence=0)
+    assert driver.refused
+
+
+def test_pinning_a_prompt_does_not_vouch_for_the_blocks_of_a_step_that_has_not_run():
+    driver = driver_of(8)
+    driver.step("admit", tokens=span(1, 4), late=True)
+    driver.step("schedule", sequence=0)
+    driver.step("pin_prompts", prompts=[span(1, 5)])
+    driver.step("retract", sequence=0)
+    assert driver.cache.match(span(1, 5)) == 0
+
+
+def test_with_a_lookahead_a_prompt_too_short_to_cache_is_refused_before_it_is_computed():
+    driver = driver_of(4, 4, kv_lookahead=1)
+    driver.step("pin_prompts", prompts=[span(1, 4)])
+    assert (driver.refused, driver.events) == (True, [])
+
+
+def test_with_a_lookahead_the_last_kv_is_not_written_again_under_a_transfer():
+    driver = driver_of(4, kv_lookahead=1)
+    driver.step("admit", tokens=span(1, 4))
+    driver.step("hold", sequence=0)
+    driver.step("truncate", sequence=0, length=2)
+    assert driver.refused
+    driver.step("extend", sequence=0, tokens=[9])
+
+
+@pytest.mark.parametrize("chunk", [None, 2])
+def test_with_a_lookahead_a_reservation_covers_the_window_that_lags_behind(chunk):
+    tokens, options = span(1, 8 if chunk else 2), {"chunk_tokens": chunk, "reserve": Budget(6)}
+    drivers = (driver_of(num_blocks, 1, 3, kv_lookahead=2) for num_blocks in range(1, 20))
+    driver = next(driver for driver in drivers if driver.cache.can_admit(tokens, **options))
+    driver.step("admit", tokens=tokens, **options)
+    while (done := driver.sequences[0].length) < len(tokens) + 6:
+        driver.step("commit", sequence=0)
+        driver.step("extend", sequence=0, tokens=tokens[done:][:chunk] or [0])
+        assert not driver.refused
+    assert chunk or driver.cache.blocks_needed(2, max_new_tokens=6) == (driver.config.num_blocks,)

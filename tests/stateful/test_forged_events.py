@@ -52,9 +52,9 @@ def violation_of(check, *arguments):
 
 def test_a_forged_event_is_refused_with_nothing_changed_or_leaves_a_sound_state():
     random, rules = Random(0), set()
-    for seed in range(12):
+    for seed in range(16):
         earlier = []
-        for state, event in history(seed, 30):
+        for state, event in history(seed, 30, overlapped=seed % 2 == 1):
             trial = state.copy()
             for forged in forgeries(event, earlier, random):
                 if violation := violation_of(fold, trial, forged):

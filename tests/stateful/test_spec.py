@@ -4,7 +4,7 @@ from dataclasses import fields
 import pytest
 from typer import Exit
 
-from kvstate.model import GroupLayout, ModelState
+from kvstate.model import GroupLayout, Layout, ModelState
 from kvstate.model.blocks import GroupModel
 from kvstate.model.state import SequenceModel
 from specs import soak
@@ -20,7 +20,7 @@ def test_the_generated_files_are_not_stale():
 def test_the_spec_states_every_variable_of_the_model():
     assert {owner: set(names) for owner, names in STATE.items()} == {
         "cache": {field.name for field in fields(ModelState)},
-        "group": set(vars(GroupModel(GroupLayout(1)))),
+        "group": set(vars(GroupModel(Layout(1, (GroupLayout(1),), True), 0))),
         "sequence": {field.name for field in fields(SequenceModel)},
     }
 

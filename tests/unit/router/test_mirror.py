@@ -43,7 +43,7 @@ def poll_until(mirror, condition):
 def test_it_predicts_the_whole_blocks_that_match_finds(mirror, shape):
     hits = 0
     for seed in range(20):
-        workload = Workload(seed, light=True, without=["chunks"])
+        workload = Workload(seed, light=True)
         cache = workload.driver.cache
         feed, size = RouterFeed(cache, shape=shape), cache.config.tokens_per_block
         mirror.add("w", host_capacity=cache.config.host_blocks)
