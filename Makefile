@@ -7,6 +7,10 @@ INTEROP := .venv-interop
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
+# The release that the vllm-* targets use: 0.33 or 0.35.
+VLLM ?= 0.33
+VLLM_ENV := .venv-vllm-$(VLLM)
+
 .PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate bench bench-save bench-compare bench-peers bench-stalls test-peers lint format clean
 
 demo: $(READY)
@@ -89,6 +93,20 @@ bench-stalls: $(READY)
 test-peers: $(PEERS)/.ready
 	$(PEERS)/bin/pytest tests/peers -s $(ARGS)
 
+.PHONY: vllm-test vllm-test-slow vllm-demo
+
+# Real vLLM on kvstate, on a CPU. It is installed uncompiled, so Python must keep what it compiles.
+vllm-test vllm-test-slow vllm-demo: export PYTHONDONTWRITEBYTECODE :=
+
+vllm-test: $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/pytest tests/vllm $(ARGS)
+
+vllm-test-slow: $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/pytest tests/vllm -m slow $(ARGS)
+
+vllm-demo: $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/python -m tests.vllm.demo
+
 format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
@@ -121,4 +139,11 @@ $(PEERS)/.ready: pyproject.toml tests/benchmarks/peers.txt
 	$(PEERS)/bin/pip install --quiet --constraint constraints.txt torch
 	$(PEERS)/bin/pip install --quiet --no-compile --no-deps --requirement tests/benchmarks/peers.txt
 	$(PEERS)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+# vLLM needs Linux, and an older transformers than the `transformers` extra allows.
+$(VLLM_ENV)/.ready: pyproject.toml constraints.txt tests/vllm/requirements.txt
+	$(PYTHON) -m venv $(VLLM_ENV)
+	$(VLLM_ENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[zmq,testing]' pytest-benchmark
+	$(VLLM_ENV)/bin/pip install --quiet --no-compile --no-deps --requirement tests/vllm/requirements.txt vllm==$(VLLM).0 --editable tests/vllm/cpu_platform
 	touch $@
