@@ -14,9 +14,17 @@ from msgspec.structs import astuple
 
 from kvstate.config import CacheConfig
 from kvstate.diagnostics import report
-from kvstate.errors import CacheClosed, ConcurrentUse, ConfigError, KVStateError, PluginError
+from kvstate.errors import (
+    CacheClosed,
+    ConcurrentUse,
+    ConfigError,
+    KVStateError,
+    OutOfBlocks,
+    PluginError,
+)
 from kvstate.model import Event, InvariantViolation, Layout, ModelState, Tier, fold
 from kvstate.model.events import Reason
+from kvstate.planning.room import largest_holders
 from kvstate.state import LiveState
 from kvstate.state.sequence import Actor
 
@@ -66,6 +74,7 @@ class Journal:
         self.now = 0.0
         self.sinks: tuple[Sink, ...] = ()
         self.failures: list[PluginError] = []
+        self.refusals = 0
         self.stopped: str | None = None  # why no command may ever start again
         self._open: dict[None, int] = {}  # the thread that is in a command; `setdefault` is atomic
         self._num_commands = 0
@@ -136,6 +145,13 @@ class Journal:
             fold(self.model, event)
         state.apply(event)
         self._batch.append(event)
+
+    def refuse(self, refusal: OutOfBlocks) -> OutOfBlocks:
+        """Count a refusal, and name in it who holds the most."""
+        refusal.holders = largest_holders(self.state, self.state.groups[refusal.group].space)
+        self.refusals += 1
+        report(logging.DEBUG, "refused", needed=refusal.needed, available=refusal.available)
+        return refusal
 
     def close(self, last_command: Callable[[], None]) -> None:
         """Give a last command if the cache is whole, and close the sinks in any case."""

@@ -1,6 +1,5 @@
 """`KVCacheManager`. Each call checks its arguments, plans, and has a command emit the events."""
 
-import logging
 import os
 import time
 from array import array
@@ -17,7 +16,6 @@ from kvstate.arguments import (
     check_duration,
     check_flag,
     check_indices,
-    check_length,
     check_lengths,
     check_list,
     check_request_id,
@@ -25,9 +23,9 @@ from kvstate.arguments import (
     pack_tokens,
 )
 from kvstate.config import CacheConfig
-from kvstate.diagnostics import report
-from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, OutOfBlocks
+from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens
 from kvstate.log import LogConfig, LogWriter
+from kvstate.manager import growing
 from kvstate.manager import preconditions as require
 from kvstate.manager.commands import admit, branch, commit, drop, grow, pin, retain, schedule, skip
 from kvstate.manager.decoding import DecodeBatch
@@ -45,7 +43,7 @@ from kvstate.planning.hits import Lookup, find_hit
 from kvstate.planning.prompt import Prompt
 from kvstate.planning.questions import CacheQuestions
 from kvstate.planning.retention import Retention
-from kvstate.planning.room import check_firm_hold, largest_holders, room_in_each_group
+from kvstate.planning.room import check_firm_hold, room_in_each_group
 from kvstate.planning.stats import CacheStats
 from kvstate.policies.builtin import policies_for
 from kvstate.state import LiveState
@@ -53,7 +51,6 @@ from kvstate.state.policy import PolicyFactory
 
 Answer = TypeVar("Answer")
 Arguments = TypeVarTuple("Arguments")
-_NO_SLOTS = np.empty(0, np.int64)
 
 
 class KVCacheManager(CacheQuestions):
@@ -83,7 +80,6 @@ class KVCacheManager(CacheQuestions):
         self._journal = journal = Journal(state, config, pool, clock)
         self._roster = Roster(len(layout.groups), state.size, layout.kv_lookahead)
         self._last_batch: DecodeBatch | None = None
-        self._refusals = 0
         self._log = (
             None if log is None else LogWriter(log, config, state.snapshot, clock, state=state)
         )
@@ -140,7 +136,7 @@ class KVCacheManager(CacheQuestions):
         with (journal := self._journal):
             plan = self._plan(request, terms)
             if plan.refusal is not None:
-                raise self._refuse(plan.refusal)
+                raise self._journal.refuse(plan.refusal)
             progress = admit.admit(journal, self._roster, plan, name, store, counted, retention)
             return SequenceHandle(progress)
 
@@ -169,8 +165,9 @@ class KVCacheManager(CacheQuestions):
             result = [handles[index] if pruned.pop(index, None) else None for index in chosen]
             forked = [members[index] for index, kept in zip(chosen, result) if kept is None]
             require.can_branch(roster, self.config, forked, pruned.values())
-            if self.config.stable_tables:  # forks copy at once, into what pruning frees
-                self._make_room_for_forks(forked, [pruned.pop(index) for index in list(pruned)])
+            if self.config.stable_tables:
+                growing.prune_for_forks(journal, roster, forked, list(pruned.values()))
+                pruned.clear()
             forks = (SequenceHandle(branch.fork(journal, roster, p, "fork")) for p in forked)
             next_beams = [kept or next(forks) for kept in result]
             for progress in pruned.values():
@@ -210,7 +207,7 @@ class KVCacheManager(CacheQuestions):
         """Whether every one of the sequences can get `num_tokens` more."""
         handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
         self._catch_up()
-        return self._read(self._can_grow, handles, count)
+        return self._read(growing.can_grow, self._journal, self._roster, handles, count)
 
     def append(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> NDArray[np.int64]:
         """One decode step: each sequence gets one token, or on `OutOfBlocks` none does.
@@ -230,7 +227,8 @@ class KVCacheManager(CacheQuestions):
             if self._roster.counts.any_unnamed and batch.unnamed().any():
                 require.all_named(batch.members)
             # A list's integers exist already, and making them anew is a large part of a step.
-            return self._step(batch, tokens if type(tokens) is list else array("I", packed))
+            values = tokens if type(tokens) is list else array("I", packed)
+            return growing.add_one(self._journal, batch, values)
 
     def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
         """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
@@ -239,9 +237,7 @@ class KVCacheManager(CacheQuestions):
         with self._journal:
             progress, count = require.running(self._roster, sequence), len(packed) // TOKEN_BYTES
             require.all_named([progress] if count else [])
-            self._take_blocks([progress], count)
-            progress.add(packed)
-            return self._last_slots([progress], count)
+            return growing.add_several(self._journal, [progress], count, packed)
 
     def grow(self, sequences: Sequence[SequenceHandle], num_tokens: int = 1) -> NDArray[np.int64]:
         """As `append`, before the tokens are known. `resolve` names them later.
@@ -252,12 +248,9 @@ class KVCacheManager(CacheQuestions):
         self._expire_some()
         with self._journal:
             if count == 1:
-                return self._step(self._batch(handles), None)
+                return growing.add_one(self._journal, self._batch(handles), None)
             members = require.all_running(self._roster, handles)
-            self._take_blocks(members, count)
-            for progress in members:
-                progress.add(b"", count)
-            return self._last_slots(members, count)
+            return growing.add_several(self._journal, members, count, None)
 
     def resolve(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> None:
         """Name each sequence's oldest unnamed token, or with k tokens for each, its oldest k."""
@@ -429,7 +422,7 @@ class KVCacheManager(CacheQuestions):
             progress = require.running(self._roster, sequence)
             require.nothing_scheduled(self._roster, progress)
             if refusal := check_firm_hold(self._state, progress.sequence):
-                raise self._refuse(refusal)
+                raise self._journal.refuse(refusal)
             return Hold(branch.fork(self._journal, self._roster, progress, "hold"))
 
     def release_hold(self, hold: Hold) -> bool:
@@ -475,7 +468,7 @@ class KVCacheManager(CacheQuestions):
 
     def stats(self) -> CacheStats:
         stats, sinks = CacheStats.of(self._state), self._journal.sinks
-        stats.refusals, stats.plugin_failures = self._refusals, len(self._journal.failures)
+        stats.refusals, stats.plugin_failures = self._journal.refusals, len(self._journal.failures)
         stats.sink_backlog = max((getattr(sink, "backlog", 0) for sink in sinks), default=0)
         stats.log_lost_events = 0 if self._log is None else self._log.lost_events
         return stats
@@ -525,71 +518,12 @@ class KVCacheManager(CacheQuestions):
                 pin.expire_pins(journal, self._roster)
                 retain.expire_priorities(journal, most_runs)
 
-    def _refuse(self, refusal: OutOfBlocks) -> OutOfBlocks:
-        refusal.holders = largest_holders(self._state, self._state.groups[refusal.group].space)
-        self._refusals += 1
-        report(logging.DEBUG, "refused", needed=refusal.needed, available=refusal.available)
-        return refusal
-
     def _batch(self, handles: list[SequenceHandle]) -> DecodeBatch:
         batch, roster = self._last_batch, self._roster
         if batch is None or batch.num_ended != roster.num_ended or not batch.is_of(handles):
             members = require.all_running(roster, handles)
             batch = self._last_batch = DecodeBatch(roster, handles, members)
         return batch
-
-    def _step(self, batch: DecodeBatch, tokens: Iterable[int] | None) -> NDArray[np.int64]:
-        """Give each member one more token, named or not."""
-        size = self._state.size
-        planned = batch.to_plan(size)
-        longest = self._take_blocks(planned, 1, batch.members) if planned else 0
-        if tokens is None:
-            batch.add_unnamed(1)
-        else:
-            batch.name(tokens)
-        slots = batch.advance(planned, size)
-        for progress in planned if longest + size > self._max_tokens else ():
-            progress.invalidate()  # so that its next token is checked against the limit
-        return slots
-
-    def _can_grow(self, handles: list[SequenceHandle], count: int) -> bool:
-        writers = [(p.sequence, p.length) for p in require.all_running(self._roster, handles)]
-        if max((length for _, length in writers), default=0) + count > self._max_tokens:
-            return False
-        copy_on_write = not self.config.stable_tables
-        return growth.plan_growth(self._state, writers, count, copy_on_write).refusal is None
-
-    def _take_blocks(
-        self, members: list[Progress], count: int, batch: list[Progress] | None = None
-    ) -> int:
-        """The blocks for `count` more tokens each, or a refusal. Returns the longest's length."""
-        lengths = list(map(self._roster.counts.length.__getitem__, [p.row for p in members]))
-        longest = max(lengths, default=0)
-        check_length(longest + count, self._max_tokens)
-        state, writers = self._state, list(zip([p.sequence for p in members], lengths))
-        plan = growth.plan_growth(state, writers, count, not self._journal.config.stable_tables)
-        if plan.refusal is not None:
-            beams = [(p.sequence, p.length) for p in batch or members]
-            raise self._refuse(growth.never_fits(state, beams, count, plan.refusal) or plan.refusal)
-        grow.grow(self._journal, plan)
-        return longest
-
-    def _last_slots(self, members: list[Progress], count: int) -> NDArray[np.int64]:
-        rows = []
-        for group in range(len(self._state.groups)):
-            slots = [p.slots(group, p.length - count, p.length) for p in members]
-            rows.append(slots[0] if len(slots) == 1 else np.concatenate([_NO_SLOTS, *slots]))
-        return rows[0] if len(rows) == 1 else np.stack(rows)
-
-    def _make_room_for_forks(self, forked: list[Progress], pruned: list[Progress]) -> None:
-        plan = growth.plan_forks(
-            self._state, *([(p.sequence, p.length) for p in each] for each in (forked, pruned))
-        )
-        if plan.refusal is not None:
-            raise self._refuse(plan.refusal)
-        grow.raise_claims(self._journal, plan)
-        for progress in pruned:
-            branch.finish(self._journal, self._roster, progress, "prune")
 
     def _pinned(self) -> list[Progress]:
         return [self._roster.by_id[each.id] for each in self._state.ledger.pins.values()]
@@ -604,7 +538,7 @@ class KVCacheManager(CacheQuestions):
             if within_budget:
                 pins.check_budget(self._state, self.config.pin_budget, hit)
             if refusal := pins.check_hold(self._state, hit):
-                raise self._refuse(refusal)
+                raise self._journal.refuse(refusal)
             return Pin(pin.place(journal, self._roster, prompt, hit, name, duration))
 
     def _end(self, holder: Pin | Hold, kind: type[Pin | Hold]) -> bool:

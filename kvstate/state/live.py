@@ -93,7 +93,8 @@ class LiveState:
             counters.reused_tokens += event.num_reused_tokens
 
     def _rematched(self, number: int, event: ev.Rematched) -> None:
-        if self.sequences[number].counted:
+        sequence = self.sequences[number]
+        if sequence.counted and sequence.kind == "request":  # or its beams would count again
             self.counters.reused_tokens += event.num_skipped_tokens
 
     def _forked(self, number: int, event: ev.Forked) -> None:

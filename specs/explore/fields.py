@@ -84,7 +84,7 @@ LEFT_OUT = {
     },
     "reported, and never decided on": {
         "Group": "_counters",
-        "KVCacheManager": "_refusals",
+        "Journal": "refusals",
         "LiveState": "counters",
         "SequenceState": "counted",
     },

@@ -68,7 +68,7 @@ class _Builder:
         self._history = GrowingHistory(database)
         self._tree = TreeTracker(self._history, self._layout)
         self._sequences: dict[int, _SequenceRow] = {}
-        self._admissions: dict[int, int] = {}  # for each request's running sequences
+        self._admissions: dict[int, int] = {}  # by running sequence; beams have none
         self._pending = PendingPrompts()
         self._occupancy: dict[int, tuple[int, int, int]] = {}
         self._weight, self._next_weight = 0, _LEAST_WEIGHT
@@ -142,8 +142,6 @@ class _Builder:
         number, time = event.number, event.time
         self._sequences[sequence] = _SequenceRow(event.request, event.reason, number, number, time)
         if isinstance(event, ev.Forked):
-            if event.parent in self._admissions:
-                self._admissions[sequence] = self._admissions[event.parent]
             if event.reason == "fork" and event.parent in self._pending.by_sequence:
                 self._pending.add(sequence, self._pending.by_sequence[event.parent])
         elif event.reason == "request":

@@ -132,7 +132,7 @@ def test_a_chunked_follower_skips_ahead_when_its_prefix_arrives(chunk):
     leader, follower = cache.admit(span(1, 22)), cache.admit(span(1, 30), chunk_tokens=chunk)
     assert cache.skip_ahead(follower) == 0
     cache.commit_all([leader, follower])
-    assert cache.skip_ahead(follower) == 20 - chunk
+    assert cache.skip_ahead(cache.fork(follower)) == cache.skip_ahead(follower) == 20 - chunk
     assert (follower.tokens, follower.num_committed_tokens) == (span(1, 20), 20)
     assert follower.block_ids == leader.block_ids[:5]
     assert cache.stats().reused_tokens == 20 - chunk

@@ -1,0 +1,85 @@
+"""Giving running sequences slots for more tokens, as `append`, `extend` and `grow` do."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvstate.arguments import check_length
+from kvstate.manager import preconditions as require
+from kvstate.manager.commands import branch, grow
+from kvstate.manager.decoding import DecodeBatch
+from kvstate.manager.handles import SequenceHandle
+from kvstate.manager.journal import Journal
+from kvstate.manager.progress import Progress, Roster
+from kvstate.planning import growth
+
+_NO_SLOTS = np.empty(0, np.int64)
+
+
+def can_grow(journal: Journal, roster: Roster, handles: list[SequenceHandle], count: int) -> bool:
+    config, writers = journal.config, _writers(require.all_running(roster, handles))
+    if max((length for _, length in writers), default=0) + count > config.max_tokens:
+        return False
+    plan = growth.plan_growth(journal.state, writers, count, not config.stable_tables)
+    return plan.refusal is None
+
+
+def add_one(
+    journal: Journal, batch: DecodeBatch, tokens: Iterable[int] | None
+) -> NDArray[np.int64]:
+    """Give each member one more token, named or not."""
+    size = journal.state.size
+    planned = batch.to_plan(size)
+    longest = _take_blocks(journal, planned, 1, batch.members) if planned else 0
+    if tokens is None:
+        batch.add_unnamed(1)
+    else:
+        batch.name(tokens)
+    slots = batch.advance(planned, size)
+    for progress in planned if longest + size > journal.config.max_tokens else ():
+        progress.invalidate()  # so that its next token is checked against the limit
+    return slots
+
+
+def add_several(
+    journal: Journal, members: list[Progress], count: int, tokens: bytes | None
+) -> NDArray[np.int64]:
+    """Give each member `count` more tokens: these, or else unnamed ones."""
+    _take_blocks(journal, members, count, members)
+    for progress in members:
+        progress.add(tokens or b"", count if tokens is None else 0)
+    rows = []
+    for group in range(len(journal.state.groups)):
+        slots = [p.slots(group, p.length - count, p.length) for p in members]
+        rows.append(slots[0] if len(slots) == 1 else np.concatenate([_NO_SLOTS, *slots]))
+    return rows[0] if len(rows) == 1 else np.stack(rows)
+
+
+def prune_for_forks(
+    journal: Journal, roster: Roster, forked: list[Progress], pruned: list[Progress]
+) -> None:
+    """With stable tables forks copy at once, so the pruned beams must make room first."""
+    plan = growth.plan_forks(journal.state, _writers(forked), _writers(pruned))
+    if plan.refusal is not None:
+        raise journal.refuse(plan.refusal)
+    grow.raise_claims(journal, plan)
+    for progress in pruned:
+        branch.finish(journal, roster, progress, "prune")
+
+
+def _take_blocks(journal: Journal, due: list[Progress], count: int, batch: list[Progress]) -> int:
+    """Blocks for `count` more tokens of those who are due. Returns the length of the longest."""
+    state, config, writers = journal.state, journal.config, _writers(due)
+    longest = max([length for _, length in writers], default=0)
+    check_length(longest + count, config.max_tokens)
+    plan = growth.plan_growth(state, writers, count, not config.stable_tables)
+    if plan.refusal is not None:
+        too_large = growth.never_fits(state, _writers(batch), count, plan.refusal)
+        raise journal.refuse(too_large or plan.refusal)
+    grow.grow(journal, plan)
+    return longest
+
+
+def _writers(members: list[Progress]) -> list[growth.Writer]:
+    return [(progress.sequence, progress.counts.length[progress.row]) for progress in members]
