@@ -1,11 +1,12 @@
 """The causes of misses by brute force: token by token, over the reference model's snapshots.
 
-It shares nothing with the inspector. A prefix is a tuple of (token, media item or None), and a
+It shares nothing with the inspector. A prefix is a tuple of (token, its media items), and a
 removal is found by comparing the whole tree before an event with the whole tree after it.
 """
 
 from kvstate.model import (
     Admitted,
+    Bridged,
     Created,
     Detached,
     Finished,
@@ -13,14 +14,17 @@ from kvstate.model import (
     ModelState,
     Released,
     Stored,
+    SubtreeReleased,
     fold,
     unpack_tokens,
 )
 
 
 def spell(tokens, media, start=0):
-    items = {item.start: item for item in media}
-    return tuple((token, items.get(at)) for at, token in enumerate(tokens, start))
+    return tuple(
+        (token, tuple(item for item in media if item.start == at))
+        for at, token in enumerate(tokens, start)
+    )
 
 
 def cached_blocks(snapshot):
@@ -52,6 +56,7 @@ class Oracle:
         snapshot = self.model.snapshot()
         cached = cached_blocks(snapshot)
         in_tables = {(g, b) for s in snapshot.sequences for g, t in enumerate(s.tables) for b in t}
+        in_tables |= {(view.group, view.twin) for view in snapshot.duplicates}
         held = {block for block, (id_, _) in cached.items() if (block[0], id_) in in_tables}
         for block in self.cached.keys() - cached.keys():
             self.losses.append((block, *self._describe_loss(block, event)))
@@ -61,9 +66,15 @@ class Oracle:
                 (block[2] for block in cached.keys() - self.cached.keys()), key=len, default=()
             )
             self.seen.append((event.scope, text, event.number, event.request, False))
+        if isinstance(event, Bridged):
+            text = spell(unpack_tokens(event.tokens), event.media)
+            self.seen.append((event.scope, text, event.number, event.request, False))
+            for end in range(self.size, len(text) + 1, self.size):
+                block = (event.group, event.scope, text[:end])
+                self.losses.append((block, "not_stored", event.number, event.request, None))
         self.cached, self.held = cached, held
         if isinstance(event, Admitted) and event.reason == "request":
-            text = spell(unpack_tokens(event.tokens), event.media)
+            text = self._known(spell(unpack_tokens(event.tokens), event.media))
             self.seen.append((event.scope, text, event.number, event.request, True))
             if event.storing:
                 self.running[event.sequence] = self.seen[-1]
@@ -77,16 +88,23 @@ class Oracle:
         if event.reason == "pressure":
             is_behind = isinstance(release, Released) and release.reason == "window"
             cause = "window" if is_behind else "evicted"
-        elif event.reason == "window":  # a loaded prompt never had KV behind its window
-            cause = "window"
+        elif event.reason == "retract" and isinstance(event, SubtreeReleased):
+            cause = "retracted"
         else:
             cause = "dropped" if event.reason in ("drop", "clear") else "taken_over"
         return cause, event.number, event.request, release and event.time - release.time
 
-    def explain(self, scope, text, num_reused):
-        """(cause, event, request) for each token, and the idle times that each event can give."""
+    def _known(self, text):
+        return text[: max(0, len(text) - self.layout.kv_lookahead)]
+
+    def explain(self, scope, text, num_reused, max_reuse=None):
+        """(cause, event, request) for each token after the hit."""
+        length, text = len(text), self._known(text)
+        last = min(len(text), length - 1)
+        self.limit = last if max_reuse is None else min(last, max_reuse)
+        items = [item for _, own in text for item in own][bool(self.layout.kv_lookahead) :]
         groups = sorted(range(len(self.layout.groups)), key=lambda g: self._has_window(g))
-        tokens = range(num_reused, len(text) - 1)
+        tokens = range(num_reused, self.limit)
         fates = {at: {g: self._fate(g, scope, text, at) for g in groups} for at in tokens}
         reach = num_reused  # how far the hit would go if the windows had lost nothing
         while reach in fates and all(
@@ -100,9 +118,11 @@ class Oracle:
         for at in tokens:
             fate = next((fate for fate in fates[at].values() if fate != "cached"), "cached")
             if at < reach or fate == "cached":
-                fate = blame or ("partial_block", None, None)
+                in_item = self.layout.whole_media and any(m.start <= at < m.end for m in items)
+                fate = blame or ("partial_media" if in_item else "partial_block", None, None)
             answers.append(fate or self._never_cached(scope, text, at, any(fates[at].values())))
-        return [*answers, ("last_token", None, None)]
+        rest = ["max_reuse"] * (last - self.limit) + ["last_token"] * (length - last)
+        return answers + [(cause, None, None) for cause in rest]
 
     def _has_window(self, group):
         return self.layout.groups[group].window is not None
@@ -110,7 +130,7 @@ class Oracle:
     def _serves(self, block, text, at):
         """Whether a cached block, given as its whole prefix, lets `text` reuse the token."""
         start = at - at % self.size
-        if len(block) == start + self.size < len(text) and block == text[: len(block)]:
+        if len(block) == start + self.size <= self.limit and block == text[: len(block)]:
             return True
         return (
             self.layout.partial_reuse

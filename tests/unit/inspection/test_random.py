@@ -2,14 +2,16 @@
 
 import os
 from collections import Counter
-from itertools import pairwise
 
+import numpy as np
 import pytest
 
 from kvstate import CacheConfig
+from kvstate.arguments import pack_prompt
 from kvstate.inspection import Cause, Inspector
 from kvstate.log import LogConfig, LogReader
-from kvstate.model import Admitted, ModelState, Phase, fold, unpack_tokens
+from kvstate.model import Admitted, ModelState, Phase, Rematched, fold, unpack_tokens
+from kvstate.planning.prompt import prompt_of
 from tests.unit.inspection.oracle import Oracle, cached_blocks, spell
 from tests.unit.inspection.workload import Recorded
 
@@ -18,14 +20,22 @@ CRAMPED = CacheConfig(num_blocks=3, tokens_per_block=4)  # only a full pool has 
 
 
 def by_token(explanation):
-    edges = [explanation.num_reused_tokens, *(miss.end for miss in explanation.misses)]
-    assert [(miss.start, miss.end) for miss in explanation.misses] == list(pairwise(edges))
-    assert edges[-1] == explanation.num_tokens
-    return [
-        (miss.cause.value, None if miss.cause is Cause.OTHER_SCOPE else miss.event, miss.request)
-        for miss in explanation.misses
-        for _ in range(miss.num_tokens)
+    missed = [
+        (at, (m.cause.value, None if m.cause is Cause.OTHER_SCOPE else m.event, m.request))
+        for m in explanation.misses
+        for at in range(m.start, m.end)
     ]
+    assert len(missed) == explanation.num_tokens - explanation.num_reused_tokens
+    return missed
+
+
+def skipped_tokens(events, request):
+    return {
+        len(event.tokens) // 4 - back - 1
+        for event in events
+        if isinstance(event, Rematched) and event.request == request
+        for back in range(event.num_skipped_tokens)
+    }
 
 
 def check_causes(seed, log):
@@ -39,10 +49,12 @@ def check_causes(seed, log):
         for event in events:
             if isinstance(event, Admitted) and event.reason == "request":
                 text = spell(unpack_tokens(event.tokens), event.media)
-                expected = oracle.explain(event.scope, text, event.num_reused_tokens)
+                hit, skipped = event.num_reused_tokens, skipped_tokens(events, event.request)
+                causes = oracle.explain(event.scope, text, hit, event.max_reuse)
+                expected = [(at, why) for at, why in enumerate(causes, hit) if at not in skipped]
                 answer = inspector.why(event.request)
                 assert by_token(answer) == expected, (seed, event)
-                totals.update(cause for cause, _, _ in expected)
+                totals.update(why[0] for _, why in expected if event.counted)
                 for miss in answer.misses:
                     idle = {loss[4] for loss in oracle.losses if loss[2] == miss.event}
                     assert miss.idle_seconds in (idle or {None}), (seed, miss)
@@ -50,14 +62,19 @@ def check_causes(seed, log):
         for (tokens, scope, media), match in zip(prompts, matches):
             answer = inspector.why_prompt(tokens, scope, media=media)
             assert answer.num_reused_tokens == match
-            assert by_token(answer) == oracle.explain(scope, spell(tokens, media), match), seed
+            keyed = prompt_of(oracle.layout, pack_prompt(tokens, len(tokens)), scope, media)
+            causes = oracle.explain(scope, spell(unpack_tokens(keyed.keys), keyed.key_media), match)
+            assert by_token(answer) == list(enumerate(causes, match)), seed
         summary = inspector.summary()
     assert Counter(summary.misses) == totals
     assert totals.total() == stats.prompt_tokens - stats.reused_tokens
     assert summary.cached_after == len(oracle.cached)
-    assert sum(summary.removed.values()) == len(oracle.losses)
-    assert [(g.blank, g.idle, g.held) for g in summary.occupancy] == [
-        (g.blank, g.idle, g.private + g.active) for g in stats.groups
+    for name in ("requests", "prompt_tokens", "reused_tokens", "evicted_blocks"):
+        assert getattr(summary, name) == getattr(stats, name), (seed, name)
+    assert sum(summary.removed.values()) == sum(loss[1] != "not_stored" for loss in oracle.losses)
+    phases = np.array([(g.blank, g.idle, g.private + g.active) for g in stats.groups])
+    assert [[space.blank, space.idle, space.held] for space in summary.occupancy] == [
+        phases[groups].sum(axis=0).tolist() for groups in oracle.layout.spaces
     ]
     ages = sorted(loss[4] for loss in oracle.losses if loss[1] in ("evicted", "window"))
     if found := summary.eviction_ages:
@@ -72,12 +89,7 @@ def check_causes(seed, log):
 
 def test_each_token_has_the_cause_that_brute_force_gives(tmp_path):
     totals = sum((check_causes(seed, tmp_path / str(seed)) for seed in SEEDS), Counter())
-    assert set(totals) == set(Cause) - {
-        Cause.UNKNOWN,
-        Cause.MAX_REUSE,
-        Cause.PARTIAL_MEDIA,
-        Cause.RETRACTED,
-    }
+    assert set(totals) == set(Cause) - {Cause.UNKNOWN}
 
 
 @pytest.mark.parametrize("partial_reuse", [True, False])
@@ -111,7 +123,9 @@ def test_the_tree_and_its_holders_are_those_of_the_live_cache(played):
             (r.group, r.scope, r.parent, r.blocks, r.tier) for r in snapshot.runs
         ]
         for run in tree.runs:
-            holding = (s for s in snapshot.sequences if set(s.tables[run.group]) & set(run.blocks))
+            ids = set(run.blocks)
+            ids |= {d.block for d in snapshot.duplicates if d.group == run.group and d.twin in ids}
+            holding = (s for s in snapshot.sequences if ids.intersection(s.tables[run.group]))
             assert set(run.holders) == {sequence.request for sequence in holding}
         tables = [
             {(g, block) for g, table in enumerate(s.tables) for block in table if block >= 0}
@@ -148,10 +162,12 @@ def test_a_difference_is_that_of_the_sets_of_prefixes(played):
 def test_a_block_s_life_has_every_change_that_the_model_makes(played):
     work, inspector = played
     model, phases, counts = ModelState.empty(work.cache.layout), [], []
+    space = work.cache.layout.spaces[0]
     for event in inspector.events():
         fold(model, event)
         phases.append(list(model.groups[0].phase))
-        counts.append(Counter(block for s in model.sequences.values() for block in s.tables[0]))
+        tables = (s.tables[group] for s in model.sequences.values() for group in space)
+        counts.append(Counter(block for table in tables for block in table))
     for block in range(len(phases[0])):
         steps = {s.event.number: (s.phase, s.num_holders) for s in inspector.block(block)}
         found = (Phase.BLANK, 0)

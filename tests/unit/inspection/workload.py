@@ -7,6 +7,7 @@ class Recorded(Workload):
     """Names each admission. Keeps every event, and a snapshot after each command."""
 
     def __init__(self, seed, log, config=None, **options):
+        options.setdefault("overlapped", config is None and seed % 2 == 1)
         super().__init__(seed, config, light=True, log=log, **options)
         self.cache, self.events, self.snapshots = self.driver.cache, [], {}
         self._earlier = []
