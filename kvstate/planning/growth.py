@@ -62,8 +62,14 @@ def owns_from(state: LiveState, sequence: SequenceState, length: int) -> bool:
         last = group.last_run(table)
         if last is not None and group.end_in_tokens(last) > length:
             return False
-        if group.is_shared(table.blocks[length // group.size :]):
+        index = length // group.size
+        if group.is_shared(table.blocks[index:]):
             return False
+        if last is not None and last.end > index and last.holders > 1:
+            for other in state.sequences.values():  # a pin has no tokens past the cached ones
+                listed = other.tables[group.index].blocks[index : index + 1]
+                if other is not sequence and other.kind != "pin" and last.blocks[-1] in listed:
+                    return False
     return True
 
 

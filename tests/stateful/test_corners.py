@@ -298,3 +298,29 @@ def test_with_a_lookahead_a_reservation_covers_the_window_that_lags_behind(chunk
         driver.step("extend", sequence=0, tokens=tokens[done:][:chunk] or [0])
         assert not driver.refused
     assert chunk or driver.cache.blocks_needed(2, max_new_tokens=6) == (driver.config.num_blocks,)
+
+
+def test_a_beam_that_skips_ahead_does_not_make_its_parent_a_follower():
+    driver = driver_of(12, 1)
+    driver.step("admit", tokens=span(1, 6), chunk_tokens=1)
+    driver.step("commit", sequence=0)
+    driver.step("admit", tokens=span(1, 2))
+    driver.step("schedule", sequence=1)
+    driver.step("skip_ahead", sequence=0)
+    driver.step("fork", sequence=0)
+    driver.step("admit", tokens=span(1, 4))
+    driver.step("schedule", sequence=3)
+    driver.step("skip_ahead", sequence=2)
+    driver.step("retract", sequence=3)
+    assert [shadow.length for shadow in driver.sequences] == [2, 2, 4]
+
+
+@pytest.mark.parametrize("sharer", ["fork", "hold", "pin"])
+def test_a_stable_table_is_not_cut_within_a_cached_block_where_others_have_later_tokens(sharer):
+    driver = driver_of(4, stable_tables=True)
+    driver.step("admit", tokens=[1, 2])
+    driver.step("commit", sequence=0, num_tokens=1)
+    driver.step(sharer, **({"tokens": [1]} if sharer == "pin" else {"sequence": 0}))
+    driver.step("truncate", sequence=0, length=1)
+    assert driver.refused == (sharer != "pin")
+    driver.step("append", batch=[0], tokens=[9])

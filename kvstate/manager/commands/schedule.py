@@ -68,7 +68,7 @@ def await_writers(progress: Progress, hit: Hit) -> None:
     for path in hit.paths:
         for run in path if path and path[-1].writer is not None else ():
             if run.writer is not None:
-                awaited = progress.awaited = progress.awaited or {}
+                awaited = progress.awaited = dict(progress.awaited or {})  # forks share the old one
                 awaited[run.writer] = max(awaited.get(run.writer, 0), min(run.end, end))
 
 
