@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from specs.coverage import EVENTS, Coverage
 from specs.driver import Counterexample
 from specs.explore.search import Search
 from specs.explore.worlds import WORLDS
@@ -21,10 +22,12 @@ def main(
     gc.set_threshold(5000, 50, 100)  # each copy of the driver is garbage a moment later
     _row("world", "depth", "states", "transitions", "CPU s")
     states = transitions = 0
+    coverage = Coverage()
     for world in map(known.__getitem__, names or known):
         started = time.process_time()
         try:
-            search = Search(world).run(depth or world.depths[long], _progress if long else None)
+            search = Search(world, coverage)
+            search.run(depth or world.depths[long], _progress if long else None)
         except Counterexample as found:
             print(f"\n# A shortest counterexample in {world.name}: {found.failure.name}")
             print(found.case)
@@ -35,6 +38,9 @@ def main(
         _row(world.name, reach, *counts, f"{time.process_time() - started:.0f}")
         states, transitions = states + len(search.seen), transitions + search.num_transitions
     _row("no violation", "", f"{states:,}", f"{transitions:,}", f"{time.process_time():.0f}")
+    if not (names or depth) and (missing := EVENTS.intersection(coverage.missing())):
+        print(f"but these events never occurred: {', '.join(sorted(missing))}")
+        raise typer.Exit(1)
 
 
 def _progress(search: Search) -> None:

@@ -63,6 +63,7 @@ def state_key(driver: Driver) -> bytes:
         facts.append(
             (order.index(shadow.handle.id), shadow.may_store, shadow.prompt, budget, remaining)
         )
+        facts.append((shadow.late, shadow.num_written, shadow.stalled_at))
     return xxh3_128_digest(marshal.dumps(facts, 2))  # later versions encode object identity
 
 

@@ -43,17 +43,26 @@ class World:
     def _on_holders(self, driver: Driver) -> Iterator[Step]:
         sequences, everyone = driver.sequences, list(range(len(driver.sequences)))
         for index, shadow in enumerate(sequences):
-            this, length = {"sequence": index}, len(shadow.tokens)
+            this, length, ready = {"sequence": index}, shadow.length, len(shadow.labels)
             yield Step("release", this)
-            if shadow.num_committed < length:
+            if shadow.num_committed < ready:
                 yield Step("commit", this)
-                yield Step("load", this | {"num_tokens": length})
-            if shadow.num_committed < length - 1:
-                yield Step("commit", this | {"num_tokens": length - 1})
+                yield Step("load", this | {"num_tokens": ready})
+            if shadow.num_committed < ready - 1:
+                yield Step("commit", this | {"num_tokens": ready - 1})
+            if max(shadow.num_committed, shadow.num_scheduled) < ready:
+                yield Step("schedule", this)
+            if shadow.is_scheduled:
+                yield Step("retract", this)
+            if shadow.num_committed == length < len(shadow.prompt):
+                yield Step("skip_ahead", this)
             if shadow.shortest < length:
                 yield Step("truncate", this | {"length": length - 1})
+            if shadow.num_unnamed:
+                yield Step("resolve", {"batch": [index], "tokens": [1]})
             if length < self.most_tokens:
                 yield Step("append", {"batch": [index], "tokens": [1]})
+                yield Step("grow", {"batch": [index]})
             if length + 1 < self.most_tokens:
                 yield Step("extend", this | {"tokens": shadow.prompt[length:][:2] or (0, 1)})
             if len(sequences) < self.most_sequences:
@@ -61,9 +70,9 @@ class World:
             if not driver.holds:
                 yield Step("hold", this)
         if len(sequences) > 1:
-            if max(len(shadow.tokens) for shadow in sequences) < self.most_tokens:
+            if max(shadow.length for shadow in sequences) < self.most_tokens:
                 yield Step("append", {"batch": everyone, "tokens": [i % 2 for i in everyone]})
-            if any(shadow.num_committed < len(shadow.tokens) for shadow in sequences):
+            if any(shadow.num_committed < len(shadow.labels) for shadow in sequences):
                 yield Step("commit_all", {"batch": everyone})
             yield Step("reorder", {"batch": everyone, "parents": [everyone[-1]] * 2})
         yield from (Step("unpin", {"index": index}) for index in range(len(driver.pins)))
@@ -170,7 +179,7 @@ WORLDS = (
             *_asks("10", retention=_keep(10)),
         ),
         "append unpin",
-        (6, 7),
+        (5, 7),
         fixed=(
             *(_do("pin", tokens=[0, 0, 1], duration=1), _do("tick"), _do("expire")),
             _do("release_subtree", prefix=[0, 0]),
@@ -182,7 +191,7 @@ WORLDS = (
         _cache(3, groups=(WINDOW,), host_blocks=2),
         _asks("001", "00110", "0010", "111", "1"),
         "append extend unpin",
-        (6, 7),
+        (5, 7),
         fixed=(_do("pin", tokens=[0, 0, 1, 1]),),
         most_tokens=8,
     ),
@@ -219,5 +228,41 @@ WORLDS = (
         (5, 6),
         most_tokens=4,
         interior=True,
+    ),
+    World(
+        "step",
+        "sharing within a step, retracting, skipping ahead",
+        _cache(5),
+        (*_asks("001", "00110", late=True), *_asks("00110", chunk_tokens=1, late=True)),
+        "schedule retract skip_ahead",
+        (5, 7),
+        fixed=(_do("clear"),),
+        most_sequences=3,
+    ),
+    World(
+        "stable",
+        "stable tables, slots before tokens, a reserved id",
+        _cache(6, stable_tables=True, reserved_blocks=1),
+        _asks("00", "001"),
+        "grow resolve truncate fork",
+        (5, 7),
+        most_tokens=4,
+    ),
+    World(
+        "shared",
+        "a full group and a window in one space of ids; loaded tokens",
+        _cache(9, groups=(FULL, WINDOW), shared_blocks=True, stable_tables=True),
+        (*_asks("001", "0011", late=True), *_asks("00110", loaded_tokens=4)),
+        "schedule retract append",
+        (4, 6),
+    ),
+    World(
+        "lookahead",
+        "KV that depends on the next token; whole media",
+        _cache(4, kv_lookahead=1, whole_media=True),
+        (*_asks("000", "0001", "0011"), *_asks("0001", media=(Media(2, 4, b"p"),))),
+        "append truncate schedule retract",
+        (4, 6),
+        most_tokens=5,
     ),
 )
