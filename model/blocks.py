@@ -1,170 +1,185 @@
-"""The reference model's picture of one attention group: plain lists and dicts, block by block.
-
-The tree is made of positions. A position is reached from its parent by one block's tokens and
-media, and usually has a block; behind a sliding window it can outlive that block.
+"""The reference model's picture of one attention group: a table of blocks, and a tree.
 
 A table's path is its blocks, with each duplicate read as the cached twin that it stands for.
 """
 
+from array import array
 from collections.abc import Sequence
 from copy import copy
-from itertools import pairwise
-from typing import Self, TypeAlias
+from math import nan
+from typing import Any, Self
 
+import numpy as np
+
+from .columns import Ids, Table, first, last, nonzero, pick, survey
 from .kinds import kind_of
 from .lifecycle import NEXT_PHASE, Phase
 from .rules import InvariantViolation, Rule
-from .terms import DEFAULT_PRIORITY, Layout, Media, ReuseScope, Tier
+from .terms import NO_BLOCK, TOKEN_BYTES, Blocks, Layout, Tier
+from .tree import NOWHERE, Tree
+from .views import PHASES, GroupViews
 
-Place: TypeAlias = int | ReuseScope  # a position, or the root of a scope
-Edge: TypeAlias = tuple[Place, bytes, tuple[Media, ...]]  # parent, tokens, media
-DEFAULT_RETENTION = (DEFAULT_PRIORITY, None)
+PRIVATE, ACTIVE, IDLE = map(PHASES.index, (Phase.PRIVATE, Phase.ACTIVE, Phase.IDLE))
+_ILLEGAL = 255
+_NEXT = {  # tables for `bytes.translate`
+    trigger: bytes(PHASES.index(steps[now]) if now in steps else _ILLEGAL for now in PHASES).ljust(
+        256
+    )
+    for trigger, steps in NEXT_PHASE.items()
+}
 
 
-class GroupModel:
+class GroupModel(GroupViews):
     def __init__(self, layout: Layout, index: int) -> None:
-        self.layout = layout.groups[index]
+        sizes = self.layout = layout.groups[index]
         self.kind = kind_of(layout, index)
-        self.first_id, size = layout.reserved_blocks, self.layout.num_ids
-        # By block. Groups in one space of ids share the first two.
-        self.phase = [Phase.BLANK] * size
-        self.holders = [0] * size
-        self.position_of: list[int | None] = [None] * size
-        self.retention: list[tuple[int, float | None]] = [DEFAULT_RETENTION] * size
-        self.twin_of: dict[int, int] = {}  # for duplicates
-        self.unwritten: set[int] = set()
-        # By position.
-        self.position_at: dict[Edge, int] = {}
-        self.edge_of: dict[int, Edge] = {}
-        self.block_at: dict[int, int] = {}
-        self.num_children: dict[Place, int] = {}  # absent for a leaf
-        self.next_position = 0
+        size, reserved = sizes.num_ids, layout.reserved_blocks
+        self.tiers = {
+            Tier.DEVICE: range(reserved, sizes.num_blocks),
+            Tier.HOST: range(max(reserved, sizes.num_blocks), size),
+        }
+        self.space = Table({"phase": "B", "holders": "i"}, size)  # shared with the ids
+        # A cached block's own position, and that of a duplicate's twin.
+        self.places = Table({"position": "q", "twin_position": "i"}, size)
+        # Each block may have a root to itself. Behind a window, any number of positions may stay.
+        most = 2 * size if self.kind.needs_ancestors else 8 * max(g.num_ids for g in layout.groups)
+        self.tree = Tree(layout.tokens_per_block * TOKEN_BYTES, most)
+
+    def __eq__(self, other: object) -> bool:
+        """Equal in every byte, the names of positions too. Snapshots compare the meaning."""
+        return isinstance(other, GroupModel) and self._contents() == other._contents()
+
+    def _contents(self) -> tuple[object, ...]:
+        tables = [table.rows(table.size) for table in (self.space, self.places)]
+        return self.layout, tables, self.tree.__getstate__()
 
     def copy(self) -> Self:
         twin = copy(self)
-        vars(twin).update({name: copy(value) for name, value in vars(self).items()})
-        twin.kind = self.kind
+        twin.space, twin.places, twin.tree = self.space.copy(), self.places.copy(), copy(self.tree)
         return twin
 
-    def require_tier(self, blocks: Sequence[int], tier: Tier) -> None:
-        """The blocks exist, differ, and lie in `tier`."""
+    def select(self, named: Sequence[int], tier: Tier) -> tuple[Blocks, Ids]:
+        """The blocks exist, differ, and lie in `tier`. They come back as a list and as an index."""
+        existing = self.tiers[tier]
+        blocks = named if type(named) is array and named.typecode == "i" else array("i", named)
+        if len(blocks) == 1 and blocks[0] in existing:
+            return blocks, blocks[0]
         if not blocks:
             raise InvariantViolation(Rule.WELL_FORMED, "it names no block")
-        for block in (min(blocks), max(blocks)):
-            if not self.first_id <= block < len(self.phase) or self.layout.tier_of(block) != tier:
+        least, greatest, twice = survey(blocks)
+        for block in (least, greatest):
+            if block not in existing:
                 detail = f"there is no such {tier.name.lower()} block"
                 raise InvariantViolation(Rule.WELL_FORMED, detail, block)
-        if len(set(blocks)) != len(blocks):
-            twice = next(a for a, b in pairwise(sorted(blocks)) if a == b)
+        if twice is not None:
             raise InvariantViolation(Rule.WELL_FORMED, "it is named twice", twice)
+        return blocks, np.frombuffer(blocks, np.intc).astype(np.intp)
 
-    def require(self, trigger: str, blocks: Sequence[int]) -> None:
-        """The life cycle lets every block take this step."""
-        steps, phase = NEXT_PHASE[trigger], self.phase
-        for block in blocks:
-            if phase[block] not in steps:
-                detail = f"a block that is {phase[block].value} cannot {trigger}"
-                raise InvariantViolation(Rule.LIFE_CYCLE, detail, block)
+    def require(self, trigger: str, ids: Ids) -> Any:
+        """The life cycle lets every block take this step. Returns the phases that it leads to."""
+        if type(ids) is int:
+            if (phase := _NEXT[trigger][self.space.one.phase[ids]]) != _ILLEGAL:
+                return phase
+            block = ids
+        else:
+            phases = self.space.many.phase[ids].tobytes().translate(_NEXT[trigger])
+            if _ILLEGAL not in phases:
+                return np.frombuffer(phases, np.uint8)
+            block = ids.item(phases.find(_ILLEGAL))
+        detail = f"a block that is {PHASES[self.phase_of(block)].value} cannot {trigger}"
+        raise InvariantViolation(Rule.LIFE_CYCLE, detail, block)
 
-    def advance(self, trigger: str, blocks: Sequence[int]) -> None:
-        steps, phase = NEXT_PHASE[trigger], self.phase
-        for block in blocks:
-            phase[block] = steps[phase[block]]
+    def enter(self, phases: Any, ids: Ids) -> None:
+        self.space.face[type(ids)].phase[ids] = phases
 
-    def path(self, blocks: Sequence[int]) -> list[int]:
-        return [self.twin_of.get(block, block) for block in blocks]
+    def phase_of(self, ids: Ids) -> Any:
+        return self.space.face[type(ids)].phase[ids]
 
-    def is_on_path(self, block: int) -> bool:
-        return self.position_of[block] is not None or block in self.twin_of
+    def holders_of(self, ids: Ids) -> Any:
+        return self.space.face[type(ids)].holders[ids]
 
-    def num_listings(self, blocks: Sequence[int]) -> dict[int, int]:
-        """How many tables list each block itself, and not a duplicate of it."""
-        counts = {block: self.holders[block] for block in blocks}
-        for duplicate, twin in self.twin_of.items():
-            if twin in counts:
-                counts[twin] -= self.holders[duplicate]
-        return counts
+    def add_holders(self, ids: Ids, counts: Any) -> None:
+        self.space.face[type(ids)].holders[ids] += counts
 
-    def require_written(self, blocks: Sequence[int]) -> None:
-        for block in self.unwritten.intersection(blocks) if self.unwritten else ():
+    def positions(self, ids: Ids) -> Ids:
+        """`NOWHERE` for a block that is not in this group's tree."""
+        return self.places.face[type(ids)].position[ids]
+
+    def require_cached(self, ids: Ids) -> Ids:
+        """The blocks are in this group's tree. Returns their positions."""
+        positions = self.positions(ids)
+        if (block := first(ids, positions == NOWHERE)) is not None:
+            raise InvariantViolation(Rule.LIFE_CYCLE, "it is not in the tree", block)
+        return positions
+
+    def require_written(self, ids: Ids) -> None:
+        unwritten = self.tree.face[type(ids)].unwritten[self.positions(ids)]
+        if (block := first(ids, unwritten)) is not None:
             raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "it is not written yet", block)
 
-    def with_twins(self, blocks: Sequence[int]) -> Sequence[int]:
-        twin_of = self.twin_of
-        return [*blocks, *(twin_of[b] for b in blocks if b in twin_of)] if twin_of else blocks
-
-    def hold(self, blocks: Sequence[int]) -> None:
-        holders, blocks = self.holders, self.with_twins(blocks)
-        for block in blocks:
-            holders[block] += 1
-
-    def let_go(self, blocks: Sequence[int]) -> None:
-        holders, blocks = self.holders, self.with_twins(blocks)
-        for block in blocks:
-            holders[block] -= 1
-        unheld = [block for block in blocks if not holders[block]]
-        self.advance("release", unheld)
-        for block in unheld if self.twin_of else ():
-            self.twin_of.pop(block, None)
-
-    def position(self, block: int) -> int:
-        position = self.position_of[block]
-        if position is None:
-            raise InvariantViolation(Rule.LIFE_CYCLE, "it is not in the tree", block)
-        return position
-
-    def follow(
-        self, place: Place, chunks: Sequence[bytes], media: dict[int, tuple[Media, ...]]
-    ) -> list[int]:
-        """The positions below `place` that these blocks of tokens lead through."""
-        path = []
-        for index, chunk in enumerate(chunks):
-            position = self.position_at.get((place, chunk, media.get(index, ())))
-            if position is None:
-                break
-            path.append(position)
-            place = position
-        return path
-
-    def add_position(self, edge: Edge) -> int:
-        position = self.next_position
-        self.next_position += 1
-        self.position_at[edge] = position
-        self.edge_of[position] = edge
-        self.num_children[edge[0]] = self.num_children.get(edge[0], 0) + 1
-        return position
-
-    def put(self, block: int, position: int, retention: tuple[int, float | None]) -> None:
-        self.block_at[position] = block
-        self.position_of[block] = position
-        self.retention[block] = retention
-
-    def require_children_first(self, blocks: Sequence[int]) -> None:
+    def require_children_first(self, ids: Ids, positions: Ids) -> None:
         """Taken from the end of the list, each block is a leaf when its turn comes."""
-        if not self.kind.needs_ancestors:
-            return
-        gone: dict[Place, int] = {}
-        for block in reversed(blocks):
-            position = self.position(block)
-            if self.num_children.get(position, 0) != gone.get(position, 0):
+        if self.kind.needs_ancestors:
+            num_children = self.tree.face[type(ids)].num_children[positions]
+            block = last(ids, num_children != self.tree.num_children_after(positions))
+            if block is not None:
                 raise InvariantViolation(Rule.CHILDREN_FIRST, "it still has children", block)
-            parent = self.edge_of[position][0]
-            gone[parent] = gone.get(parent, 0) + 1
 
-    def take_out(self, blocks: Sequence[int]) -> None:
-        """Remove blocks from the tree, and with them every position that no longer leads to one."""
-        block_at, num_children = self.block_at, self.num_children
-        self.unwritten.difference_update(blocks)
-        for block in reversed(blocks):
-            place: Place = self.position(block)
-            assert isinstance(place, int)
-            self.position_of[block] = None
-            del block_at[place]
-            while isinstance(place, int) and place not in block_at and place not in num_children:
-                edge = self.edge_of.pop(place)
-                del self.position_at[edge]
-                place = edge[0]
-                if num_children[place] == 1:
-                    del num_children[place]
-                else:
-                    num_children[place] -= 1
+    def place_on_path(self, block: int) -> int:
+        """The position that a table's entry stands for, if any."""
+        at = self.places.one
+        return NOWHERE if block == NO_BLOCK else at.position[block] or at.twin_position[block]
+
+    def twin_positions(self, ids: Ids) -> Ids:
+        """`NOWHERE` for a block that is no duplicate."""
+        return self.places.face[type(ids)].twin_position[ids]
+
+    def set_twins(self, ids: Ids, positions: Ids) -> None:
+        self.places.face[type(ids)].twin_position[ids] = positions
+
+    def num_listings(self, ids: Ids) -> Any:
+        """How many tables list each cached block itself, and not a duplicate of it."""
+        return self.holders_of(ids) - self.tree.face[type(ids)].num_indirect[self.positions(ids)]
+
+    def hold_twins(self, positions: Ids, counts: Any) -> Ids:
+        """The blocks at these positions gain holders that list duplicates. Returns the blocks."""
+        at = self.tree.face[type(positions)]
+        at.num_indirect[positions] += counts
+        self.add_holders(twins := at.block[positions], counts)
+        return twins
+
+    def hold(self, ids: Ids) -> None:
+        """One more table lists the blocks, which may be duplicates."""
+        self.add_holders(ids, 1)
+        if (positions := nonzero(self.twin_positions(ids))) is not None:
+            self.hold_twins(positions, 1)
+
+    def held_once(self, ids: Ids) -> Ids | None:
+        return pick(ids, self.holders_of(ids) == 1)
+
+    def let_go(self, ids: Ids, held_once: Ids | None) -> None:
+        """One table fewer lists the blocks, which may be duplicates."""
+        self.add_holders(ids, -1)
+        if (positions := nonzero(self.twin_positions(ids))) is not None:
+            twins = self.hold_twins(positions, -1)
+            self._release(pick(twins, self.holders_of(twins) == 0))
+            if held_once is not None:
+                self.set_twins(held_once, NOWHERE)
+        self._release(held_once)
+
+    def _release(self, unheld: Ids | None) -> None:
+        if unheld is not None:
+            self.enter(self.require("release", unheld), unheld)
+
+    def put(self, ids: Ids, positions: Ids) -> None:
+        self.tree.face[type(ids)].block[positions] = ids
+        self.places.face[type(ids)].position[ids] = positions
+
+    def retain(self, positions: Ids, priority: int, duration: float | None) -> None:
+        at = self.tree.face[type(positions)]
+        at.priority[positions] = priority
+        at.duration[positions] = nan if duration is None else duration
+
+    def displace(self, ids: Ids) -> None:
+        """The blocks have no position any more."""
+        self.places.face[type(ids)].position[ids] = NOWHERE

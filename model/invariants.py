@@ -3,11 +3,13 @@
 from collections import Counter
 from itertools import pairwise
 
-from .blocks import GroupModel, Place
+from .blocks import ACTIVE, PRIVATE, GroupModel
 from .lifecycle import Phase
 from .rules import InvariantViolation, Rule
 from .state import ModelState, held_blocks
-from .terms import TOKEN_BYTES, Tier
+from .terms import NO_BLOCK, Tier
+from .tree import NOWHERE
+from .views import PHASES
 
 _PHASE_BY_HELD_AND_CACHED = {
     (False, False): Phase.BLANK,
@@ -21,76 +23,100 @@ def check_state(state: ModelState) -> None:
     """Raise `InvariantViolation` unless the state keeps every rule."""
     for space in state.layout.spaces:
         listed: Counter[int] = Counter()
-        cached: list[int] = []
+        cached: set[int] = set()
         for index in space:
             group = state.groups[index]
-            tables = [held_blocks(sequence.tables[index]) for sequence in state.sequences.values()]
-            held = Counter(block for table in tables for block in group.with_twins(table))
-            own = {*held, *(b for b, place in enumerate(group.position_of) if place is not None)}
-            for block in own.intersection([*listed, *cached]):
+            held = [b for s in state.sequences.values() for b in held_blocks(s.tables[index])]
+            held += _checked_twins(group, held)
+            in_tree = group.places.many.position.nonzero()[0].tolist()
+            for block in {*held, *in_tree}.intersection([*listed, *cached]):
                 raise InvariantViolation(Rule.ONE_COPY, "two groups use it", block)
-            listed += held
-            cached += (block for block in own if group.position_of[block] is not None)
-        _check_holders(group, listed, set(cached))
+            listed.update(held)
+            cached.update(in_tree)
+        _check_holders(group, listed, cached)
     for index, group in enumerate(state.groups):
         bridge = state.bridge
-        _check_positions(group, bridge.position if bridge and bridge.group == index else None)
-        _check_parents(group, state.layout.tokens_per_block * TOKEN_BYTES)
+        _check_positions(group, bridge.position if bridge and bridge.group == index else NOWHERE)
+        _check_parents(group)
         for sequence in state.sequences.values():
-            _check_path(group, group.path(held_blocks(sequence.tables[index])))
+            _check_path(group, held_blocks(sequence.tables[index]))
+
+
+def _checked_twins(group: GroupModel, held: list[int]) -> list[int]:
+    """The twin of each held block that is a duplicate."""
+    at, twin_position = group.tree.one, group.places.one.twin_position
+    positions = [twin_position[block] for block in held if twin_position[block]]
+    counted = {p: count for p, count in enumerate(at.num_indirect[: group.tree.end]) if count}
+    if (positions or counted) and counted != Counter(positions):
+        raise InvariantViolation(Rule.HOLDERS_COUNTED, "the holders of duplicates are miscounted")
+    return [at.block[position] for position in positions]
 
 
 def _check_holders(group: GroupModel, listed: Counter[int], cached: set[int]) -> None:
-    for block, phase in enumerate(group.phase):
-        expected = _PHASE_BY_HELD_AND_CACHED[block in listed, block in cached]
-        if (group.holders[block], phase) != (listed[block], expected):
+    at, columns = group.space.one, group.space.many
+    in_use = [*columns.phase.nonzero()[0].tolist(), *columns.holders.nonzero()[0].tolist()]
+    for block in sorted({*in_use, *listed, *cached}):
+        phase, expected = (
+            PHASES[at.phase[block]],
+            _PHASE_BY_HELD_AND_CACHED[block in listed, block in cached],
+        )
+        if (at.holders[block], phase) != (listed.get(block, 0), expected):
             detail = (
-                f"it is {phase.value} with {group.holders[block]} holders, "
+                f"it is {phase.value} with {at.holders[block]} holders, "
                 f"but {listed[block]} tables list it and it should be {expected.value}"
             )
             raise InvariantViolation(Rule.HOLDERS_COUNTED, detail, block)
 
 
-def _check_positions(group: GroupModel, bridged: Place | None) -> None:
-    parents = {bridged, *(edge[0] for edge in group.edge_of.values())}
-    for position, edge in group.edge_of.items():
-        block = group.block_at.get(position)
-        if group.position_at[edge] != position:
+def _check_positions(group: GroupModel, bridged: int) -> None:
+    tree, at, position_of = group.tree, group.tree.one, group.places.one.position
+    parents = at.parent[: tree.end].tolist()
+    num_children, spare = Counter(parents), set(at.spare[: tree.num_spare])
+    for position in range(1, tree.end):
+        if position in spare:
+            continue
+        block = None if at.block[position] == NO_BLOCK else at.block[position]
+        if (
+            tree.child(parents[position], tree.tokens_at(position), tree.label_at(position))
+            != position
+        ):
             raise InvariantViolation(Rule.ONE_COPY, "two positions have the same tokens", block)
-        if block is not None and group.position_of[block] != position:
+        if block is not None and position_of[block] != position:
             raise InvariantViolation(Rule.ONE_COPY, "it is at two positions", block)
-        if block is None and position not in parents:
+        if at.num_children[position] != num_children.get(position, 0):
+            raise InvariantViolation(Rule.CHILDREN_FIRST, "its children are miscounted", block)
+        if block is None and position not in num_children and position != bridged:
             raise InvariantViolation(Rule.NO_DEAD_BRANCH, "a leaf has no block")
     for duplicate, twin in group.twin_of.items():
-        if (group.phase[duplicate], group.phase[twin]) != (Phase.PRIVATE, Phase.ACTIVE):
+        if (group.phase_of(duplicate), group.phase_of(twin)) != (PRIVATE, ACTIVE):
             raise InvariantViolation(Rule.ONE_COPY, "it is no duplicate of its twin", duplicate)
     for block in group.unwritten:
-        if group.phase[block] is not Phase.ACTIVE:
+        if group.phase_of(block) != ACTIVE:
             raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "nobody will write it", block)
 
 
-def _check_parents(group: GroupModel, block_bytes: int) -> None:
+def _check_parents(group: GroupModel) -> None:
+    at, host = group.tree.one, group.tiers[Tier.HOST]
     for position, block in group.block_at.items():
-        parent = group.edge_of[position][0]
-        if not isinstance(parent, int):
+        parent = at.parent[position]
+        if at.parent[parent] == NOWHERE:  # a root
             continue
-        if len(group.edge_of[parent][1]) != block_bytes:
+        if at.missing[parent]:
             raise InvariantViolation(Rule.PARENT_FIRST, "its parent is partly filled", block)
-        if group.block_at.get(parent) in group.unwritten and block not in group.unwritten:
+        if at.unwritten[parent] and not at.unwritten[position]:
             raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "its parent is not written", block)
         if not group.kind.needs_ancestors:
             continue
-        if parent not in group.block_at:
+        if at.block[parent] == NO_BLOCK:
             raise InvariantViolation(Rule.CHILDREN_FIRST, "its parent has left the tree", block)
-        tiers = group.layout.tier_of(group.block_at[parent]), group.layout.tier_of(block)
-        if tiers == (Tier.HOST, Tier.DEVICE):
+        if at.block[parent] in host and block not in host:
             raise InvariantViolation(Rule.TIERS_ORDERED, "its parent is on the host", block)
 
 
-def _check_path(group: GroupModel, path: list[int]) -> None:
+def _check_path(group: GroupModel, blocks: list[int]) -> None:
     """The cached blocks of a table come first, and form one path."""
-    for before, block in pairwise(path):
-        position = group.position_of[block]
-        if position is not None and group.edge_of[position][0] != group.position_of[before]:
+    at = group.tree.one
+    for before, position in pairwise(map(group.place_on_path, blocks)):
+        if position and at.parent[position] != before:
             detail = "its parent is not the block before it in a table"
-            raise InvariantViolation(Rule.TABLE_AGREES, detail, block)
+            raise InvariantViolation(Rule.TABLE_AGREES, detail, at.block[position])

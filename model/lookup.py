@@ -1,4 +1,4 @@
-"""What a prompt should hit, by brute force, so that a wrong decision is caught too.
+"""What a prompt should hit, so that a wrong decision is caught too.
 
 A hit is the longest whole number of blocks that is valid for every group, and then, with partial
 reuse, as many tokens as every group can serve from one more block that is written.
@@ -6,13 +6,11 @@ reuse, as many tokens as every group can serve from one more block that is writt
 
 from collections.abc import Sequence
 
-from .blocks import GroupModel, Place
-from .terms import TOKEN_BYTES, Layout, Media, ReuseScope, media_by_block
+import numpy as np
 
-
-def split_blocks(tokens: bytes, tokens_per_block: int) -> list[bytes]:
-    size = tokens_per_block * TOKEN_BYTES
-    return [tokens[offset : offset + size] for offset in range(0, len(tokens), size)]
+from .blocks import GroupModel
+from .terms import NO_BLOCK, TOKEN_BYTES, Layout, Media, ReuseScope, media_by_block
+from .tree import Path
 
 
 def reusable(layout: Layout, tokens: bytes, max_reuse: int | None) -> bytes:
@@ -29,34 +27,49 @@ def whole_block_hit(
     media: Sequence[Media],
     *,
     written_only: bool = False,
-) -> list[list[int]]:
+) -> list[Path]:
     """Each group's positions for the longest valid run of whole blocks within `tokens`."""
     size = layout.tokens_per_block
-    chunks = split_blocks(tokens, size)[: len(tokens) // TOKEN_BYTES // size]
-    paths = [group.follow(scope, chunks, media_by_block(media, size)) for group in groups]
-
-    def is_valid(length: int) -> bool:
-        return all(
-            path[index] in group.block_at
-            and not (written_only and group.block_at[path[index]] in group.unwritten)
-            for group, path in zip(groups, paths, strict=True)
-            for index in range(group.kind.first_needed(length * size), length)
-        )
-
-    length = next(filter(is_valid, range(min(map(len, paths)), -1, -1)))
+    whole, starts = (
+        tokens[: len(tokens) - len(tokens) % (size * TOKEN_BYTES)],
+        media_by_block(media, size),
+    )
+    paths = [group.tree.follow(group.tree.root(scope), whole, starts) for group in groups]
+    length, before = min(map(len, paths)), None
+    usable = [_usable(group, path, written_only) for group, path in zip(groups, paths)]
+    while length != before:
+        before = length
+        for group, flags in zip(groups, usable):
+            hole = flags.find(0, group.kind.first_needed(length * size), length)
+            if hole >= 0:  # every longer hit needs that block too, and any hit its own last one
+                length = flags.rfind(1, 0, hole) + 1
     return [path[:length] for path in paths]
+
+
+def _usable(group: GroupModel, path: Path, written_only: bool) -> bytes:
+    """For each position, 1 if it has a block that a hit may use."""
+    if not path:
+        return b""
+    at, positions = group.tree.many, np.frombuffer(path, np.int64)
+    usable = at.block[positions] != NO_BLOCK
+    flags: bytes = (usable & ~at.unwritten[positions] if written_only else usable).tobytes()
+    return flags
 
 
 def next_plain_tokens(tokens: bytes, media: Sequence[Media], start: int, size: int) -> bytes:
     """The tokens of the block that begins at token `start`, up to the first media item in it."""
-    end = min([start + size, *(item.start for item in media if item.start >= start)])
+    end = start + size
+    for item in media:
+        end = item.start if start <= item.start < end else end
     return tokens[start * TOKEN_BYTES : end * TOKEN_BYTES]
 
 
 def item_cut_by(layout: Layout, media: Sequence[Media], length: int) -> Media | None:
     """The media item that forbids a hit of this length, if there is one."""
-    cut = (item for item in media if item.start < length < item.end)
-    return next(cut, None) if layout.whole_media else None
+    for item in media if layout.whole_media else ():
+        if item.start < length < item.end:
+            return item
+    return None
 
 
 def longest_hit(
@@ -85,18 +98,19 @@ def _any_hit(
         return whole
     wanted = next_plain_tokens(tokens, media, whole, layout.tokens_per_block)
     return whole + min(
-        _best_partial(group, path[-1] if path else scope, wanted)
+        _best_partial(group, path[-1] if path else group.tree.root(scope), wanted)
         for group, path in zip(groups, paths, strict=True)
     )
 
 
-def _best_partial(group: GroupModel, place: Place, wanted: bytes) -> int:
+def _best_partial(group: GroupModel, place: int, wanted: bytes) -> int:
+    tree, at = group.tree, group.tree.one
     return max(
         (
             count
-            for position, (parent, tokens, media) in group.edge_of.items()
-            if parent == place and not media and position in group.block_at
-            if group.block_at[position] not in group.unwritten
+            for child in tree.children(place)
+            if at.block[child] != NO_BLOCK and not (tree.label_at(child) or at.unwritten[child])
+            for tokens in [tree.tokens_at(child)]
             for count in range(len(wanted) // TOKEN_BYTES + 1)
             if tokens.startswith(wanted[: count * TOKEN_BYTES])
         ),

@@ -1,4 +1,4 @@
-"""The reference model: a deterministic function of the events, with no I/O, clock or numpy."""
+"""The reference model: a deterministic function of the events, with no I/O or clock."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,9 @@ from .terms import Media, ReuseScope
 
 def fold(state: ModelState, event: Event) -> None:
     """Apply the event in place, or raise `InvariantViolation` and change nothing."""
+    number, kind = event.number, type(event)
     try:
-        if event.number != state.last_event + 1 or isinstance(event, Created) != (not event.number):
+        if number != state.last_event + 1 or (kind is Created) != (not number):
             detail = f"it cannot follow event {state.last_event}"
             raise InvariantViolation(Rule.EVENTS_IN_ORDER, detail)
         if not 0 <= event.group < len(state.groups):
@@ -23,11 +24,11 @@ def fold(state: ModelState, event: Event) -> None:
             or (event.sequence, event.group, event.start) != state.bridge[:3]
         ):
             raise InvariantViolation(Rule.NO_DEAD_BRANCH, "a bridged path is not continued")
-        EFFECTS[type(event)](state, event)
+        EFFECTS[kind](state, event)
     except InvariantViolation as violation:
         raise InvariantViolation(violation.rule, violation.detail, violation.block, event) from None
-    state.last_event = event.number
-    if type(event) is not Bridged:
+    state.last_event = number
+    if kind is not Bridged:
         state.bridge = None
 
 

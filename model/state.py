@@ -1,13 +1,17 @@
 """The reference model's state, and its way to and from a snapshot."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
-from .blocks import DEFAULT_RETENTION, GroupModel, Place
+import numpy as np
+
+from .blocks import ACTIVE, IDLE, PRIVATE, GroupModel
+from .columns import Ids, ids_of, listed
 from .events import Reason
-from .lifecycle import Phase
-from .lookup import split_blocks
+from .lineup import Lineup
+from .rules import InvariantViolation, Rule
 from .snapshot import (
     DuplicateView,
     Piece,
@@ -17,7 +21,9 @@ from .snapshot import (
     Snapshot,
     add_canonical_runs,
 )
-from .terms import NO_BLOCK, TOKEN_BYTES, Layout, RetentionStep, ReuseScope, block_list
+from .terms import NO_BLOCK, Blocks, Layout, RetentionStep, ReuseScope, block_list
+from .tree import NOWHERE, Path
+from .views import DEFAULT_RETENTION, Place
 
 
 @dataclass(slots=True)
@@ -26,7 +32,7 @@ class SequenceModel:
     kind: Reason
     scope: ReuseScope
     storing: bool
-    tables: list[list[int]]
+    tables: list[Blocks]
     counted: bool = True
     retention: tuple[RetentionStep, ...] = ()
     expires_at: float | None = None
@@ -34,11 +40,11 @@ class SequenceModel:
     # The hit that was promised, until each group's `Reused` events have delivered it.
     num_reused_tokens: int = 0
     resumes_at: int = 0  # the token at which windows stand when it next computes
-    promised: dict[int, list[int]] = field(default_factory=dict)
+    promised: dict[int, Path] = field(default_factory=dict)
     promised_tail: bytes = b""
 
     def copy(self) -> Self:
-        return replace(self, tables=[list(t) for t in self.tables], promised=dict(self.promised))
+        return replace(self, tables=[t[:] for t in self.tables], promised=dict(self.promised))
 
     def view(self, number: int) -> SequenceView:
         tables = tuple(map(block_list, self.tables))
@@ -54,7 +60,7 @@ class Bridge(NamedTuple):
     sequence: int | None
     group: int
     depth: int
-    position: Place
+    position: int
 
 
 @dataclass(slots=True)
@@ -65,10 +71,20 @@ class ModelState:
     last_event: int
     reservations: dict[int, ReservationView] = field(default_factory=dict)
     bridge: Bridge | None = None
+    # Both follow from `sequences`, and spare events a pass over them.
+    lineup: Lineup = field(init=False, compare=False)
+    num_members: Counter[int | None] = field(init=False, compare=False)  # by reservation
 
     def __post_init__(self) -> None:
         for group in self.groups if self.layout.shared_blocks else ():
-            group.phase, group.holders = self.groups[0].phase, self.groups[0].holders
+            group.space = self.groups[0].space
+        self.lineup = Lineup(self.sequences)
+        self.num_members = Counter(sequence.reservation for sequence in self.sequences.values())
+
+    def begin(self, number: int, sequence: SequenceModel, parent: int | None = None) -> None:
+        self.sequences[number] = sequence
+        self.lineup.insert(number, parent)
+        self.num_members[sequence.reservation] += 1
 
     @classmethod
     def empty(cls, layout: Layout) -> Self:
@@ -88,7 +104,7 @@ class ModelState:
     def snapshot(self) -> Snapshot:
         runs: list[RunView] = []
         for index, group in enumerate(self.groups):
-            _add_runs(runs, index, group, self.layout.tokens_per_block)
+            _add_runs(runs, index, group)
         sequences = (s.view(number) for number, s in sorted(self.sequences.items()))
         reservations = tuple(view for _, view in sorted(self.reservations.items()))
         duplicates = tuple(
@@ -105,53 +121,62 @@ class ModelState:
         """Resume from a checkpoint. `check_state` tells whether it is a sound one."""
         state = cls.empty(snapshot.layout)
         state.last_event = snapshot.last_event
-        ends: list[Place] = []
+        ends: list[int] = []
         for run in snapshot.runs:
             group = state.groups[run.group]
-            place = run.scope if run.parent is None else ends[run.parent]
-            for index, chunk in enumerate(split_blocks(run.tokens, state.layout.tokens_per_block)):
-                place = group.add_position((place, chunk, () if index else run.media))
-                if run.blocks:
-                    group.put(run.blocks[index], place, (run.priority, run.duration))
-                    group.phase[run.blocks[index]] = Phase.IDLE
-            group.unwritten.update(() if run.written else run.blocks)
-            ends.append(place)
+            tree = group.tree
+            place = tree.make_root(run.scope) if run.parent is None else ends[run.parent]
+            positions = tree.grow(place, run.tokens, {0: run.media})
+            if run.blocks:
+                group.put(ids := ids_of(run.blocks), positions)
+                group.retain(positions, run.priority, run.duration)
+                group.enter(IDLE, ids)
+                tree.face[type(ids)].unwritten[positions] = not run.written
+            ends.append(listed(positions)[-1])
         state.reservations = {view.id: view for view in snapshot.reservations}
         for duplicate in snapshot.duplicates:
-            state.groups[duplicate.group].twin_of[duplicate.block] = duplicate.twin
+            group = state.groups[duplicate.group]
+            if (position := group.positions(duplicate.twin)) == NOWHERE:
+                raise InvariantViolation(Rule.ONE_COPY, "its twin is not cached", duplicate.block)
+            group.set_twins(duplicate.block, position)
         for view in snapshot.sequences:
-            tables = [list(table) for table in view.tables]
-            state.sequences[view.id] = SequenceModel(
+            tables = list(map(block_list, view.tables))
+            sequence = SequenceModel(
                 view.request, view.kind, view.scope, view.storing, tables,
                 view.counted, view.retention, view.expires_at, view.reservation,
             )  # fmt: skip
+            state.begin(view.id, sequence)
             for group, table in zip(state.groups, tables, strict=True):
-                for block in group.with_twins(held_blocks(table)):
-                    group.holders[block] += 1
-                    cached = group.position_of[block] is not None
-                    group.phase[block] = Phase.ACTIVE if cached else Phase.PRIVATE
+                group.hold(ids := held_ids(table))
+                group.enter(np.where(group.positions(ids), ACTIVE, PRIVATE), ids)
+                twins = group.tree.many.block[group.twin_positions(ids)]
+                group.enter(ACTIVE, twins[twins != NO_BLOCK])
         return state
 
 
-def held_blocks(table: list[int]) -> list[int]:
+def held_blocks(table: Iterable[int]) -> list[int]:
     return [block for block in table if block != NO_BLOCK]
 
 
-def _add_runs(runs: list[RunView], index: int, group: GroupModel, tokens_per_block: int) -> None:
+def held_ids(table: Blocks) -> Ids:
+    ids = np.array(table, np.intp)
+    return ids[ids != NO_BLOCK]
+
+
+def _add_runs(runs: list[RunView], index: int, group: GroupModel) -> None:
+    edge_of, at = group.edge_of, group.tree.one
     children: dict[Place, list[Place]] = defaultdict(list)
-    for position, (parent, _, _) in group.edge_of.items():
+    for position, (parent, _, _) in edge_of.items():
         children[parent].append(position)
 
     def piece_of(position: Place) -> Piece:
         assert isinstance(position, int)
-        _, tokens, media = group.edge_of[position]
-        block = group.block_at.get(position)
-        if block is None:
+        _, tokens, media = edge_of[position]
+        if (block := at.block[position]) == NO_BLOCK:
             return Piece(tokens, media, [], None, *DEFAULT_RETENTION)
-        tier, written = group.layout.tier_of(block), block not in group.unwritten
-        return Piece(tokens, media, [block], tier, *group.retention[block], written)
+        tier, written = group.layout.tier_of(block), not at.unwritten[position]
+        return Piece(tokens, media, [block], tier, *group.retention_at(position), written)
 
     roots: list[tuple[ReuseScope, Place]]
     roots = [(place, place) for place in children if isinstance(place, ReuseScope)]
-    block_bytes = tokens_per_block * TOKEN_BYTES
-    add_canonical_runs(runs, index, block_bytes, roots, children.__getitem__, piece_of)
+    add_canonical_runs(runs, index, group.tree.width, roots, children.__getitem__, piece_of)

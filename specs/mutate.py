@@ -26,7 +26,7 @@ from specs.plants.planting import code_named
 
 ROOT = Path(__file__).parents[1]
 TARGETS = {
-    "model": "blocks invariants lookup reference state",
+    "model": "blocks columns invariants lineup lookup reference state tree",
     "model.effects": "common removal sequences storing",
     "state": "group kinds ledger queue search space tree",
     "planning": "admission capacity growth hits pins room",

@@ -1,14 +1,26 @@
 """Events by which blocks leave the tree or their tier."""
 
-from itertools import pairwise
+from typing import Any
+
+import numpy as np
 
 from .. import events as ev
 from ..blocks import GroupModel
-from ..lookup import split_blocks
-from ..rules import InvariantViolation, Rule
-from ..state import ModelState, held_blocks
-from ..terms import Tier
-from .common import actors, blocks_in, hand_over, is_full, need, need_freed, need_in_table
+from ..columns import Ids, listed, pick
+from ..rules import Rule
+from ..state import ModelState, held_ids
+from ..tree import NOWHERE
+from .common import (
+    DEVICE,
+    HOST,
+    actors,
+    forbid,
+    goes_on,
+    hand_over,
+    need,
+    need_freed,
+    need_in_table,
+)
 
 
 def leaf_freed(state: ModelState, event: ev.LeafFreed) -> None:
@@ -17,17 +29,17 @@ def leaf_freed(state: ModelState, event: ev.LeafFreed) -> None:
     Effect: it leaves the tree and is private.
     """
     group, _, table = actors(state, event)
-    blocks = blocks_in(group, event.blocks, Tier.DEVICE)
+    blocks, leaf = group.select(event.blocks, DEVICE)
     need(len(blocks) == 1, Rule.WELL_FORMED, "a leaf is one block")
-    group.require("free_leaf", blocks)
-    group.require_written(blocks)
-    (leaf,) = blocks
+    phase = group.require("free_leaf", leaf)
+    group.require_written(leaf)
     need(leaf in table, Rule.TABLE_AGREES, "the sequence does not hold it", leaf)
-    is_last = not any(map(group.is_on_path, table[table.index(leaf) + 1 :][:1]))
+    is_last = not goes_on(group, table, table.index(leaf))
     need(is_last, Rule.CHILDREN_FIRST, "the sequence keeps its child cached", leaf)
-    alone = group.holders[leaf] == 1 or not is_full(state, group, group.position(leaf))
+    holders, is_partial = group.holders_of(leaf), group.tree.one.missing[group.require_cached(leaf)]
+    alone = holders == 1 or (is_partial and holders == group.num_listings(leaf))
     need(alone, Rule.LIFE_CYCLE, "other sequences read it", leaf)
-    _remove(group, "free_leaf", blocks)
+    _remove(group, phase, leaf)
 
 
 def evicted(state: ModelState, event: ev.Evicted) -> None:
@@ -36,9 +48,8 @@ def evicted(state: ModelState, event: ev.Evicted) -> None:
     Effect: they leave the tree and turn blank.
     """
     group = state.groups[event.group]
-    blocks = blocks_in(group, event.blocks, event.tier)
-    group.require("evict", blocks)
-    _remove(group, "evict", blocks)
+    _, ids = group.select(event.blocks, event.tier)
+    _remove(group, group.require("evict", ids), ids)
 
 
 def subtree_released(state: ModelState, event: ev.SubtreeReleased) -> None:
@@ -49,25 +60,19 @@ def subtree_released(state: ModelState, event: ev.SubtreeReleased) -> None:
     Effect: they leave the tree. Idle ones turn blank and active ones private.
     """
     group = state.groups[event.group]
-    blocks = blocks_in(group, event.blocks, event.tier)
-    group.require("release_subtree", blocks)
-    need_freed(event.freed, [block for block in blocks if not group.holders[block]])
-    held = group.num_listings([block for block in blocks if group.holders[block]])
-    for block, count in held.items():
-        need(count > 0, Rule.FREED_IS_EXACT, "only duplicates hold it", block)
-    for number, sequence in state.sequences.items() if held else ():
-        path = group.path(held_blocks(sequence.tables[event.group]))
-        for block in (held.keys() & path) - group.unwritten:
-            detail = f"sequence {number} holds it and may still store"
-            need(not sequence.storing, Rule.DETACHED_STORES_NOTHING, detail, block)
-        for block, after in pairwise(path):
-            if block in held and after not in held and group.position_of[after] is not None:
-                detail = f"sequence {number} keeps its child cached"
-                raise InvariantViolation(Rule.CHILDREN_FIRST, detail, block)
-    _remove(group, "release_subtree", blocks)
-    group.twin_of = {block: twin for block, twin in group.twin_of.items() if twin not in held}
-    for block, count in held.items():
-        group.holders[block] = count
+    _, ids = group.select(event.blocks, event.tier)
+    phases, holders = group.require("release_subtree", ids), group.holders_of(ids)
+    need_freed(event.freed, pick(ids, holders == 0))
+    if (held := pick(ids, holders > 0)) is None:
+        return _remove(group, phases, ids)
+    positions, num_listings = group.positions(held), group.num_listings(held)
+    forbid(num_listings == 0, Rule.FREED_IS_EXACT, "only duplicates hold it", held)
+    entries = _checked_holders(state, event, held)
+    _remove(group, phases, ids)
+    for duplicates in entries:
+        group.set_twins(duplicates, NOWHERE)
+    group.tree.face[type(held)].num_indirect[positions] = 0
+    return group.add_holders(held, num_listings - group.holders_of(held))
 
 
 def moved(state: ModelState, event: ev.Moved) -> None:
@@ -76,34 +81,57 @@ def moved(state: ModelState, event: ev.Moved) -> None:
     Effect: the blank targets take the blocks' positions and holders; the blocks turn blank.
     That an offload leaves no device child behind is checked on the state, by `tiers-ordered`.
     """
-    group, offload = state.groups[event.group], event.tier == Tier.HOST
-    direction = "offload" if offload else "onboard"
-    blocks = blocks_in(group, event.blocks, Tier.DEVICE if offload else Tier.HOST)
-    targets = blocks_in(group, event.targets, event.tier)
+    group, offload = state.groups[event.group], event.tier == HOST
+    direction, tree = "offload" if offload else "onboard", group.tree
+    blocks, ids = group.select(event.blocks, DEVICE if offload else HOST)
+    targets, target_ids = group.select(event.targets, event.tier)
     need(len(targets) == len(blocks), Rule.WELL_FORMED, "each block needs one target")
-    group.require(f"{direction}_from", blocks)
-    group.require(f"{direction}_to", targets)
-    positions = [group.position(block) for block in blocks]
-    above = group.edge_of[positions[0]][0]
-    chunks = split_blocks(event.tokens, state.layout.tokens_per_block)
-    same = len(chunks) == len(blocks) and group.follow(above, chunks, {0: event.media}) == positions
+    phases = group.require(f"{direction}_from", ids)
+    target_phases = group.require(f"{direction}_to", target_ids)
+    positions = group.require_cached(ids)
+    above = tree.one.parent[group.positions(blocks[0])]
+    path = tree.follow(above, event.tokens, {0: event.media})
+    same = len(event.tokens) <= len(blocks) * tree.width and path == listed(positions)
     need(same, Rule.WELL_FORMED, "the blocks are not a chain with these tokens", blocks[0])
-    if group.kind.needs_ancestors and not offload and isinstance(above, int):
-        on_device = group.layout.tier_of(group.block_at[above]) == Tier.DEVICE
-        need(on_device, Rule.TIERS_ORDERED, "its parent is on the host", blocks[0])
+    if group.kind.needs_ancestors and not offload:
+        on_host = tree.one.block[above] in group.tiers[HOST]
+        need(not on_host, Rule.TIERS_ORDERED, "its parent is on the host", blocks[0])
     if not offload:
         need_in_table(actors(state, event)[2], event.start, blocks)
         hand_over(state, event, blocks, targets)
-    group.advance(f"{direction}_from", blocks)
-    group.advance(f"{direction}_to", targets)
-    for block, target, position in zip(blocks, targets, positions, strict=True):
-        group.put(target, position, group.retention[block])
-        group.position_of[block] = None
+    group.enter(phases, ids)
+    group.enter(target_phases, target_ids)
+    group.displace(ids)
+    group.put(target_ids, positions)
 
 
-def _remove(group: GroupModel, trigger: str, blocks: list[int]) -> None:
-    for block in blocks:
-        group.position(block)  # it is this group's
-    group.require_children_first(blocks)
-    group.take_out(blocks)
-    group.advance(trigger, blocks)
+def _remove(group: GroupModel, phases: Any, ids: Ids) -> None:
+    positions = group.require_cached(ids)
+    group.require_children_first(ids, positions)
+    group.tree.vacate(positions)
+    group.displace(ids)
+    group.enter(phases, ids)
+
+
+def _checked_holders(state: ModelState, event: ev.SubtreeReleased, held: Ids) -> list[Ids]:
+    """The entries of each table that stand for the held blocks. It searches until it has all."""
+    group, entries = state.groups[event.group], []
+    at, dropped = group.tree.many, np.sort(np.atleast_1d(group.positions(held)))
+    num_left = np.sum(group.holders_of(held))
+    for number in state.lineup.around(event.sequence):
+        sequence = state.sequences[number]
+        ids = held_ids(sequence.tables[event.group])
+        path = group.positions(ids) | group.twin_positions(ids)
+        goes = (dropped.take(dropped.searchsorted(path), mode="clip") == path) & (path != NOWHERE)
+        if not goes.any():
+            continue
+        blocks = at.block[path]
+        if sequence.storing:
+            detail = f"sequence {number} holds it and may still store"
+            forbid(goes & ~at.unwritten[path], Rule.DETACHED_STORES_NOTHING, detail, blocks)
+        orphans = goes[:-1] & ~goes[1:] & (path[1:] != NOWHERE)
+        forbid(orphans, Rule.CHILDREN_FIRST, f"sequence {number} keeps its child cached", blocks)
+        entries.append(ids[goes])
+        if not (num_left := num_left - len(entries[-1])):
+            break
+    return entries

@@ -1,15 +1,17 @@
 """Events by which sequences begin, take blocks, let go of them and end."""
 
-from dataclasses import replace
-
 from .. import events as ev
-from ..lifecycle import Phase
+from ..blocks import ACTIVE, PRIVATE, GroupModel
+from ..columns import ids_of, pick
 from ..lookup import item_cut_by, next_plain_tokens, reusable, whole_block_hit
 from ..rules import InvariantViolation, Rule
 from ..snapshot import ReservationView
-from ..state import ModelState, SequenceModel, held_blocks
-from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Tier
-from .common import actors, blocks_in, need, need_freed, need_in_table, running
+from ..state import ModelState, SequenceModel, held_blocks, held_ids
+from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, block_list
+from ..tree import Path
+from .common import DEVICE, actors, forbid, goes_on, need, need_freed, need_in_table, running
+
+_BEHIND_WINDOW = block_list([NO_BLOCK])
 
 
 def created(state: ModelState, event: ev.Created) -> None:
@@ -23,15 +25,17 @@ def admitted(state: ModelState, event: ev.Admitted) -> None:
     Effect: the sequence exists with empty tables, and is owed that hit.
     """
     number, (paths, tail) = _new_id(state, event), _checked_hit(state, event)
-    priorities = [step.priority or 0 for step in event.retention]
-    need(max(priorities, default=0) <= MAX_PRIORITY, Rule.WELL_FORMED, "no such priority")
+    for step in event.retention:
+        need((step.priority or 0) <= MAX_PRIORITY, Rule.WELL_FORMED, "no such priority")
     loaded = event.num_loaded_tokens
     need(loaded * TOKEN_BYTES <= len(event.tokens), Rule.WELL_FORMED, "it loads past its prompt")
     expires_at = None if event.duration is None else event.time + event.duration
-    sequence = state.sequences[number] = SequenceModel(
-        event.request, event.reason, event.scope, event.storing, [[] for _ in state.groups],
+    tables = [block_list() for _ in state.groups]
+    sequence = SequenceModel(
+        event.request, event.reason, event.scope, event.storing, tables,
         event.counted, event.retention, expires_at,
     )  # fmt: skip
+    state.begin(number, sequence)
     _promise(state, sequence, paths, tail, loaded)
 
 
@@ -50,8 +54,8 @@ def rematched(state: ModelState, event: ev.Rematched) -> None:
     need(0 < event.num_skipped_tokens <= length, Rule.WELL_FORMED, "it cannot skip so many")
     for group, table, path in zip(state.groups, sequence.tables, paths, strict=True):
         need(len(table) < len(path), Rule.TABLE_AGREES, "the table is past the hit")
-        for block in group.path(held_blocks(table[-1:])):
-            on_path = group.position_of[block] == path[len(table) - 1]
+        for block in held_blocks(table[-1:]):
+            on_path = group.place_on_path(block) == path[len(table) - 1]
             need(on_path, Rule.HIT_MATCHES_PROMPT, "the hit does not pass through it", block)
     _promise(state, sequence, paths, b"", 0)
 
@@ -64,14 +68,12 @@ def forked(state: ModelState, event: ev.Forked) -> None:
     """
     number, parent = _new_id(state, event), running(state, event.parent)
     need(not parent.promised, Rule.HIT_IS_LONGEST, "the parent does not hold its hit yet")
-    child = state.sequences[number] = replace(
-        parent.copy(),
-        request=event.request,
-        kind=event.reason,
-        reservation=parent.reservation if event.reason == "fork" else None,
-    )
+    child = parent.copy()
+    child.request, child.kind = event.request, event.reason
+    child.reservation = parent.reservation if event.reason == "fork" else None
+    state.begin(number, child, event.parent)
     for group, table in zip(state.groups, child.tables, strict=True):
-        group.hold(held_blocks(table))
+        group.hold(held_ids(table))
 
 
 def reserved(state: ModelState, event: ev.Reserved) -> None:
@@ -87,7 +89,9 @@ def reserved(state: ModelState, event: ev.Reserved) -> None:
         capacity = layout.groups[space[0]].num_blocks - layout.reserved_blocks
         need(total <= capacity, Rule.WELL_FORMED, "it sets aside more than the pool")
     assert event.sequence is not None
+    state.num_members[sequence.reservation] -= 1
     key = sequence.reservation = sequence.reservation or event.sequence
+    state.num_members[key] += 1
     state.reservations[key] = ReservationView(key, event.firm, event.claims, event.decode_claims)
 
 
@@ -97,27 +101,27 @@ def reused(state: ModelState, event: ev.Reused) -> None:
     Effect: they join its table and are active.
     """
     group, sequence, table = actors(state, event)
-    blocks, size = blocks_in(group, event.blocks, event.tier), state.layout.tokens_per_block
-    group.require("reuse", blocks)
+    (blocks, ids), size = group.select(event.blocks, event.tier), state.layout.tokens_per_block
+    phases, tree = group.require("reuse", ids), group.tree
     need(event.group in sequence.promised, Rule.HIT_MATCHES_PROMPT, "no hit is owed", blocks[0])
-    path, gap = sequence.promised[event.group], _gap_before(state, event)
-    for index, block in enumerate(blocks, event.start):
-        if index < len(path):
-            matches = group.position_of[block] == path[index]
-        else:
-            group.require_written([block])
-            parent, tokens, media = group.edge_of[group.position(block)]
-            matches = (
-                index * size < sequence.num_reused_tokens
-                and (parent, media) == (path[-1] if path else sequence.scope, ())
-                and tokens.startswith(sequence.promised_tail)
-            )
-        if not matches:
-            detail = f"it does not hold block {index} of this prompt"
-            raise InvariantViolation(Rule.HIT_MATCHES_PROMPT, detail, block)
-    table += gap + blocks
-    group.advance("reuse", blocks)
-    group.hold(blocks)
+    path, gap = sequence.promised[event.group], _gap_before(group, sequence, table, event)
+    owed, detail = path[event.start : event.start + len(blocks)], "it is not this prompt's block"
+    if owed:
+        whole = ids if len(owed) == len(blocks) else ids_of(blocks[: len(owed)])
+        forbid(group.positions(whole) != ids_of(owed), Rule.HIT_MATCHES_PROMPT, detail, whole)
+    for index, block in enumerate(blocks[len(owed) :], event.start + len(owed)):
+        group.require_written(block)
+        position = group.require_cached(block)
+        matches = (
+            index * size < sequence.num_reused_tokens
+            and tree.one.parent[position] == (path[-1] if path else tree.root(sequence.scope))
+            and not tree.label_at(position)
+            and tree.tokens_at(position).startswith(sequence.promised_tail)
+        )
+        need(matches, Rule.HIT_MATCHES_PROMPT, detail, block)
+    table += _BEHIND_WINDOW * gap + blocks if gap else blocks
+    group.enter(phases, ids)
+    group.add_holders(ids, 1)
     if len(table) * size >= sequence.num_reused_tokens:
         del sequence.promised[event.group]
 
@@ -125,12 +129,14 @@ def reused(state: ModelState, event: ev.Reused) -> None:
 def allocated(state: ModelState, event: ev.Allocated) -> None:
     """Requires: blank device blocks, at the end of the table. Effect: they join it, private."""
     group, sequence, table = actors(state, event)
-    blocks = blocks_in(group, event.blocks, Tier.DEVICE)
-    group.require("allocate", blocks)
-    need(event.group not in sequence.promised, Rule.HIT_IS_LONGEST, "the hit is not held yet")
-    table += _gap_before(state, event) + blocks
-    group.advance("allocate", blocks)
-    group.hold(blocks)
+    blocks, ids = group.select(event.blocks, DEVICE)
+    phases = group.require("allocate", ids)
+    if event.group in sequence.promised:
+        raise InvariantViolation(Rule.HIT_IS_LONGEST, "the hit is not held yet")
+    gap = _gap_before(group, sequence, table, event)
+    table += _BEHIND_WINDOW * gap + blocks if gap else blocks
+    group.enter(phases, ids)
+    group.add_holders(ids, 1)
 
 
 def copied(state: ModelState, event: ev.Copied) -> None:
@@ -139,21 +145,20 @@ def copied(state: ModelState, event: ev.Copied) -> None:
     Effect: the target replaces the source in that table, private.
     """
     group, _, table = actors(state, event)
-    source, target = event.source, event.target
-    group.require_tier([source], event.tier)
-    group.require_tier([target], Tier.DEVICE)
-    group.require("allocate", [target])
+    sources, source = group.select([event.source], event.tier)
+    _, target = group.select([event.target], DEVICE)
+    phase = group.require("allocate", target)
     need(0 < event.num_tokens < state.layout.tokens_per_block, Rule.WELL_FORMED, "not a part")
-    need_in_table(table, event.start, [source])
-    is_last = not any(map(group.is_on_path, table[event.start + 1 : event.start + 2]))
+    need_in_table(table, event.start, sources)
+    is_last = not goes_on(group, table, event.start)
     need(is_last, Rule.TABLE_AGREES, "later blocks still depend on it", source)
-    group.require_written([source])
-    survives = group.holders[source] > 1 or group.phase[source] is Phase.ACTIVE
+    group.require_written(source)
+    survives = group.holders_of(source) > 1 or group.phase_of(source) == ACTIVE
     need(survives, Rule.FREED_IS_EXACT, "the source would turn blank unannounced", source)
     table[event.start] = target
-    group.advance("allocate", [target])
-    group.hold([target])
-    group.let_go([source])
+    group.enter(phase, target)
+    group.add_holders(target, 1)
+    group.let_go(source, group.held_once(source))
 
 
 def released(state: ModelState, event: ev.Released) -> None:
@@ -162,17 +167,19 @@ def released(state: ModelState, event: ev.Released) -> None:
     Effect: each has one holder fewer; without any it turns idle if cached, else blank.
     """
     group, _, table = actors(state, event)
-    blocks = blocks_in(group, event.blocks, Tier.DEVICE)
+    blocks, ids = group.select(event.blocks, DEVICE)
     need_in_table(table, event.start, blocks)
     end = event.start + len(blocks)
     is_head = event.start == 0 or table[event.start - 1] == NO_BLOCK
-    allowed = end == len(table) or (is_head and not group.kind.needs_ancestors)
-    need(allowed, Rule.TABLE_AGREES, "later blocks still depend on it", blocks[-1])
-    last_held = [block for block in blocks if group.holders[block] == 1]
-    group.require_written(last_held)
-    need_freed(event.freed, [block for block in last_held if group.phase[block] is Phase.PRIVATE])
-    table[event.start : end] = [] if end == len(table) else [NO_BLOCK] * len(blocks)
-    group.let_go(blocks)
+    if end < len(table) and (group.kind.needs_ancestors or not is_head):
+        raise InvariantViolation(Rule.TABLE_AGREES, "later blocks still depend on it", blocks[-1])
+    freed = None
+    if (last_held := group.held_once(ids)) is not None:
+        group.require_written(last_held)
+        freed = pick(last_held, group.phase_of(last_held) == PRIVATE)
+    need_freed(event.freed, freed)
+    table[event.start : end] = _BEHIND_WINDOW * (0 if end == len(table) else len(blocks))
+    group.let_go(ids, last_held)
 
 
 def finished(state: ModelState, event: ev.Finished) -> None:
@@ -182,13 +189,14 @@ def finished(state: ModelState, event: ev.Finished) -> None:
     """
     sequence = running(state, event.sequence)
     for table in sequence.tables:
-        for block in held_blocks(table):
+        for block in held_blocks(table) if table != _BEHIND_WINDOW * len(table) else ():
             raise InvariantViolation(Rule.TABLE_AGREES, "the sequence still holds it", block)
     assert event.sequence is not None
     del state.sequences[event.sequence]
-    key = sequence.reservation
-    if key is not None and all(other.reservation != key for other in state.sequences.values()):
-        del state.reservations[key]
+    state.lineup.remove(event.sequence)
+    state.num_members[key := sequence.reservation] -= 1
+    if key is not None and not state.num_members[key]:
+        del state.reservations[key], state.num_members[key]
 
 
 def detached(state: ModelState, event: ev.Detached) -> None:
@@ -202,7 +210,7 @@ def _new_id(state: ModelState, event: ev.Event) -> int:
     return event.sequence
 
 
-def _checked_hit(state: ModelState, event: ev.Admitted) -> tuple[list[list[int]], bytes]:
+def _checked_hit(state: ModelState, event: ev.Admitted) -> tuple[list[Path], bytes]:
     """The positions of the hit's whole blocks, and its tokens after them."""
     layout, media, claimed = state.layout, event.media, event.num_reused_tokens
     size, is_pin = layout.tokens_per_block, event.reason == "pin"
@@ -223,7 +231,7 @@ def _checked_hit(state: ModelState, event: ev.Admitted) -> tuple[list[list[int]]
 
 
 def _promise(
-    state: ModelState, sequence: SequenceModel, paths: list[list[int]], tail: bytes, loaded: int
+    state: ModelState, sequence: SequenceModel, paths: list[Path], tail: bytes, loaded: int
 ) -> None:
     """A group is owed nothing if the whole hit will lie behind its window."""
     size = state.layout.tokens_per_block
@@ -236,10 +244,12 @@ def _promise(
     }
 
 
-def _gap_before(state: ModelState, event: ev.Reused | ev.Allocated) -> list[int]:
-    """The entries behind a window that an empty table gains before the event's blocks."""
-    group, sequence, table = actors(state, event)
-    start = max(len(table), group.kind.first_needed(sequence.resumes_at))
-    fits = event.start == start and (start == len(table) or not held_blocks(table))
-    need(fits, Rule.TABLE_AGREES, f"the next index is {start}", event.blocks[0])
-    return [NO_BLOCK] * (start - len(table))
+def _gap_before(
+    group: GroupModel, sequence: SequenceModel, table: Blocks, event: ev.Reused | ev.Allocated
+) -> int:
+    """How many entries behind a window an empty table gains before the event's blocks."""
+    gap = group.kind.first_needed(sequence.resumes_at) - len(table)
+    start = len(table) + gap if gap > 0 else len(table)
+    if event.start != start or (gap > 0 and held_blocks(table)):
+        raise InvariantViolation(Rule.TABLE_AGREES, f"the next index is {start}", event.blocks[0])
+    return start - len(table)

@@ -1,12 +1,15 @@
 """Events by which a sequence's path goes on through the tree."""
 
+from typing import Any
+
 from .. import events as ev
-from ..blocks import Place
-from ..lookup import split_blocks
+from ..blocks import GroupModel
+from ..columns import Ids, first, ids_of, listed, pick
 from ..rules import InvariantViolation, Rule
-from ..state import Bridge, ModelState
-from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Tier, media_by_block
-from .common import actors, blocks_in, hand_over, is_full, need, need_in_table
+from ..state import Bridge, ModelState, SequenceModel, held_ids
+from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, block_list, media_by_block
+from ..tree import NOWHERE, Path
+from .common import DEVICE, HOST, actors, forbid, hand_over, need, need_in_table
 
 
 def stored(state: ModelState, event: ev.Stored) -> None:
@@ -17,37 +20,32 @@ def stored(state: ModelState, event: ev.Stored) -> None:
     Effect: the blocks are active at those positions; host copies there turn blank.
     """
     group, sequence, table = actors(state, event)
-    blocks, replaced = blocks_in(group, event.blocks, Tier.DEVICE), list(event.replaced)
-    group.require("store", blocks)
-    place, chunks, existing = _destination(state, event, blocks)
-    before = group.path([table[event.start - 1]]) if event.start and not state.bridge else []
-    parent = before[0] if before else None
-    need(event.parent == parent, Rule.PARENT_FIRST, f"its parent is {parent}", blocks[0])
-    need(event.scope == sequence.scope, Rule.WELL_FORMED, "the scope is not the sequence's")
-    need(0 <= event.priority <= MAX_PRIORITY, Rule.WELL_FORMED, "no such priority")
+    blocks, ids = group.select(event.blocks, DEVICE)
+    phases = group.require("store", ids)
+    place = _destination(state, event, group, sequence, table, blocks)
+    tree, tokens, media = group.tree, event.tokens, {0: event.media}
+    parent = tree.one.block[place] if event.start and state.bridge is None else None
+    if event.parent != parent:
+        raise InvariantViolation(Rule.PARENT_FIRST, f"its parent is {parent}", blocks[0])
+    if event.scope is not sequence.scope and event.scope != sequence.scope:
+        raise InvariantViolation(Rule.WELL_FORMED, "the scope is not the sequence's")
+    if not 0 <= event.priority <= MAX_PRIORITY:
+        raise InvariantViolation(Rule.WELL_FORMED, "no such priority")
+    existing = tree.follow(place, tokens, media) if tree.one.num_children[place] else None
     if event.written:
-        group.require_written(before)
-    else:
-        is_new = not existing and len(chunks[-1]) == state.layout.tokens_per_block * TOKEN_BYTES
-        need(is_new, Rule.UNWRITTEN_STAYS_PUT, "it is partly filled or not new", blocks[0])
-    occupants = [group.block_at[position] for position in existing if position in group.block_at]
-    need(occupants == replaced, Rule.ONE_COPY, "these tokens are cached already", blocks[0])
-    if replaced:
-        need(len(replaced) == len(blocks), Rule.WELL_FORMED, "it replaces only some blocks")
-        group.require_tier(replaced, Tier.HOST)
-        group.require("evict", replaced)
-    group.advance("evict", replaced)
-    for block in replaced:
-        group.position_of[block] = None
-    retention = (event.priority, event.duration)
-    for index, block in enumerate(blocks):
-        if index < len(existing):
-            place = existing[index]
-        else:
-            place = group.add_position((place, chunks[index], () if index else event.media))
-        group.put(block, place, retention)
-    group.advance("store", blocks)
-    group.unwritten.update(() if event.written else blocks)
+        if tree.one.unwritten[place]:
+            raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "it is not written yet", parent)
+    elif existing or len(tokens) % tree.width:
+        detail = "it is partly filled or not new"
+        raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, detail, blocks[0])
+    if existing or event.replaced:
+        _replace(group, event, existing or Path("q"))
+    positions = tree.grow(place or tree.make_root(sequence.scope), tokens, media, existing)
+    group.put(ids, positions)
+    group.retain(positions, event.priority, event.duration)
+    group.enter(phases, ids)
+    if not event.written:
+        tree.face[type(ids)].unwritten[positions] = True
 
 
 def deduplicated(state: ModelState, event: ev.Deduplicated) -> None:
@@ -55,10 +53,9 @@ def deduplicated(state: ModelState, event: ev.Deduplicated) -> None:
 
     Effect: every table that lists one lists its cached twin instead, and the blocks turn blank.
     """
-    group, (blocks, cached) = state.groups[event.group], _twins(state, event)
-    group.advance("deduplicate", blocks)
-    group.advance("reuse", cached)
-    hand_over(state, event, blocks, cached)
+    ids, twins, blank = _twins(state, event)
+    state.groups[event.group].enter(blank, ids)
+    hand_over(state, event, listed(ids), listed(twins))
 
 
 def advanced(state: ModelState, event: ev.Advanced) -> None:
@@ -66,11 +63,9 @@ def advanced(state: ModelState, event: ev.Advanced) -> None:
 
     Effect: the blocks are duplicates. Every table that lists one also holds its cached twin.
     """
-    group, (blocks, cached) = state.groups[event.group], _twins(state, event)
-    group.advance("reuse", cached)
-    for block, twin in zip(blocks, cached, strict=True):
-        group.twin_of[block] = twin
-        group.holders[twin] += group.holders[block]
+    group, (ids, twins, _) = state.groups[event.group], _twins(state, event)
+    group.set_twins(ids, positions := group.positions(twins))
+    group.hold_twins(positions, group.holders_of(ids))
 
 
 def promoted(state: ModelState, event: ev.Promoted) -> None:
@@ -79,22 +74,21 @@ def promoted(state: ModelState, event: ev.Promoted) -> None:
     Effect: the duplicates take their twins' positions and holders, and the twins turn blank.
     """
     group = state.groups[event.group]
-    blocks = blocks_in(group, event.blocks, Tier.DEVICE)
-    cached = blocks_in(group, event.cached, Tier.DEVICE)
-    group.require("store", blocks)
-    group.require("supersede", cached)
-    need(group.path(blocks) == cached, Rule.ONE_COPY, "they are not its twins", blocks[0])
-    for twin, count in group.num_listings(cached).items():
-        need(not count, Rule.TABLE_AGREES, "a table still lists it", twin)
-    successors = dict(zip(cached, blocks, strict=True))
-    for twin, block in successors.items():
-        group.put(block, group.position(twin), group.retention[twin])
-        group.holders[block], group.holders[twin] = group.holders[twin], 0
-        group.position_of[twin] = None
-        del group.twin_of[block]
-    group.twin_of = {block: successors.get(twin, twin) for block, twin in group.twin_of.items()}
-    group.advance("store", blocks)
-    group.advance("supersede", cached)
+    blocks, ids = group.select(event.blocks, DEVICE)
+    cached, twins = group.select(event.cached, DEVICE)
+    active, blank = group.require("store", ids), group.require("supersede", twins)
+    positions = group.twin_positions(ids)
+    are_twins = listed(group.tree.face[type(ids)].block[positions]) == cached
+    need(are_twins, Rule.ONE_COPY, "they are not its twins", blocks[0])
+    forbid(group.num_listings(twins) != 0, Rule.TABLE_AGREES, "a table still lists it", twins)
+    group.hold_twins(positions, -group.holders_of(ids))
+    group.add_holders(ids, others := group.holders_of(twins))
+    group.add_holders(twins, -others)
+    group.set_twins(ids, NOWHERE)
+    group.displace(twins)
+    group.put(ids, positions)
+    group.enter(active, ids)
+    group.enter(blank, twins)
 
 
 def bridged(state: ModelState, event: ev.Bridged) -> None:
@@ -103,18 +97,17 @@ def bridged(state: ModelState, event: ev.Bridged) -> None:
     Effect: their positions exist, and the next event stores the sequence's blocks below them.
     """
     group, sequence, table = actors(state, event)
-    size, depth = state.layout.tokens_per_block, table.count(NO_BLOCK)
+    size, depth = state.layout.tokens_per_block, len(table) - len(held_ids(table))
     need(sequence.storing, Rule.DETACHED_STORES_NOTHING, "the sequence is detached")
     need(event.scope == sequence.scope, Rule.WELL_FORMED, "the scope is not the sequence's")
     fits = 0 < depth < len(table) and len(event.tokens) == depth * size * TOKEN_BYTES
     need(fits, Rule.TABLE_AGREES, "its tokens do not end at the table's first block")
-    chunks, media = split_blocks(event.tokens, size), media_by_block(event.media, size)
-    existing = group.follow(sequence.scope, chunks, media)
-    group.require_written([group.block_at[at] for at in existing if at in group.block_at])
-    place: Place = existing[-1] if existing else sequence.scope
-    for index in range(len(existing), depth):
-        place = group.add_position((place, chunks[index], media.get(index, ())))
-    state.bridge = Bridge(event.sequence, event.group, depth, place)
+    tree, media = group.tree, media_by_block(event.media, size)
+    existing = tree.follow(tree.root(sequence.scope), event.tokens, media)
+    if (passed := _blocks_at(group, existing)) is not None:
+        group.require_written(passed)
+    positions = tree.grow(tree.make_root(sequence.scope), event.tokens, media, existing)
+    state.bridge = Bridge(event.sequence, event.group, depth, listed(positions)[-1])
 
 
 def written(state: ModelState, event: ev.Written) -> None:
@@ -123,60 +116,83 @@ def written(state: ModelState, event: ev.Written) -> None:
     Effect: they are written.
     """
     group = state.groups[event.group]
-    blocks = blocks_in(group, event.blocks, Tier.DEVICE)
-    left = group.unwritten.difference(blocks)
-    for block in blocks:
-        need(block in group.unwritten, Rule.WELL_FORMED, "it is written already", block)
-        parent = group.edge_of[group.position(block)][0]
-        early = isinstance(parent, int) and group.block_at.get(parent) in left
-        need(not early, Rule.UNWRITTEN_STAYS_PUT, "its parent is not written", block)
-    group.unwritten = left
+    _, ids = group.select(event.blocks, DEVICE)
+    at, positions = group.tree.face[type(ids)], group.positions(ids)
+    is_early = at.unwritten[at.parent[positions]] & group.tree.lacks_parent(positions)
+    if (block := first(ids, is_early | (at.unwritten[positions] == 0))) is not None:
+        is_due = group.tree.one.unwritten[group.positions(block)]
+        need(is_due, Rule.WELL_FORMED, "it is written already", block)
+        raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "its parent is not written", block)
+    at.unwritten[positions] = False
 
 
 def reprioritized(state: ModelState, event: ev.Reprioritized) -> None:
     """Requires: cached blocks. Effect: they have this priority and duration."""
     group = state.groups[event.group]
-    blocks = blocks_in(group, event.blocks, event.tier)
-    group.require("reprioritize", blocks)
+    _, ids = group.select(event.blocks, event.tier)
+    group.require("reprioritize", ids)
     need(0 <= event.priority <= MAX_PRIORITY, Rule.WELL_FORMED, "no such priority")
-    for block in blocks:
-        group.position(block)  # it is this group's
-    for block in blocks:
-        group.retention[block] = (event.priority, event.duration)
+    group.retain(group.require_cached(ids), event.priority, event.duration)
 
 
-def _twins(state: ModelState, event: ev.Deduplicated | ev.Advanced) -> tuple[list[int], list[int]]:
-    group, _, _ = actors(state, event)
-    blocks = blocks_in(group, event.blocks, Tier.DEVICE)
-    cached = blocks_in(group, event.cached, Tier.DEVICE)
-    group.require("deduplicate", blocks)
-    group.require("reuse", cached)
-    _, _, existing = _destination(state, event, blocks)
-    equal = len(cached) == len(blocks) and existing == [group.position_of[b] for b in cached]
+def _blocks_at(group: GroupModel, path: Path) -> Ids | None:
+    positions = ids_of(path)
+    blocks = group.tree.face[type(positions)].block[positions]
+    return pick(blocks, blocks != NO_BLOCK)
+
+
+def _replace(group: GroupModel, event: ev.Stored, existing: Path) -> None:
+    """The positions that exist have no blocks, or the host copies that the event replaces."""
+    blocks, replaced = event.blocks, block_list(event.replaced)
+    is_free = listed(_blocks_at(group, existing)) == replaced
+    need(is_free, Rule.ONE_COPY, "these tokens are cached already", blocks[0])
+    if replaced:
+        need(len(replaced) == len(blocks), Rule.WELL_FORMED, "it replaces only some blocks")
+        _, ids = group.select(replaced, HOST)
+        group.enter(group.require("evict", ids), ids)
+        group.displace(ids)
+
+
+def _twins(state: ModelState, event: ev.Deduplicated | ev.Advanced) -> tuple[Ids, Ids, Any]:
+    """Check the blocks against their twins, which turn active. Returns both, and blank phases."""
+    group, sequence, table = actors(state, event)
+    blocks, ids = group.select(event.blocks, DEVICE)
+    cached, twins = group.select(event.cached, DEVICE)
+    blank, active = group.require("deduplicate", ids), group.require("reuse", twins)
+    place = _destination(state, event, group, sequence, table, blocks)
+    existing = group.tree.follow(place, event.tokens, {0: event.media})
+    equal = len(cached) == len(blocks) and existing == listed(group.positions(twins))
     need(equal, Rule.HIT_MATCHES_PROMPT, "the cached blocks hold other tokens", cached[0])
-    group.require_written(cached)
-    return blocks, cached
+    group.require_written(twins)
+    group.enter(active, twins)
+    return ids, twins, blank
 
 
 def _destination(
-    state: ModelState, event: ev.Stored | ev.Deduplicated | ev.Advanced, blocks: list[int]
-) -> tuple[Place, list[bytes], list[int]]:
-    """Where committed blocks belong: the parent, their tokens, and the positions that exist."""
-    group, sequence, table = actors(state, event)
-    need(sequence.storing, Rule.DETACHED_STORES_NOTHING, "the sequence is detached", blocks[0])
-    need_in_table(table, event.start, blocks)
-    need(blocks[0] not in group.twin_of, Rule.ONE_COPY, "it is a duplicate", blocks[0])
-    chunks = split_blocks(event.tokens, state.layout.tokens_per_block)
-    fills = len(chunks) == len(blocks) and len(event.tokens) % TOKEN_BYTES == 0
-    need(fills, Rule.WELL_FORMED, "its tokens do not fill its blocks", blocks[-1])
-    place: Place = sequence.scope
+    state: ModelState,
+    event: ev.Stored | ev.Deduplicated | ev.Advanced,
+    group: GroupModel,
+    sequence: SequenceModel,
+    table: Blocks,
+    blocks: Blocks,
+) -> int:
+    """The position below which committed blocks belong. `NOWHERE` is a root yet to be made."""
+    tree, start, length = group.tree, event.start, len(event.tokens)
+    if not sequence.storing:
+        raise InvariantViolation(
+            Rule.DETACHED_STORES_NOTHING, "the sequence is detached", blocks[0]
+        )
+    need_in_table(table, start, blocks)
+    if group.places.one.twin_position[blocks[0]]:
+        raise InvariantViolation(Rule.ONE_COPY, "it is a duplicate", blocks[0])
+    if -(-length // tree.width) != len(blocks) or length % TOKEN_BYTES:
+        raise InvariantViolation(Rule.WELL_FORMED, "its tokens do not fill its blocks", blocks[-1])
     if state.bridge is not None:
-        place = state.bridge.position
-    elif event.start:
-        (parent,) = group.path([table[event.start - 1]])
-        position = None if parent == NO_BLOCK else group.position_of[parent]
-        if position is None or not is_full(state, group, position):
-            detail = "the block before it is not a full cached one"
-            raise InvariantViolation(Rule.PARENT_FIRST, detail, blocks[0])
-        place = position
-    return place, chunks, group.follow(place, chunks, {0: event.media})
+        return state.bridge.position
+    if not start:
+        return tree.root(sequence.scope)
+    place = group.place_on_path(table[start - 1])
+    if place == NOWHERE or tree.one.missing[place]:
+        detail = "the block before it is not a full cached one"
+        raise InvariantViolation(Rule.PARENT_FIRST, detail, blocks[0])
+    return place

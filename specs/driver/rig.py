@@ -119,7 +119,7 @@ class Rig:
         return self.handles([index])[0]
 
     def tables(self, shadow: Shadow) -> list[list[int]]:
-        return self.model.sequences[shadow.handle.id].tables
+        return [table.tolist() for table in self.model.sequences[shadow.handle.id].tables]
 
     def is_storing(self, shadow: Shadow) -> bool:
         return shadow.may_store and self.model.sequences[shadow.handle.id].storing

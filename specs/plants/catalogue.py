@@ -351,8 +351,8 @@ _OUTSIDE = (
         "checkpoint-loses-priority",
         "The model forgets priorities when it resumes from a checkpoint",
         "model.state:ModelState.restore",
-        "(run.priority, run.duration)",
-        "DEFAULT_RETENTION",
+        "run.priority, run.duration",
+        "*DEFAULT_RETENTION",
     ),
 )
 

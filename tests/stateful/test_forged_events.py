@@ -38,10 +38,6 @@ def forgeries(event, earlier, random):
         yield replace(old, number=event.number)
 
 
-def variables(state):
-    return [vars(group) for group in state.groups], state.sequences, state.last_event
-
-
 def violation_of(check, *arguments):
     try:
         check(*arguments)
@@ -60,7 +56,7 @@ def test_a_forged_event_is_refused_with_nothing_changed_or_leaves_a_sound_state(
                 if violation := violation_of(fold, trial, forged):
                     rules.add(violation.rule)
                     assert violation.event is forged
-                    assert variables(trial) == variables(state), forged
+                    assert trial == state, forged
                     continue
                 if violation := violation_of(check_state, trial):
                     assert (forged.kind, violation.rule) in LEFT_TO_CHECK_STATE, forged

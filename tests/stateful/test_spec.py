@@ -18,9 +18,12 @@ def test_the_generated_files_are_not_stale():
 
 
 def test_the_spec_states_every_variable_of_the_model():
+    group = GroupModel(Layout(1, (GroupLayout(1),), True), 0)
     assert {owner: set(names) for owner, names in STATE.items()} == {
         "cache": {field.name for field in fields(ModelState)},
-        "group": set(vars(GroupModel(Layout(1, (GroupLayout(1),), True), 0))),
+        "group": set(vars(group)),
+        "block": {*group.space.kinds, *group.places.kinds},
+        "position": set(group.tree.table.kinds),
         "sequence": {field.name for field in fields(SequenceModel)},
     }
 

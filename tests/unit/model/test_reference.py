@@ -9,13 +9,13 @@ from kvstate.model import (
     Created,
     InvariantViolation,
     ModelState,
-    Phase,
     Rule,
     Tier,
     check_state,
     fold,
     step,
 )
+from kvstate.model.blocks import PRIVATE
 from kvstate.model.terms import block_list as ids
 from tests.helpers import make_cache, record, run, span, start
 
@@ -138,8 +138,7 @@ def test_an_illegal_event_names_its_rule_and_changes_nothing(
     state = before.copy()
     with pytest.raises(InvariantViolation, match=rf"\({kind}\) breaks rule '{rule}'"):
         fold(state, replace(event, **changes))
-    assert [vars(group) for group in state.groups] == [vars(group) for group in before.groups]
-    assert (state.sequences, state.last_event) == (before.sequences, before.last_event)
+    assert state == before
 
 
 @pytest.mark.parametrize(("kind", "storing"), [("Stored", False), ("SubtreeReleased", True)])
@@ -155,19 +154,20 @@ def test_dropped_blocks_and_storing_exclude_each_other(history, kind, storing):
 
 
 def lose_a_reference(group):
-    group.holders[0] -= 1
+    group.add_holders(0, -1)
 
 
 def forget_a_phase(group):
-    group.phase[0] = Phase.PRIVATE
+    group.enter(PRIVATE, 0)
 
 
 def bare_leaf(group):
-    group.add_position((ReuseScope(), bytes(16), ()))
+    group.tree.add(group.tree.root(ReuseScope()), bytes(16), ())
 
 
 def second_position(group):
-    group.add_position(group.edge_of[0])
+    tree = group.tree
+    tree.add(tree.root(ReuseScope()), tree.tokens_at(group.positions(0)), ())
 
 
 @pytest.mark.parametrize(

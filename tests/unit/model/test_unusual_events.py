@@ -7,6 +7,7 @@ import pytest
 from kvstate import AttentionGroup, Media, ReuseScope
 from kvstate import model as ev
 from kvstate.model import InvariantViolation, Rule, Tier, check_state
+from kvstate.model.blocks import IDLE
 from kvstate.model.terms import block_list as ids
 from kvstate.state.sequence import Actor
 from tests.helpers import keep, make_cache, run, span, start
@@ -105,8 +106,8 @@ def test_a_partly_filled_parent_is_found_far_down_in_a_window_group():
     cache = make_cache(groups=WINDOW)
     run(cache, span(1, 10))
     (group,) = cache._journal.model.groups
-    group.put(3, group.add_position((group.position(2), packed(1, 4), ())), (35, None))
-    group.phase[3] = ev.Phase.IDLE
+    group.put(3, group.tree.add(group.positions(2), packed(1, 4), ()))
+    group.enter(IDLE, 3)
     with breaks(Rule.PARENT_FIRST, block=3):
         check_state(cache._journal.model)
 
