@@ -261,6 +261,8 @@ class Engine:
                 reads.append((name, row, start, end))
             first = start + count - num_drafts if name in step.samples else end + 1
             sampled[name] = [row.text.token(position) for position in range(first, end + 1)]
+            if row.spoiled_from is not None:
+                sampled[name] = [VOCABULARY] * len(sampled[name])
             row.position = end
         for name, row, start, end in reads:
             with_drafter = self.eagle and not self.requests[name].resumable

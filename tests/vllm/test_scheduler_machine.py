@@ -89,7 +89,7 @@ class Traffic(RuleBasedStateMachine):
         )
         self.cache = self.scheduler.kv_cache_manager.cache
         self.engine = Engine(self.scheduler, windows, eagle=self.drafter == "eagle", seed=seed)
-        self.may_fail_at_once = len(windows) == 1 and not is_async
+        self.may_fail_at_once = len(windows) == 1  # or vLLM stops
 
     @rule(
         data=st.data(),
@@ -216,6 +216,7 @@ def test_every_step_reads_the_kv_of_its_own_tokens(drafter, has_connector):
             stateful_step_count=30,
             derandomize=examples is None,
             deadline=None,
+            report_multiple_bugs=False,
             suppress_health_check=list(HealthCheck),
         ),
     )

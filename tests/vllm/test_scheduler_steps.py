@@ -219,6 +219,21 @@ def test_a_failed_load_is_not_cached(is_async, on_failure, hit):
     assert hit_of(engine, text(70)) == max(hit, 16)
 
 
+@both_schedulers
+@pytest.mark.parametrize("loads_async", [False, True])
+@pytest.mark.parametrize("window", [None, 20])
+def test_a_request_recovers_from_a_failed_load(is_async, loads_async, window):
+    answers = []
+    for offer in (Offer(0), Offer(96, loads_async, fails_at=70)):
+        engine = engine_of(connect(make_config(async_scheduling=is_async)), windows=(window,))
+        engine.scheduler.connector.offers["one"] = offer
+        engine.add("one", text(100), max_tokens=8)
+        engine.run()
+        answers.append(engine.outputs["one"])
+    assert engine.seen["failed"] == 1
+    assert answers[0] == answers[1]
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("windows", [(None,), (None, 20)])
 def test_a_load_continues_a_hit_and_is_then_cached(is_async, windows):

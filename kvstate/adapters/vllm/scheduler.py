@@ -1,5 +1,6 @@
 """vLLM's two schedulers, with their cache manager replaced."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from vllm.logger import init_logger
 from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import RequestStatus
 
 from kvstate import CacheConfig, InvalidArgument
 from kvstate.adapters.vllm import events, releases, support
@@ -89,6 +91,26 @@ class Sync(Scheduler):
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         is_refused = request.request_id in self.grammar_compile_error_reqs
         return not is_refused and super()._handle_blocked_waiting_request(request)
+
+    def _update_requests_with_invalid_blocks(
+        self, requests: Any, block_ids: Any, num_scheduled_tokens: Any, evict_blocks: bool = True
+    ) -> Any:
+        """After a failed load vLLM resumes at the first bad block. Start over where it cannot.
+
+        A window has no blocks before that one, and a later step has already read it.
+        """
+        result = super()._update_requests_with_invalid_blocks(
+            requests, block_ids, num_scheduled_tokens, evict_blocks
+        )
+        has_window = any(group.window for group in self.kv_cache_manager.cache.config.groups)
+        for name in sorted(result[0]) if self.recompute_kv_load_failures else ():
+            request = self.requests[name]
+            if has_window or request.num_in_flight_tokens > num_scheduled_tokens.get(name, 0):
+                request.num_computed_tokens = 0
+                if request.status == RequestStatus.RUNNING:
+                    self.running.remove(request)
+                    self._preempt_request(request, time.monotonic(), drop_stale_output=True)
+        return result
 
     def shutdown(self) -> None:
         try:
