@@ -93,7 +93,7 @@ bench-stalls: $(READY)
 test-peers: $(PEERS)/.ready
 	$(PEERS)/bin/pytest tests/peers -s $(ARGS)
 
-.PHONY: vllm-test vllm-test-slow vllm-demo
+.PHONY: vllm-test vllm-test-slow vllm-demo vllm-upstream vllm-bench vllm-hit-rates
 
 # Real vLLM on kvstate, on a CPU. It is installed uncompiled, so Python must keep what it compiles.
 vllm-test vllm-test-slow vllm-demo: export PYTHONDONTWRITEBYTECODE :=
@@ -106,6 +106,17 @@ vllm-test-slow: $(VLLM_ENV)/.ready
 
 vllm-demo: $(VLLM_ENV)/.ready
 	$(VLLM_ENV)/bin/python -m tests.vllm.demo
+
+# vLLM's own scheduler tests, fetched into its environment.
+vllm-upstream: $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/python -m tests.vllm.upstream
+
+vllm-bench: $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/python -m tests.vllm.cost
+
+# TRACE names a trace in Mooncake's format.
+vllm-hit-rates: $(VLLM_ENV)/.ready
+	$(VLLM_ENV)/bin/python -m tests.vllm.hit_rates $(TRACE) $(ARGS)
 
 format: $(READY)
 	$(BIN)/ruff check --fix .
