@@ -39,6 +39,10 @@ class Plant(NamedTuple):
         return not all(edit.function.startswith(core) for edit in self.edits)
 
 
+def edited(name: str, about: str, function: str, old: str, new: str, *more: Edit) -> Plant:
+    return Plant(name, about, (Edit(function, old, new), *more))
+
+
 @contextmanager
 def planted(plant: Plant) -> Iterator[None]:
     with ExitStack() as undo:
