@@ -67,7 +67,7 @@ class RedactedReader:
 
     def restart(self, snapshot: Snapshot) -> None:
         rebuilt = self._model.snapshot()
-        same = rebuilt == self._redactor.snapshot(snapshot)
+        same = rebuilt == self._redactor.snapshot(snapshot, snapshot.runs)
         require(same, Check.LOG_REBUILDS_LIVE, "redacted, it rebuilds {}", rebuilt)
 
     def follow(self, events: Sequence[Event], snapshot: Snapshot) -> None:
