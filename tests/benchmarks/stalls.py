@@ -26,15 +26,15 @@ ENDPOINT = "tcp://127.0.0.1:*"
 
 
 class Stopwatch:
-    """Notes each call's thread CPU time and wall time, and whether a full collection met it."""
+    """Notes each call's thread CPU time and wall time, and whether a collection met it."""
 
     def __init__(self, pause):
         self.pause, self.collector_moves = pause, 0
         self.requests, self.others = array("d"), array("d")
         self.random = np.random.default_rng(0)
 
-    def on_collection(self, _phase, facts):
-        self.collector_moves += facts["generation"] == 2
+    def on_collection(self, *_):
+        self.collector_moves += 1
 
     def call(self, function, *arguments, **options):
         moves, wall, cpu = self.collector_moves, time.perf_counter(), time.thread_time()
