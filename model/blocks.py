@@ -6,12 +6,13 @@ A table's path is its blocks, with each duplicate read as the cached twin that i
 from array import array
 from collections.abc import Sequence
 from copy import copy
+from itertools import pairwise
 from math import nan
 from typing import Any, Self
 
 import numpy as np
 
-from .columns import Ids, Table, first, last, nonzero, pick, survey
+from .columns import Ids, Sieve, Table, collapsed, differs, first, last, nonzero, pick
 from .kinds import kind_of
 from .lifecycle import NEXT_PHASE, Phase
 from .rules import InvariantViolation, Rule
@@ -35,8 +36,8 @@ class GroupModel(GroupViews):
         self.kind = kind_of(layout, index)
         size, reserved = sizes.num_ids, layout.reserved_blocks
         self.tiers = {
-            Tier.DEVICE: range(reserved, sizes.num_blocks),
-            Tier.HOST: range(max(reserved, sizes.num_blocks), size),
+            Tier.DEVICE: Sieve(range(reserved, sizes.num_blocks)),
+            Tier.HOST: Sieve(range(max(reserved, sizes.num_blocks), size)),
         }
         self.space = Table({"phase": "B", "holders": "i"}, size)  # shared with the ids
         # A cached block's own position, and that of a duplicate's twin.
@@ -56,24 +57,25 @@ class GroupModel(GroupViews):
     def copy(self) -> Self:
         twin = copy(self)
         twin.space, twin.places, twin.tree = self.space.copy(), self.places.copy(), copy(self.tree)
+        twin.tiers = {tier: copy(sieve) for tier, sieve in self.tiers.items()}
         return twin
 
     def select(self, named: Sequence[int], tier: Tier) -> tuple[Blocks, Ids]:
         """The blocks exist, differ, and lie in `tier`. They come back as a list and as an index."""
-        existing = self.tiers[tier]
+        sieve = self.tiers[tier]
         blocks = named if type(named) is array and named.typecode == "i" else array("i", named)
-        if len(blocks) == 1 and blocks[0] in existing:
+        if len(blocks) == 1 and blocks[0] in sieve.allowed:
             return blocks, blocks[0]
         if not blocks:
             raise InvariantViolation(Rule.WELL_FORMED, "it names no block")
-        least, greatest, twice = survey(blocks)
-        for block in (least, greatest):
-            if block not in existing:
+        if (ids := sieve.index(blocks)) is not None:
+            return blocks, ids
+        for block in (min(blocks), max(blocks)):
+            if block not in sieve.allowed:
                 detail = f"there is no such {tier.name.lower()} block"
                 raise InvariantViolation(Rule.WELL_FORMED, detail, block)
-        if twice is not None:
-            raise InvariantViolation(Rule.WELL_FORMED, "it is named twice", twice)
-        return blocks, np.frombuffer(blocks, np.intc).astype(np.intp)
+        twice = next(a for a, b in pairwise(sorted(blocks)) if a == b)
+        raise InvariantViolation(Rule.WELL_FORMED, "it is named twice", twice)
 
     def require(self, trigger: str, ids: Ids) -> Any:
         """The life cycle lets every block take this step. Returns the phases that it leads to."""
@@ -93,13 +95,18 @@ class GroupModel(GroupViews):
         self.space.face[type(ids)].phase[ids] = phases
 
     def phase_of(self, ids: Ids) -> Any:
-        return self.space.face[type(ids)].phase[ids]
+        return collapsed(self.space.face[type(ids)].phase[ids])
 
     def holders_of(self, ids: Ids) -> Any:
-        return self.space.face[type(ids)].holders[ids]
+        return collapsed(self.space.face[type(ids)].holders[ids])
+
+    def total_holders(self, ids: Ids) -> int:
+        holders = self.space.face[type(ids)].holders[ids]
+        return int(holders if type(ids) is int else holders.sum())
 
     def add_holders(self, ids: Ids, counts: Any) -> None:
-        self.space.face[type(ids)].holders[ids] += counts
+        holders = self.space.face[type(ids)].holders
+        holders[ids] = collapsed(holders[ids]) + counts
 
     def positions(self, ids: Ids) -> Ids:
         """`NOWHERE` for a block that is not in this group's tree."""
@@ -108,20 +115,24 @@ class GroupModel(GroupViews):
     def require_cached(self, ids: Ids) -> Ids:
         """The blocks are in this group's tree. Returns their positions."""
         positions = self.positions(ids)
+        if type(ids) is not int and np.count_nonzero(positions) == len(ids):
+            return positions
         if (block := first(ids, positions == NOWHERE)) is not None:
             raise InvariantViolation(Rule.LIFE_CYCLE, "it is not in the tree", block)
         return positions
 
     def require_written(self, ids: Ids) -> None:
         unwritten = self.tree.face[type(ids)].unwritten[self.positions(ids)]
-        if (block := first(ids, unwritten)) is not None:
+        if (block := first(ids, collapsed(unwritten))) is not None:
             raise InvariantViolation(Rule.UNWRITTEN_STAYS_PUT, "it is not written yet", block)
 
-    def require_children_first(self, ids: Ids, positions: Ids) -> None:
+    def require_children_first(self, ids: Ids, positions: Ids, breaks: list[int]) -> None:
         """Taken from the end of the list, each block is a leaf when its turn comes."""
         if self.kind.needs_ancestors:
             num_children = self.tree.face[type(ids)].num_children[positions]
-            block = last(ids, num_children != self.tree.num_children_after(positions))
+            block = last(
+                ids, differs(num_children, self.tree.num_children_after(positions, breaks))
+            )
             if block is not None:
                 raise InvariantViolation(Rule.CHILDREN_FIRST, "it still has children", block)
 

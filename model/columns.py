@@ -2,17 +2,19 @@
 
 `Ids` is an int or an index array. `table.face[type(ids)]` has the columns as memoryviews for the
 first and as numpy arrays for the second, over the same memory. A comparison then gives a bool or
-an array of them, and the functions here read either.
+an array of them, and the functions here read either. They compare bytes where they can, since
+numpy's arithmetic costs several times as much on the few hundred rows of an event.
 """
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
 Ids: TypeAlias = Any
-Mask: TypeAlias = Any  # a bool for each of some ids
+Mask: TypeAlias = Any  # a bool for each of some ids, or one for all of them
 FEW = 8  # below this many rows, a Python loop is faster than numpy
 
 
@@ -64,7 +66,7 @@ class Table:
 
 
 def ids_of(numbers: Sequence[int]) -> Ids:
-    return numbers[0] if len(numbers) == 1 else np.array(numbers, np.intp)
+    return numbers[0] if len(numbers) == 1 else np.asarray(numbers[:], np.intp)
 
 
 def listed(ids: Ids | None) -> "array[int]":
@@ -73,46 +75,74 @@ def listed(ids: Ids | None) -> "array[int]":
     return array("i", ids.astype(np.intc).tobytes())
 
 
+def collapsed(values: Any) -> Any:
+    """One plain number if all are the same, so that what follows needs no arrays."""
+    if type(values) is not np.ndarray:
+        return values
+    raw = values.tobytes()
+    return values.item(0) if raw and raw == raw[: values.itemsize] * len(values) else values
+
+
+def differs(left: Any, right: Any) -> Mask:
+    if type(left) is int or left.tobytes() != right.tobytes():
+        return left != right
+    return False
+
+
+def indices(mask: Mask) -> list[int]:
+    return [] if mask is False else mask.nonzero()[0].tolist()
+
+
 def first(ids: Ids, mask: Mask) -> int | None:
     """The first id for which the mask is true."""
-    if type(ids) is int:
-        return ids if mask else None
-    index = mask.tobytes().find(1)
-    return None if index < 0 else int(ids[index])
+    found = None if mask is False else pick(ids, mask)
+    return found if found is None or type(found) is int else found.item(0)
 
 
 def last(ids: Ids, mask: Mask) -> int | None:
-    if type(ids) is int:
-        return ids if mask else None
-    index = mask.tobytes().rfind(1)
-    return None if index < 0 else int(ids[index])
-
-
-def unequal(left: Any, right: Any) -> list[int]:
-    """The indices at which two arrays of one type differ."""
-    return [] if left.tobytes() == right.tobytes() else (left != right).nonzero()[0].tolist()
-
-
-def nonzero(values: Ids) -> Ids | None:
-    """Those that are not zero, if there are any."""
-    if type(values) is int:
-        return values or None
-    return None if values.tobytes() == bytes(values.nbytes) else values[values.nonzero()]
+    found = pick(ids, mask)
+    return found if found is None or type(found) is int else found.item(-1)
 
 
 def pick(ids: Ids, mask: Mask) -> Ids | None:
     """The ids for which the mask is true, if there are any."""
-    if type(ids) is int:
+    if type(mask) is bool:
         return ids if mask else None
-    flags = mask.tobytes()
-    return None if 1 not in flags else ids if 0 not in flags else ids[mask]
+    return ids[mask] if 1 in mask.tobytes() else None
 
 
-def survey(numbers: "array[int]") -> tuple[int, int, int | None]:
-    """The least, the greatest, and the least that occurs twice."""
-    if len(numbers) < 2 * FEW and len(set(numbers)) == len(numbers):
-        return min(numbers), max(numbers), None
-    ordered = np.frombuffer(numbers[:], np.intc)
-    ordered.sort()
-    later = ordered[1:]
-    return ordered.item(0), ordered.item(-1), first(later, later == ordered[:-1])
+def nonzero(values: Ids) -> Ids | None:
+    return pick(values, collapsed(values) != 0)
+
+
+def num_equal_rows(rows: memoryview, text: bytes, offset: int, width: int) -> int:
+    """How many rows of `width` bytes, from the first on, the text has at `offset`."""
+    if text.startswith(rows, offset):
+        return len(rows) // width
+    ends = range(width, len(rows), width)
+    return bisect_left(ends, True, key=lambda end: not text.startswith(rows[:end], offset))
+
+
+class Sieve:
+    """Tells whether numbers all differ and lie in a range. What it keeps is scratch."""
+
+    def __init__(self, allowed: range) -> None:
+        self.allowed = allowed
+        self._marks, self._ramp = np.empty(len(allowed), np.intc), np.empty(0, np.intc)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.allowed,)
+
+    def index(self, numbers: "array[int]") -> Ids | None:
+        """The numbers as an index array, if they pass."""
+        unsigned = np.frombuffer(numbers, np.uintc)  # so one that is too low wraps to too high
+        slots = ids = unsigned.astype(np.intp)
+        if self.allowed.start:
+            slots = (unsigned - self.allowed.start).astype(np.intp)
+        if len(self._ramp) < len(ids):
+            self._ramp = np.arange(2 * len(ids), dtype=np.intc)
+        try:
+            self._marks[slots] = ramp = self._ramp[: len(ids)]
+        except IndexError:
+            return None
+        return ids if self._marks[slots].tobytes() == ramp.tobytes() else None

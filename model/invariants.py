@@ -96,7 +96,7 @@ def _check_positions(group: GroupModel, bridged: int) -> None:
 
 
 def _check_parents(group: GroupModel) -> None:
-    at, host = group.tree.one, group.tiers[Tier.HOST]
+    at, host = group.tree.one, group.tiers[Tier.HOST].allowed
     for position, block in group.block_at.items():
         parent = at.parent[position]
         if at.parent[parent] == NOWHERE:  # a root

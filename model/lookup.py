@@ -13,10 +13,9 @@ from .terms import NO_BLOCK, TOKEN_BYTES, Layout, Media, ReuseScope, media_by_bl
 from .tree import Path
 
 
-def reusable(layout: Layout, tokens: bytes, max_reuse: int | None) -> bytes:
-    """The part of a request's prompt that a hit may cover. Some of it is always computed."""
-    usable = tokens[: -max(1, layout.kv_lookahead) * TOKEN_BYTES]
-    return usable if max_reuse is None else usable[: max_reuse * TOKEN_BYTES]
+def num_reusable(layout: Layout, tokens: bytes, max_reuse: int | None) -> int:
+    """How many of a request's tokens a hit may cover. Some are always computed."""
+    return len(range(len(tokens) // TOKEN_BYTES - (layout.kv_lookahead or 1))[:max_reuse])
 
 
 def whole_block_hit(
@@ -26,16 +25,16 @@ def whole_block_hit(
     tokens: bytes,
     media: Sequence[Media],
     *,
+    limit: int | None = None,
     written_only: bool = False,
 ) -> list[Path]:
-    """Each group's positions for the longest valid run of whole blocks within `tokens`."""
+    """Each group's positions for the longest valid run of whole blocks within `limit` tokens."""
     size = layout.tokens_per_block
-    whole, starts = (
-        tokens[: len(tokens) - len(tokens) % (size * TOKEN_BYTES)],
-        media_by_block(media, size),
-    )
-    paths = [group.tree.follow(group.tree.root(scope), whole, starts) for group in groups]
-    length, before = min(map(len, paths)), None
+    length = (len(tokens) // TOKEN_BYTES if limit is None else limit) // size
+    paths, starts, before = [], media_by_block(media, size), None
+    for group in groups:
+        paths.append(group.tree.follow(group.tree.root(scope), tokens, starts, length))
+        length = len(paths[-1])
     usable = [_usable(group, path, written_only) for group, path in zip(groups, paths)]
     while length != before:
         before = length
@@ -48,8 +47,8 @@ def whole_block_hit(
 
 def _usable(group: GroupModel, path: Path, written_only: bool) -> bytes:
     """For each position, 1 if it has a block that a hit may use."""
-    if not path:
-        return b""
+    if not path or (group.kind.needs_ancestors and not written_only):
+        return b"\1" * len(path)  # by `children-first`, its positions all have blocks
     at, positions = group.tree.many, np.frombuffer(path, np.int64)
     usable = at.block[positions] != NO_BLOCK
     flags: bytes = (usable & ~at.unwritten[positions] if written_only else usable).tobytes()

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from .effects import EFFECTS
 from .events import Advanced, Bridged, Created, Deduplicated, Event, Stored
-from .lookup import longest_hit, reusable
+from .lookup import longest_hit, num_reusable
 from .rules import InvariantViolation, Rule
 from .state import ModelState
-from .terms import Media, ReuseScope
+from .terms import TOKEN_BYTES, Media, ReuseScope
 
 
 def fold(state: ModelState, event: Event) -> None:
@@ -48,5 +48,5 @@ def expected_hit(
     max_reuse: int | None = None,
 ) -> int:
     """What a request with these packed tokens must reuse: the last one is always computed."""
-    usable = reusable(state.layout, tokens, max_reuse)
+    usable = tokens[: num_reusable(state.layout, tokens, max_reuse) * TOKEN_BYTES]
     return longest_hit(state.layout, state.groups, scope, usable, media)

@@ -78,6 +78,8 @@ class ModelState:
     def __post_init__(self) -> None:
         for group in self.groups if self.layout.shared_blocks else ():
             group.space = self.groups[0].space
+            if group.layout.num_blocks == self.groups[0].layout.num_blocks:
+                group.tiers = self.groups[0].tiers
         self.lineup = Lineup(self.sequences)
         self.num_members = Counter(sequence.reservation for sequence in self.sequences.values())
 

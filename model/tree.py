@@ -9,7 +9,7 @@ A parent points to one child that is full and has no media. All other children a
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from struct import pack
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
@@ -18,7 +18,7 @@ from zlib import crc32
 import numpy as np
 from msgspec.msgpack import encode
 
-from .columns import FEW, Ids, Mask, Table, unequal
+from .columns import FEW, Ids, Mask, Table, collapsed, differs, indices, num_equal_rows
 from .terms import NO_BLOCK, Media, ReuseScope
 
 if TYPE_CHECKING:
@@ -33,16 +33,16 @@ _COLUMNS = {
     "parent": "q",
     "block": "q",
     "num_children": "i",
-    "first_child": "i",
+    "first_child": "q",
     "missing": "i",  # the bytes of tokens that a partly filled position lacks
     "priority": "h",
     "duration": "d",  # NaN for none
     "unwritten": "?",
     "num_indirect": "i",  # the holders of its block that list a duplicate instead
-    "spare": "i",  # not by position: a stack of those that are free again
+    "spare": "q",  # not by position: a stack of those that are free again
 }
 _MOST_BYTES_RESERVED = 1 << 30
-_POSITIONS_A_SHARD = 8192  # a dict stalls while it grows, so none may get large
+_POSITIONS_A_SHARD = 1 << 15  # a dict stalls while it grows, so none may get large
 
 
 class Tree:
@@ -102,17 +102,23 @@ class Tree:
         found = (self.many.parent[: self.end] == place).nonzero()[0]
         return found.tolist() if place else []
 
-    def follow(self, place: int, tokens: bytes, media: MediaByDepth) -> Path:
-        """The positions below `place` that these tokens lead through."""
+    def follow(
+        self, place: int, tokens: bytes, media: MediaByDepth, end: int | None = None
+    ) -> Path:
+        """The positions below `place` that the tokens lead through, down to the depth `end`."""
         path, width, reach = array("q"), self.width, 4 * FEW
-        stops = _stops(media, len(tokens) // width)
-        while chunk := tokens[len(path) * width : (len(path) + 1) * width]:
-            if not (place := self.child(place, chunk, media.get(len(path), ()))):
+        stops = _stops(media, len(tokens) // width if end is None else end)
+        while (depth := len(path)) != end and (
+            chunk := tokens[depth * width : (depth + 1) * width]
+        ):
+            if not (place := self.child(place, chunk, media.get(depth, ()))):
                 break
             path.append(place)
-            if (depth := len(path)) + FEW <= stops[-1] and (count := _gap(stops, depth)) >= FEW:
-                line = self._neighbours(place, count) or self._eldest(place, min(count, reach))
-                path += line[: self._num_matching(line, tokens, depth * width)]
+            if (depth := depth + 1) + FEW <= stops[-1] and (count := _gap(stops, depth)) >= FEW:
+                line, rows = self._neighbours(place, count) or self._eldest(
+                    place, min(count, reach)
+                )
+                path.frombytes(line[: 8 * num_equal_rows(rows, tokens, depth * width, width)])
                 place, reach = path[-1], 4 * (FEW + len(path) - depth)
         return path
 
@@ -125,7 +131,8 @@ class Tree:
             position = at.spare[self.num_spare]
         else:
             position = self._unused(1)
-        at.parent[position], at.block[position] = place, NO_BLOCK
+            at.block[position] = NO_BLOCK
+        at.parent[position] = place
         at.tokens[position * width : position * width + len(tokens)] = tokens
         at.num_children[place] += 1
         if label or len(tokens) < width or at.first_child[place]:
@@ -153,32 +160,32 @@ class Tree:
                 place, depth = path[-1], len(path)
         return np.frombuffer(path, np.int64) if depth > 1 else place
 
-    def vacate(self, positions: Ids) -> None:
+    def vacate(self, positions: Ids, breaks: Sequence[int] = ()) -> None:
         """They lose their blocks, and every position that no longer leads to a block goes."""
         if type(positions) is int:
             self.one.block[positions], self.one.unwritten[positions] = NO_BLOCK, False
             return self._prune(positions)
         at = self.many
-        for start, end in pairwise([0, *self._breaks(positions), len(positions)]):
+        for start, end in pairwise([0, *breaks, len(positions)]):
             chain = positions[start:end]
             if len(chain) < FEW:
                 for position in chain.tolist():
                     self.vacate(position)
                 continue
             at.block[chain], at.unwritten[chain] = NO_BLOCK, False
-            if not at.num_children[chain[-1]]:
-                num_kept = (at.num_children[chain] > 1).tobytes().rfind(1) + 1
+            if not self.one.num_children[chain[-1]]:
+                forks = collapsed(at.num_children[chain[:-1]]) > 1
+                num_kept = len(chain) - 1 if forks is True else max(indices(forks), default=-1) + 1
                 self._prune(self._cut(chain[num_kept:]))
         return None
 
-    def num_children_after(self, positions: Ids) -> Any:
+    def num_children_after(self, positions: Ids, breaks: list[int]) -> Any:
         """For each position, how many of its children come later in the list."""
         if type(positions) is int:
             return 0
         counts = np.empty(len(positions), np.intc)
         counts.fill(1)
         counts[-1] = 0
-        breaks = self._breaks(positions)
         index_of = dict(zip(positions.tolist(), range(len(positions)))) if breaks else {}
         for index in breaks:
             counts[index - 1] -= 1
@@ -190,13 +197,16 @@ class Tree:
         """For each position, whether its parent is not in the list."""
         if type(positions) is int:
             return True
-        if self._breaks(positions):
+        if self.breaks(positions):
             return np.isin(self.many.parent[positions], positions, invert=True, kind="sort")
         return positions == positions[0]
 
-    def _breaks(self, positions: Ids) -> list[int]:
+    def breaks(self, positions: Ids) -> list[int]:
         """The indices of those that do not follow their parent."""
-        return [index + 1 for index in unequal(self.many.parent[positions[1:]], positions[:-1])]
+        if type(positions) is int:
+            return []
+        apart = differs(self.many.parent[positions[1:]], positions[:-1])
+        return [index + 1 for index in indices(apart)]
 
     def _shard(self, key: bytes) -> dict[bytes, int]:
         return self.branches[crc32(key) % len(self.branches)]
@@ -205,29 +215,24 @@ class Tree:
         key = encode((place, tokens, label))
         return self._shard(key).get(key, NOWHERE)
 
-    def _eldest(self, place: int, most: int) -> Path:
-        """The line of first children below `place`."""
+    def _eldest(self, place: int, most: int) -> tuple[bytes, memoryview]:
+        """The line of first children below `place`, packed, and their tokens."""
         first_child = self.one.first_child
-        line = [place := first_child[place] for _ in range(most)]
-        del line[most if place else line.index(NOWHERE) :]
-        return array("q", pack(f"{len(line)}q", *line))
+        found = [place := first_child[place] for _ in range(most)]
+        del found[most if place else found.index(NOWHERE) :]
+        line = pack(f"{len(found)}q", *found)
+        return line, memoryview(self.many.tokens[np.frombuffer(line, np.int64)].tobytes())
 
-    def _neighbours(self, place: int, most: int) -> Path | None:
-        """As much of that line as lies in adjacent rows, which needs no chase."""
-        end = min(place + most, self.end - 1)
-        if place + FEW > end or self.one.first_child[place + FEW - 1] != place + FEW:
+    def _neighbours(self, place: int, most: int) -> tuple[bytes, memoryview] | None:
+        """As much of that line as lies in the next rows, which needs no chase."""
+        at, width, end = self.one, self.width, min(place + most, self.end - 1)
+        if place + FEW > end or at.first_child[place : place + FEW].tolist() != [
+            *range(place + 1, place + 1 + FEW)
+        ]:
             return None
-        line = np.arange(place + 1, end + 1, dtype=np.int64)
-        apart = (self.many.first_child[place:end] != line).tobytes().find(1)
-        return array("q", line[: len(line) if apart < 0 else apart].tobytes())
-
-    def _num_matching(self, line: Path, tokens: bytes, offset: int) -> int:
-        """How many of these full positions have the tokens from `offset` on."""
-        stored = self.many.tokens.take(np.frombuffer(line, np.int64)).tobytes()
-        if tokens.startswith(stored, offset):
-            return len(line)
-        differs = np.frombuffer(stored, "B") != np.frombuffer(tokens, "B", len(stored), offset)
-        return int(differs.tobytes().find(1)) // self.width
+        line = np.arange(place + 1, end + 1, dtype=np.int64).tobytes()
+        count = num_equal_rows(at.first_child[place:end].cast("B"), line, 0, 8)
+        return line, at.tokens[(place + 1) * width : (place + 1 + count) * width]
 
     def _unused(self, count: int) -> int:
         """The first of so many positions that were never used."""
@@ -245,10 +250,11 @@ class Tree:
         )
         self.num_spare -= num_spare
         if num_spare < len(rows):
-            line[1 + num_spare :] = np.arange(self._unused(len(rows) - num_spare), self.end)
+            start = self._unused(len(rows) - num_spare)
+            line[1 + num_spare :], at.block[start : self.end] = np.arange(start, self.end), NO_BLOCK
         parents, chain = line[:-1], line[1:]
-        at.parent[chain], at.block[chain], at.tokens[chain] = parents, NO_BLOCK, rows
-        at.first_child[parents], at.num_children[parents] = chain.astype(np.intc), 1
+        at.parent[chain], at.tokens[chain] = parents, rows
+        at.first_child[parents], at.num_children[parents] = chain, 1
         return chain
 
     def _prune(self, place: int) -> None:
@@ -272,7 +278,7 @@ class Tree:
         at, below = self.many, chain[1:]
         above: int = self.one.parent[chain[0]]
         self._unlink(chain.item(0))
-        for index in unequal(at.first_child[chain[:-1]], below.astype(np.intc)):
+        for index in indices(differs(at.first_child[chain[:-1]], below)):
             self._unlink(below.item(index))
         at.parent[chain] = at.first_child[chain] = at.num_children[chain] = 0
         at.spare[self.num_spare : self.num_spare + len(chain)] = chain

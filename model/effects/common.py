@@ -57,7 +57,7 @@ def hand_over(
     """Every holder of an old block holds the new one instead."""
     group, start, end = state.groups[event.group], event.start, event.start + len(old)
     counts = group.holders_of(ids := ids_of(old))
-    num_left = counts if len(old) == 1 else int(counts.sum())
+    num_left = group.total_holders(ids)
     for number in state.lineup.around(event.sequence):
         table = state.sequences[number].tables[event.group]
         if table[start:end] == old:

@@ -94,7 +94,7 @@ def moved(state: ModelState, event: ev.Moved) -> None:
     same = len(event.tokens) <= len(blocks) * tree.width and path == listed(positions)
     need(same, Rule.WELL_FORMED, "the blocks are not a chain with these tokens", blocks[0])
     if group.kind.needs_ancestors and not offload:
-        on_host = tree.one.block[above] in group.tiers[HOST]
+        on_host = tree.one.block[above] in group.tiers[HOST].allowed
         need(not on_host, Rule.TIERS_ORDERED, "its parent is on the host", blocks[0])
     if not offload:
         need_in_table(actors(state, event)[2], event.start, blocks)
@@ -107,8 +107,9 @@ def moved(state: ModelState, event: ev.Moved) -> None:
 
 def _remove(group: GroupModel, phases: Any, ids: Ids) -> None:
     positions = group.require_cached(ids)
-    group.require_children_first(ids, positions)
-    group.tree.vacate(positions)
+    breaks = group.tree.breaks(positions)
+    group.require_children_first(ids, positions, breaks)
+    group.tree.vacate(positions, breaks)
     group.displace(ids)
     group.enter(phases, ids)
 
@@ -117,7 +118,7 @@ def _checked_holders(state: ModelState, event: ev.SubtreeReleased, held: Ids) ->
     """The entries of each table that stand for the held blocks. It searches until it has all."""
     group, entries = state.groups[event.group], []
     at, dropped = group.tree.many, np.sort(np.atleast_1d(group.positions(held)))
-    num_left = np.sum(group.holders_of(held))
+    num_left = group.total_holders(held)
     for number in state.lineup.around(event.sequence):
         sequence = state.sequences[number]
         ids = held_ids(sequence.tables[event.group])
@@ -130,7 +131,8 @@ def _checked_holders(state: ModelState, event: ev.SubtreeReleased, held: Ids) ->
             detail = f"sequence {number} holds it and may still store"
             forbid(goes & ~at.unwritten[path], Rule.DETACHED_STORES_NOTHING, detail, blocks)
         orphans = goes[:-1] & ~goes[1:] & (path[1:] != NOWHERE)
-        forbid(orphans, Rule.CHILDREN_FIRST, f"sequence {number} keeps its child cached", blocks)
+        detail = f"sequence {number} keeps its child cached"
+        forbid(orphans, Rule.CHILDREN_FIRST, detail, blocks[:-1])
         entries.append(ids[goes])
         if not (num_left := num_left - len(entries[-1])):
             break

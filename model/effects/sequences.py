@@ -2,8 +2,8 @@
 
 from .. import events as ev
 from ..blocks import ACTIVE, PRIVATE, GroupModel
-from ..columns import ids_of, pick
-from ..lookup import item_cut_by, next_plain_tokens, reusable, whole_block_hit
+from ..columns import differs, ids_of, pick
+from ..lookup import item_cut_by, next_plain_tokens, num_reusable, whole_block_hit
 from ..rules import InvariantViolation, Rule
 from ..snapshot import ReservationView
 from ..state import ModelState, SequenceModel, held_blocks, held_ids
@@ -108,7 +108,9 @@ def reused(state: ModelState, event: ev.Reused) -> None:
     owed, detail = path[event.start : event.start + len(blocks)], "it is not this prompt's block"
     if owed:
         whole = ids if len(owed) == len(blocks) else ids_of(blocks[: len(owed)])
-        forbid(group.positions(whole) != ids_of(owed), Rule.HIT_MATCHES_PROMPT, detail, whole)
+        forbid(
+            differs(group.positions(whole), ids_of(owed)), Rule.HIT_MATCHES_PROMPT, detail, whole
+        )
     for index, block in enumerate(blocks[len(owed) :], event.start + len(owed)):
         group.require_written(block)
         position = group.require_cached(block)
@@ -214,20 +216,22 @@ def _checked_hit(state: ModelState, event: ev.Admitted) -> tuple[list[Path], byt
     """The positions of the hit's whole blocks, and its tokens after them."""
     layout, media, claimed = state.layout, event.media, event.num_reused_tokens
     size, is_pin = layout.tokens_per_block, event.reason == "pin"
-    usable = event.tokens if is_pin else reusable(layout, event.tokens, event.max_reuse)
+    tokens = event.tokens
+    limit = len(tokens) // TOKEN_BYTES if is_pin else num_reusable(layout, tokens, event.max_reuse)
     while True:
         paths = whole_block_hit(
-            layout, state.groups, event.scope, usable, media, written_only=is_pin
+            layout, state.groups, event.scope, tokens, media, limit=limit, written_only=is_pin
         )
         whole = len(paths[0]) * size
-        tail = next_plain_tokens(usable, media, whole, size - 1) if layout.partial_reuse else b""
+        most = min(size - 1, limit - whole) if layout.partial_reuse else 0
+        tail = next_plain_tokens(tokens, media, whole, most)
         is_longest = whole <= claimed <= whole + len(tail) // TOKEN_BYTES
         if is_longest and item_cut_by(layout, media, claimed) is None:
             return paths, tail[: (claimed - whole) * TOKEN_BYTES]
         if (item := item_cut_by(layout, media, whole)) is None:
             detail = f"it claims {claimed} tokens, but whole blocks give {whole}"
             raise InvariantViolation(Rule.HIT_IS_LONGEST, detail)
-        usable = usable[: item.start * TOKEN_BYTES]
+        limit = item.start
 
 
 def _promise(
