@@ -37,11 +37,11 @@ class Lookup:
     It holds no block. If the cache changes, it finds the hit anew when it is next asked.
     """
 
-    __slots__ = ("_found_at", "_hit", "_prompt", "_state")
+    __slots__ = ("_found", "_prompt", "_state")
 
     def __init__(self, state: LiveState, prompt: Prompt) -> None:
         self._state, self._prompt = state, prompt
-        self._found_at, self._hit = state.last_event, find_hit(state, prompt, prompt.reusable)
+        self._found = state.last_event, find_hit(state, prompt, prompt.reusable)
 
     @property
     def num_tokens(self) -> int:
@@ -62,11 +62,11 @@ class Lookup:
         return sum(min(size, hit.num_tokens - index * size) for index in on_host)
 
     def _current(self) -> Hit:
-        state = self._state
-        if self._found_at != state.last_event:
-            self._hit = find_hit(state, self._prompt, self._prompt.reusable)
-            self._found_at = state.last_event
-        return self._hit
+        found_at, hit = self._found
+        if found_at != (now := self._state.last_event):
+            hit = find_hit(self._state, self._prompt, self._prompt.reusable)
+            self._found = now, hit  # in one step, and stale if another thread's command overlapped
+        return hit
 
     def __repr__(self) -> str:
         return f"<Lookup of {self._prompt.length} tokens>"

@@ -28,6 +28,7 @@ from kvstate import (
     RouterFeed,
     replay,
 )
+from kvstate.planning import hits
 from kvstate.policies.lru import LeastRecentlyUsed
 from tests.helpers import make_cache, record, run, span, start
 
@@ -124,6 +125,22 @@ def test_a_second_thread_is_refused_during_a_command_and_harms_nothing(where):
     assert seen == [ConcurrentUse] * 5
     assert in_another_thread(lambda: cache.admit(span(1, 9)).num_reused_tokens) == 8
     cache.close()
+
+
+def test_a_lookup_that_a_command_overlaps_keeps_no_stale_hit(monkeypatch):
+    cache = make_cache(3, verify=False)
+    found = cache.lookup(span(1, 9))
+    run(cache, span(1, 8))
+
+    def overlapped(*arguments):
+        monkeypatch.undo()
+        hit = hits.find_hit(*arguments)
+        in_another_thread(lambda: run(cache, span(21, 32)))
+        return hit
+
+    monkeypatch.setattr(hits, "find_hit", overlapped)
+    assert found.num_tokens == 8
+    assert cache.admit(found).num_reused_tokens == 0
 
 
 def test_a_sink_that_edits_its_events_changes_nothing_for_others(tmp_path):
