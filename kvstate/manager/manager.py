@@ -70,6 +70,8 @@ class KVCacheManager(CacheQuestions):
             raise ConfigError(f"config must be a CacheConfig, not {type(config).__name__}")
         if policy is not None and not callable(policy):
             raise ConfigError("policy must be a factory; name a built-in one in the CacheConfig")
+        if not callable(clock):
+            raise ConfigError(f"clock must be a function that gives seconds, not {clock!r:.60}")
         layout = config.layout
         if pool is not None:
             if not isinstance(pool, Pool):

@@ -33,8 +33,8 @@ PLAIN = Terms()
 def terms_of(
     chunk: int | None, budget: Budget | None, unnamed: int, loaded: int, headroom: int
 ) -> Terms:
-    if chunk is None and budget is None and (unnamed, loaded, headroom) == (0, 0, 0):
-        return PLAIN
+    if chunk is None and budget is None and unnamed is loaded is headroom is PLAIN.headroom:
+        return PLAIN  # the defaults themselves; whatever only equals 0 is checked below
     if budget is not None and not isinstance(budget, Budget):
         raise InvalidArgument(f"reserve must be a Budget, not {type(budget).__name__}")
     return Terms(

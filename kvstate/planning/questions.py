@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import TypeVar, TypeVarTuple
 
-from kvstate.arguments import Tokens, check_length, check_lengths, pack_tokens
+from kvstate.arguments import Tokens, check_length, check_lengths, check_list, pack_tokens
 from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.model import Layout, Media, ReuseScope, Snapshot
 from kvstate.model.terms import check_count
@@ -145,7 +145,8 @@ class CacheQuestions:
         if not isinstance(tokens, Lookup):
             packed = pack_tokens(tokens, self._max_tokens)
             return prompt_of(self._state.layout, packed, scope, media, max_reuse)
-        if scope is not None or media or max_reuse is not None:
+        has_media = media is not None and check_list("Media(start, end, digest)", media)
+        if scope is not None or has_media or max_reuse is not None:
             raise InvalidArgument("a lookup has its own scope, media and max_reuse; leave them out")
         return tokens
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from operator import index
 from typing import ParamSpec, TypeVar
 
+from kvstate.errors import ConfigError
 from kvstate.model.terms import Media, ReuseScope, Tier
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.policies.view import ReadOnlyRun
@@ -12,6 +13,8 @@ from kvstate.state.run import Run
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_METHODS = ("offer", "withdraw", "victim", "portion", "admitted", "releasing")
 
 
 class GuardedPolicy(LeastRecentlyUsed):
@@ -23,6 +26,11 @@ class GuardedPolicy(LeastRecentlyUsed):
     def __init__(
         self, policy: EvictionPolicy, on_failure: Callable[[object, Exception], None]
     ) -> None:
+        if missing := [name for name in _METHODS if not hasattr(policy, name)]:
+            raise ConfigError(
+                f"the policy factory made a {type(policy).__name__}, which has no {missing[0]}(); "
+                "derive it from EvictionPolicy"
+            )
         super().__init__()
         self._policy = policy
         self._on_failure = on_failure
