@@ -167,6 +167,17 @@ def test_kv_that_depends_on_the_next_token_is_reused_only_with_that_token():
     assert cache.match([9, *span(2, 8), 50]) == 0
 
 
+def test_a_beam_that_skips_ahead_does_not_make_its_parent_a_follower():
+    cache = make_cache(16)
+    parent = start(cache, span(1, 20), chunk_tokens=4)
+    cache.schedule(cache.admit(span(1, 9)))
+    assert cache.skip_ahead(parent) == 4
+    beam, leader = cache.fork(parent), cache.admit(span(1, 17))
+    cache.schedule(leader)
+    assert cache.skip_ahead(beam) == 8
+    assert cache.retract(leader) == [beam]
+
+
 def test_a_lookup_stays_current_and_says_what_is_on_the_host():
     cache = make_cache(4, host_blocks=4)
     run(cache, span(1, 10))
