@@ -136,6 +136,8 @@ def add_dummies(
 ) -> None:
     """With `excess`, there is one more prompt: so much longer than the longest that fits."""
     cache, size = rig.cache, rig.layout.tokens_per_block
+    if rig.layout.kv_lookahead:  # beams would write each other's last KV, which a warm-up allows
+        beam_width = 1
     shape = {"beam_width": beam_width, "draft_tokens": drafts // 2, "extra_tokens": -(-drafts // 2)}
     longest = cache.available_tokens(beside=lengths[: -1 if excess is None else None], **shape)
     check_none_due(rig)
