@@ -74,3 +74,11 @@ def is_capturing(device: torch.device) -> bool:
         and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
         and torch.cuda.is_current_stream_capturing()
     )
+
+
+def capturing_graph() -> object | None:
+    """The graph that is being captured, where torch can tell."""
+    try:
+        return torch.cuda.CUDAGraph.get_currently_capturing_graph()
+    except (AttributeError, RuntimeError):  # an older torch, or a capture that it did not begin
+        return None

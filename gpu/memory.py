@@ -5,11 +5,13 @@ from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from kvstate.gpu.arguments import check_device
 from kvstate.model.terms import ConfigError, InvalidArgument
 
+_PAGE_BYTES = 4096
 _MEMINFO = Path("/proc/meminfo")
 _CGROUP = Path("/sys/fs/cgroup")
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
@@ -40,10 +42,20 @@ def allocate(sizes: list[int], device: torch.device, *, pinned: bool = False) ->
     if device.type == "cpu" and (free := _free_on_host()) is not None and taken > free:
         raise ConfigError(f"{refusal}, where {free:,} are free; use fewer blocks")
     try:
-        whole = torch.zeros(num_bytes, dtype=torch.uint8, device=device, pin_memory=pinned)
-    except (RuntimeError, TypeError) as error:
+        if device.type == "cpu" and not pinned:
+            whole = _in_huge_pages(num_bytes)
+        else:
+            whole = torch.zeros(num_bytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+    except (RuntimeError, TypeError, ValueError, MemoryError) as error:
         raise ConfigError(f"{refusal} and did not get them; use fewer blocks") from error
     return [whole[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def _in_huge_pages(num_bytes: int) -> torch.Tensor:
+    """numpy asks Linux for them and torch does not. Scattered blocks are read faster from them."""
+    memory = np.empty(num_bytes + _PAGE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _PAGE_BYTES
+    return torch.from_numpy(memory[start : start + num_bytes]).zero_()
 
 
 def _pinned_bytes(num_bytes: int) -> int:

@@ -4,12 +4,10 @@ from math import inf
 from typing import NamedTuple
 
 import torch
-from torch import is_inference_mode_enabled
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvstate.gpu.attention.plan import plan_step
-from kvstate.gpu.copies import is_capturing
+from kvstate.gpu.attention.plan import shared_plan
 from kvstate.gpu.pool import BlockPool
 from kvstate.gpu.tables.batch import Batch, check_batch
 from kvstate.model.terms import InvalidArgument
@@ -43,12 +41,7 @@ def paged_attention(
     """
     views = pool._layer(layer)
     _check(pool, query, batch)
-    # A graph works out its own plan: one from another graph is stale unless that is replayed too.
-    plans = {} if is_capturing(query.device) else batch._plans
-    shared_by = (pool, views.group, query.dtype, is_inference_mode_enabled())
-    plan = plans.get(shared_by)
-    if plan is None:
-        plan = plans[shared_by] = plan_step(pool.layout, views, batch, query)
+    plan = shared_plan(pool, views, batch, query)
     pool.wait_for_copies()
     if keys is not None:
         views.write(plan.written, keys, values)

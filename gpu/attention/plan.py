@@ -6,10 +6,13 @@ device value, so a CUDA graph can capture it; any other step has a piece for eac
 
 from math import inf
 from typing import NamedTuple
+from weakref import ref
 
 import torch
+from torch import is_inference_mode_enabled
 
-from kvstate.gpu.copies import is_capturing
+from kvstate.gpu.copies import capturing_graph, is_capturing
+from kvstate.gpu.pool import BlockPool
 from kvstate.gpu.pool.layer import LayerView
 from kvstate.gpu.tables.batch import Batch
 from kvstate.model.terms import InvalidArgument, Layout
@@ -34,7 +37,26 @@ class Plan(NamedTuple):
     num_unanswered: int  # padding after the last piece
 
 
-def plan_step(layout: Layout, layer: LayerView, batch: Batch, query: torch.Tensor) -> Plan:
+def shared_plan(pool: BlockPool, layer: LayerView, batch: Batch, query: torch.Tensor) -> Plan:
+    """One plan serves all of a group's layers in a step.
+
+    A graph records the making of its own, since one from outside it would be stale in a replay.
+    """
+    shape = batch.num_sequences, batch.num_tokens
+    key: tuple[object, ...] = pool, layer.group, shape, query.dtype, is_inference_mode_enabled()
+    if captured := is_capturing(query.device):
+        if (graph := capturing_graph()) is None:
+            return _plan_step(pool.layout, layer, batch, query)
+        key += (ref(graph),)
+    plan: Plan | None
+    plan, served = batch._plans.get(key, (None, ()))
+    if plan is None or (captured and layer in served):  # the graph may have been reset since
+        plan, served = batch._plans[key] = _plan_step(pool.layout, layer, batch, query), set()
+    served.add(layer)
+    return plan
+
+
+def _plan_step(layout: Layout, layer: LayerView, batch: Batch, query: torch.Tensor) -> Plan:
     written = layer.rows_to_write(batch.slot_mapping[layer.group])
     if longest := _padded_length(layout, layer.group, batch, query):
         return Plan(written, [_decode_piece(layout, layer, batch, query, longest)], 0)

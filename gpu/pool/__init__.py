@@ -125,9 +125,12 @@ class BlockPool:
             copies = self._copies
             with copies.copying():
                 for wave in waves:
-                    self._groups[wave.group].copy(
-                        wave.sources, wave.targets, non_blocking=copies.is_asynchronous
-                    )
+                    storage, targets = self._groups[wave.group], np.array(wave.targets, np.int64)
+                    if wave.sources:
+                        sources = np.array(wave.sources, np.int64)
+                        storage.copy(sources, targets, non_blocking=copies.is_asynchronous)
+                    else:
+                        storage.wipe(targets)
             if not self._overlap_copies:
                 copies.wait()
 

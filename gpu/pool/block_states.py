@@ -6,22 +6,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.model.events import (
+    Admitted,
+    Allocated,
     Event,
+    Finished,
     LeafFreed,
     Moved,
     Promoted,
     Released,
+    Reused,
     Stored,
     SubtreeReleased,
     Written,
     blocks_freed,
     blocks_taken,
 )
-from kvstate.model.terms import TOKEN_BYTES, Blocks, KVStateError, Layout
+from kvstate.model.terms import TOKEN_BYTES, Blocks, KVStateError, Layout, block_list
 
 # A whole cached block is sealed once a holder has let go of it. Until then the engine may still be
 # writing it, as one does that commits a step when it schedules it.
 BLANK, PRIVATE, CACHED, SEALED = range(4)
+
+_INT32 = np.dtype(np.int32)
+_CHANGE_NO_STATE = frozenset({Admitted, Reused, Finished})  # of the kinds that every request has
 
 
 class OutOfStep(KVStateError, RuntimeError):
@@ -40,86 +47,116 @@ class BlockStates:
         self.states: list[NDArray[np.int8]] = [np.full(size, BLANK, np.int8) for size in sizes]
         self.last_event = -1
         self._arbitrary = [np.ones(size, np.bool_) for size in sizes]
-        self._tokens_per_block = layout.tokens_per_block
+        # The same memory. A decode step's events have one block, for which numpy is slow.
+        self._each_state = [states.data for states in self.states]
+        self._each_arbitrary = [flags.data for flags in self._arbitrary]
+        self._whole_block_bytes = layout.tokens_per_block * TOKEN_BYTES
         self._num_in_use = 0
         self._is_cleared = False  # since a block was last taken
         self._fault: str | None = None
 
-    def follow(self, events: Sequence[Event]) -> dict[int, list[int]]:
+    def follow(self, events: Sequence[Event]) -> dict[int, Blocks]:
         """Returns the blocks to wipe, by event number. An `OutOfStep` is raised from then on."""
         if self._fault is not None:
             raise OutOfStep(self._fault)
         wipes = {}
         for event in events:
-            if event.number != self.last_event + 1:
-                raise self._stop(f"expected event {self.last_event + 1} and got {event.number}")
-            if taken := blocks_taken(event):
-                self._mark(event, taken, PRIVATE)
-                if arbitrary := self._take_arbitrary(event.group, taken):
-                    wipes[event.number] = arbitrary
-            if freed := blocks_freed(event):
-                self._mark(event, freed, BLANK)
-            self._num_in_use += len(taken) - len(freed)
-            self._is_cleared |= event.reason == "clear" or not self._num_in_use
-            self._follow_caching(event)
-            self.last_event = event.number
+            number = event.number
+            if number != self.last_event + 1:
+                raise self._stop(f"expected event {self.last_event + 1} and got {number}")
+            if type(event) is Allocated:
+                if arbitrary := self._take(event, event.blocks):
+                    wipes[number] = arbitrary
+            elif type(event) is Stored:
+                if event.replaced:
+                    self._free(event, event.replaced)
+                if event.written:
+                    self._mark_whole(event.group, event.blocks, event.tokens, CACHED)
+            else:
+                if type(event) not in _CHANGE_NO_STATE:
+                    self._follow_other(event)
+                self._is_cleared |= event.reason == "clear" or not self._num_in_use
+            self.last_event = number
         return wipes
 
     def without_sealed(self, group: int, slots: NDArray[np.int64]) -> NDArray[np.int64]:
         """The slots, with padding in place of those that other requests rely on."""
-        return np.where(self.states[group][slots // self._tokens_per_block] == SEALED, -1, slots)
+        blocks = slots // (self._whole_block_bytes // TOKEN_BYTES)
+        return np.where(self.states[group][blocks] == SEALED, -1, slots)
 
-    def _mark(self, event: Event, blocks: Blocks, state: int) -> None:
-        states, frees = self.states[event.group], state == BLANK
-        if len(blocks) == 1 and (states.item(blocks[0]) == BLANK) != frees:  # as in a decode step
-            states[blocks[0]] = state
-            return
-        ids = np.frombuffer(blocks, np.int32)
-        if (wrong := (states[ids] == BLANK) == frees).any():
-            verb, found = ("frees", "blank") if frees else ("takes", "in use")
-            raise self._stop(
-                f"event {event.number} ({event.kind}) {verb} block {ids[wrong][0]} of group "
-                f"{event.group}, which is {found}"
-            )
-        states[ids] = state
+    def _follow_other(self, event: Event) -> None:
+        if taken := blocks_taken(event):
+            self._take(event, taken)  # a copy fills them, so they need no wiping
+        if freed := blocks_freed(event):
+            self._free(event, freed)
+        states = self.states[event.group]
+        if type(event) is Released:
+            ids = _ids(event.blocks)
+            states[ids[states.take(ids) == CACHED]] = SEALED
+        elif type(event) is Moved:
+            self._mark_whole(event.group, event.targets, event.tokens, SEALED)
+        elif type(event) is Written or type(event) is Promoted:
+            states[_ids(event.blocks)] = CACHED
+        elif type(event) is SubtreeReleased:
+            ids = _ids(event.blocks)
+            states[ids[states.take(ids) != BLANK]] = PRIVATE
+        elif type(event) is LeafFreed:
+            states[_ids(event.blocks)] = PRIVATE
 
-    def _take_arbitrary(self, group: int, blocks: Blocks) -> list[int]:
+    def _take(self, event: Event, blocks: Blocks) -> Blocks | None:
+        """Returns those whose contents are arbitrary."""
+        group = event.group
         if self._is_cleared:
             self._is_cleared = False
             for flags in self._arbitrary:
                 flags.fill(True)
-        flags = self._arbitrary[group]
-        if len(blocks) == 1:  # as in a decode step
-            was_arbitrary, flags[blocks[0]] = flags.item(blocks[0]), False
-            return [blocks[0]] if was_arbitrary else []
-        ids = np.frombuffer(blocks, np.int32)
-        ids = ids[flags[ids]]
+        if len(blocks) == 1 and self._each_state[group][block := blocks[0]] == BLANK:
+            self._each_state[group][block] = PRIVATE
+            self._num_in_use += 1
+            if not self._each_arbitrary[group][block]:
+                return None
+            self._each_arbitrary[group][block] = False
+            return blocks
+        ids, states, flags = _ids(blocks), self.states[group], self._arbitrary[group]
+        if np.count_nonzero(found := states.take(ids)):
+            raise self._contradiction(event, "takes", ids[found != BLANK][0], "in use")
+        states[ids] = PRIVATE
+        self._num_in_use += len(ids)
+        if not np.count_nonzero(is_arbitrary := flags.take(ids)):
+            return None
         flags[ids] = False
-        found: list[int] = ids.tolist()
-        return found
+        return block_list(ids[is_arbitrary].tolist())
 
-    def _follow_caching(self, event: Event) -> None:
-        if type(event) is Stored and event.written:
-            self._mark_whole(event.group, event.blocks, event.tokens, CACHED)
-        elif type(event) is Moved:
-            self._mark_whole(event.group, event.targets, event.tokens, SEALED)
-        elif type(event) is Written or type(event) is Promoted:
-            self.states[event.group][np.frombuffer(event.blocks, np.int32)] = CACHED
-        elif type(event) is SubtreeReleased:
-            states, ids = self.states[event.group], np.frombuffer(event.blocks, np.int32)
-            states[ids[states[ids] != BLANK]] = PRIVATE
-        elif type(event) is LeafFreed:
-            self.states[event.group][np.frombuffer(event.blocks, np.int32)] = PRIVATE
-        elif type(event) is Released:
-            states, ids = self.states[event.group], np.frombuffer(event.blocks, np.int32)
-            states[ids[states[ids] == CACHED]] = SEALED
+    def _free(self, event: Event, blocks: Blocks) -> None:
+        each = self._each_state[event.group]
+        if len(blocks) == 1 and each[blocks[0]] != BLANK:
+            each[blocks[0]] = BLANK
+        else:
+            ids, states = _ids(blocks), self.states[event.group]
+            if np.count_nonzero(found := states.take(ids)) < len(ids):
+                raise self._contradiction(event, "frees", ids[found == BLANK][0], "blank")
+            states[ids] = BLANK
+        self._num_in_use -= len(blocks)
 
     def _mark_whole(self, group: int, blocks: Blocks, tokens: bytes, state: int) -> None:
         """A block that is partly filled may be written on."""
-        count = len(tokens) // TOKEN_BYTES // self._tokens_per_block
-        ids = blocks[0] if count == 1 else np.frombuffer(blocks, np.int32)[:count]
-        self.states[group][ids] = state
+        count = len(tokens) // self._whole_block_bytes
+        if count == 1:
+            self._each_state[group][blocks[0]] = state
+        else:
+            self.states[group][_ids(blocks)[:count]] = state
+
+    def _contradiction(self, event: Event, verb: str, block: int, found: str) -> OutOfStep:
+        return self._stop(
+            f"event {event.number} ({event.kind}) {verb} block {block} of group {event.group}, "
+            f"which is {found}"
+        )
 
     def _stop(self, cause: str) -> OutOfStep:
         self._fault = f"the pool is out of step with its manager: {cause}; restart the cache"
         return OutOfStep(self._fault)
+
+
+def _ids(blocks: Blocks) -> NDArray[np.intp]:
+    """numpy indexes several times as fast with its own width of integer."""
+    return np.frombuffer(blocks, _INT32).astype(np.intp)

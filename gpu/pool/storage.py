@@ -6,14 +6,14 @@ strided view. A layer-major device tier has it the other way round. The host tie
 reads, is always ordered by block.
 """
 
-from collections.abc import Iterator
 from math import prod
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvstate.gpu.pool.waves import ZEROS, stretches
+from kvstate.gpu.pool.waves import stretches
 from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVShape
 from kvstate.model.terms import GroupLayout
 
@@ -55,23 +55,39 @@ class GroupStorage:
         assert len(self._on_device) == layout.num_blocks + SPARE_BLOCKS
         self.blocks = self._shaped(self._on_device)
         self._views: dict[int, torch.Tensor] = {}
+        self._in_memory = (
+            _BlocksInMemory(self._on_device, self._on_host) if on_device.is_cpu else None
+        )
 
-    def copy(self, sources: list[int], targets: list[int], *, non_blocking: bool) -> None:
+    def copy(
+        self, sources: NDArray[np.int64], targets: NDArray[np.int64], *, non_blocking: bool
+    ) -> None:
         """One call to torch for each direction. No target may be a source or listed twice."""
-        out_of, into = np.array(sources), np.array(targets)
-        if (wiped := out_of == ZEROS).any():
-            self._wipe(np.sort(into[wiped]))
-            if wiped.all():
-                return
-            out_of, into = out_of[~wiped], into[~wiped]
+        if len(sources) == 1:  # as for a copy on write
+            self._rows(targets.item(), 1).copy_(self._rows(sources.item(), 1), non_blocking)
+            return
         boundary = self.layout.num_blocks
+        found = stretches(sources, targets, boundary, self._longest_stretch)
+        if self._in_memory is not None:
+            is_lone = found[:, 2] == 1
+            self._in_memory.copy(found[:, 0][is_lone], found[:, 1][is_lone])
+            found = found[~is_lone]
         by_direction: dict[tuple[bool, bool], tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
-        for source, target, count in stretches(out_of, into, boundary, self._longest_stretch):
+        for source, target, count in found.tolist():
             views = by_direction.setdefault((source < boundary, target < boundary), ([], []))
             views[0].append(self._rows(target, count))
             views[1].append(self._rows(source, count))
         for views in by_direction.values():
             torch._foreach_copy_(*views, non_blocking)
+
+    def wipe(self, blocks: NDArray[np.int64]) -> None:
+        """What spoiled these blocks has spoiled the block of zeros too."""
+        if self._in_memory is not None:
+            self._in_memory.wipe(blocks)
+            return
+        found = self._stretches(np.sort(blocks))
+        views = [self._rows(block, count) for block, _, count in found]
+        torch._foreach_zero_([*views, self._on_device[self.layout.num_blocks]])
 
     def read(self, blocks: NDArray[np.int64]) -> torch.Tensor:
         """A copy on the CPU of blocks of either tier."""
@@ -85,14 +101,10 @@ class GroupStorage:
         for block, index, count in self._stretches(blocks):
             self._shaped(self._rows(block, count)).copy_(contents[index : index + count])
 
-    def _wipe(self, blocks: NDArray[np.int64]) -> None:
-        """What spoiled these blocks has spoiled the block of zeros too."""
-        views = [self._rows(block, count) for block, _, count in self._stretches(blocks)]
-        torch._foreach_zero_([*views, self._on_device[self.layout.num_blocks]])
-
-    def _stretches(self, blocks: NDArray[np.int64]) -> Iterator[tuple[int, int, int]]:
-        places = np.arange(len(blocks))
-        return stretches(blocks, places, self.layout.num_blocks, self._longest_stretch)
+    def _stretches(self, blocks: NDArray[np.int64]) -> list[list[int]]:
+        places, boundary = np.arange(len(blocks)), self.layout.num_blocks
+        found: list[list[int]] = stretches(blocks, places, boundary, self._longest_stretch).tolist()
+        return found
 
     def _rows(self, block: int, count: int) -> torch.Tensor:
         """Views of single blocks are kept, since making one takes microseconds on the host."""
@@ -111,3 +123,36 @@ class GroupStorage:
         if self._heads_first:
             return rows.view(len(rows), layers, parts, heads, tokens, dim).transpose(3, 4)
         return rows.view(len(rows), *self.block_shape)
+
+
+class _BlocksInMemory:
+    """A pool on the CPU, as numpy sees it. torch is slow to start each copy."""
+
+    def __init__(self, on_device: torch.Tensor, on_host: torch.Tensor) -> None:
+        self._boundary = len(on_device) - SPARE_BLOCKS
+        self._device_bytes, host_bytes = (x.view(torch.uint8).numpy() for x in (on_device, on_host))
+        # An item is a contiguous piece of a block, which numpy moves with one `memcpy`.
+        self._tiers: list[NDArray[Any]] = []
+        for tier in (self._device_bytes, host_bytes):
+            _, layers, per_layer = tier.shape
+            if on_device.is_contiguous():
+                whole = np.dtype([("block", f"V{layers * per_layer}")])
+                self._tiers.append(tier.reshape(-1).view(whole))
+            else:
+                self._tiers.append(tier.view(f"V{per_layer}")[..., 0])
+
+    def copy(self, sources: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
+        directions = 2 * (sources >= self._boundary) + (targets >= self._boundary)
+        for direction in np.bincount(directions).nonzero()[0].tolist():
+            source_tier, target_tier = divmod(direction, 2)
+            out_of, into = self._tiers[source_tier], self._tiers[target_tier]
+            chosen = (directions == direction).nonzero()[0]
+            chosen = chosen[targets[chosen].argsort()]  # memory is written faster upwards
+            for source, target in zip(
+                (sources[chosen] - source_tier * self._boundary).tolist(),
+                (targets[chosen] - target_tier * self._boundary).tolist(),
+            ):
+                into[target] = out_of[source]
+
+    def wipe(self, blocks: NDArray[np.int64]) -> None:
+        self._device_bytes[blocks] = self._device_bytes[self._boundary] = 0

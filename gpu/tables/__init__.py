@@ -5,7 +5,7 @@ in one packet and scatters them on the device, so nothing is read back and no ad
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from kvstate.gpu.arguments import Indices, check_device, host_indices
 from kvstate.gpu.tables.batch import Batch, Buffers, HostArrays, Step
 from kvstate.gpu.tables.device_buffer import ArraySpec, DeviceBuffer
+from kvstate.gpu.tables.ragged import RaggedArrays
 from kvstate.gpu.tables.rows import BatchMember, BlockTableRows
 from kvstate.model.events import Event
 from kvstate.model.terms import MAX_COUNT, InvalidArgument, Layout, check_count
@@ -29,6 +30,15 @@ class Cache(Protocol):
     def subscribe(self, sink: Callable[[Sequence[Event]], object]) -> None: ...
     def unsubscribe(self, sink: Callable[[Sequence[Event]], object]) -> None: ...
     def can_append(self, sequences: Sequence[Any], num_tokens: int = 1) -> bool: ...
+
+
+class _DecodeViews(NamedTuple):
+    """Cut to a batch's rows, and flat if there is one group: numpy is then at its fastest."""
+
+    row_starts: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    slot_mapping: NDArray[np.int64]
+    seq_lens: NDArray[np.int32]
 
 
 class BatchTables:
@@ -51,6 +61,7 @@ class BatchTables:
             raise InvalidArgument(f"expected a KVCacheManager, not {type(cache).__name__}")
         layout = cache.layout
         self._size = size = layout.tokens_per_block
+        self._block, self._one = np.array(size), np.array(1)  # numpy converts an int at each use
         held = min(max(group.num_blocks for group in layout.groups) * size, MAX_COUNT)
         self.max_sequences = rows = check_count("max_sequences", max_sequences, 1)
         self.max_tokens = held if max_tokens is None else check_count("max_tokens", max_tokens, 1)
@@ -65,11 +76,12 @@ class BatchTables:
             )
         with torch.inference_mode(False):
             self._allocate(layout)
-        self._row_starts = np.arange(groups * rows).reshape(groups, rows) * self._width
+        self._row_starts = self._rows.row_starts
         self._ends = np.zeros(0, np.int64)
         self._num_tokens = 0
         self._steps_left = 0  # of decoding within `max_length`; 0 after any other kind of step
-        self._header = (0, 0), np.zeros(0, np.int64)
+        self._views = self._decode_views(0)
+        self._header = (-1, -1), np.zeros(0, np.int64)
         self._cache = cache
         cache.subscribe(self._rows)
 
@@ -103,25 +115,25 @@ class BatchTables:
         return batch
 
     def decode(self, sequences: Sequence[BatchMember], slots: NDArray[np.int64]) -> Batch:
-        """The step after `slots = cache.append(sequences, tokens)`: one new token each.
+        """The step after `slots = cache.append(sequences, tokens)` or `cache.grow(sequences)`.
 
-        While the batch stays the same, this asks the sequences nothing.
+        While the batch stays the same and grows by a token a step, this asks the sequences nothing.
         """
-        members, rows, positions = self._members(sequences), self._rows, self._ends
-        count = len(members)
-        if not isinstance(slots, np.ndarray) or slots.size != len(self._row_starts) * count:
-            raise InvalidArgument(f"slots must be what append returned for the {count} sequences")
+        members = sequences if type(sequences) is list else self._members(sequences)
+        rows, count = self._rows, len(members)
         if self._steps_left and rows.is_current and members == rows.members:
-            expected = self._slots(self._row_starts[:, :count], positions)
-            has_grown_by_one = expected.tobytes() == slots.tobytes()
-            if has_grown_by_one and self._holds_windows(positions):
+            views, positions = self._views, self._ends
+            expected = self._slots(views.row_starts, positions)
+            has_grown_by_one = type(slots) is np.ndarray and expected.tobytes() == slots.tobytes()
+            if has_grown_by_one and (not self._windows or self._holds_windows(positions)):
                 self._steps_left -= 1
-                self._positions.host[:count] = positions
-                self._slot_mapping.host[:, :count] = expected
-                return self._send(Step(rows.members, positions, positions, positions + 1), count)
+                views.positions[:], views.slot_mapping[:] = positions, expected
+                views.seq_lens[:] = ends = positions + self._one
+                return self._send(Step(rows.members, positions, positions, ends), count)
+        members = list(members)
         newcomers = self._newcomers(members)
         ends = np.fromiter([member.num_tokens for member in members], np.int64, count)
-        starts = ends - 1
+        starts = ends - self._num_new_tokens(members, slots)
         for member, start in zip(members, starts.tolist()) if self._windows else ():
             if start < member.num_committed_tokens:
                 self._check_windows(member, start)
@@ -156,18 +168,29 @@ class BatchTables:
         self._positions, self._slot_mapping, self._query_starts, self._seq_lens = fields[:4]
         self._key_starts, table, self._indptr, self._last_page_len = fields[4:]
         self._slot_mapping.host[...] = -1
-        self._rows = BlockTableRows(layout, table)
+        self._rows = BlockTableRows(layout, table, self._buffer.host)
         self._buffer.send_all()
         self._buffers = Buffers(*(field.device for field in fields[:6]))
         planned = self._query_starts, self._seq_lens, self._indptr, self._last_page_len
         self._on_host = HostArrays(*(torch.from_numpy(field.host) for field in planned))
+        self._key_ends = self._key_starts.host[1:]
+        self._ragged = None
         if self.ragged:
-            self._counting = torch.arange(rows * self._width, dtype=torch.int32, device=self.device)
+            self._ragged = RaggedArrays(table, self._indptr, self._last_page_len, self._size)
             self._buffers = self._buffers._replace(
                 indptr=self._indptr.device,
                 last_page_len=self._last_page_len.device,
-                indices=table.device.flatten(1).clone(),
+                indices=self._ragged.indices,
             )
+
+    def _decode_views(self, count: int) -> _DecodeViews:
+        groups = 0 if len(self._row_starts) == 1 else slice(None)
+        return _DecodeViews(
+            self._row_starts[groups, :count],
+            self._positions.host[:count],
+            self._slot_mapping.host[groups, :count],
+            self._seq_lens.host[:count],
+        )
 
     def _members(self, sequences: Sequence[BatchMember]) -> list[BatchMember]:
         if not isinstance(sequences, Iterable):
@@ -190,6 +213,24 @@ class BatchTables:
         if len(set(members)) != len(members):
             raise InvalidArgument("a sequence is listed twice; list each once")
         return newcomers
+
+    def _num_new_tokens(self, members: list[BatchMember], slots: NDArray[np.int64]) -> int:
+        """For each member: one, or as many as `grow` was asked for."""
+        groups, size = len(self._row_starts), self._size
+        if isinstance(slots, np.ndarray) and slots.size == groups * len(members):
+            return 1
+        if isinstance(slots, np.ndarray) and members and not slots.size % (groups * len(members)):
+            count = slots.size // (groups * len(members))
+            for member, given in zip(members, slots.reshape(groups, len(members), count)[0]):
+                positions = np.arange(max(0, member.num_tokens - count), member.num_tokens)
+                own = member.block_table(0)[positions // size].astype(np.int64) * size
+                if not np.array_equal(own + positions % size, given):
+                    break
+            else:
+                return count
+        raise InvalidArgument(
+            f"slots must be what append returned for the {len(members)} sequences, or what grow did"
+        )
 
     def _check_windows(self, member: BatchMember, start: int) -> None:
         """A window's blocks go from the head, so the first that the token reads decides."""
@@ -230,26 +271,31 @@ class BatchTables:
         self._slot_mapping.host[:, total : self._num_tokens] = -1
         self._query_starts.host[1 : count + 1] = query_ends
         self._query_starts.host[count + 1 :] = total
-        self._seq_lens.host[count:] = self._last_page_len.host[count:] = 0
+        self._seq_lens.host[:count], self._seq_lens.host[count:] = ends, 0
+        if count != len(self._ends):
+            self._views = self._decode_views(count)
         self._steps_left = self.max_length - longest if total == count and query_lens.all() else 0
         return self._send(step._replace(sequences=self._rows.members), total)
 
     def _slots(self, row_starts: NDArray[Any], positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        columns = positions // self._size
-        blocks = self._rows.table.take(row_starts + columns)
-        slots: NDArray[np.int64] = (blocks - columns) * self._size + positions
+        columns = positions // self._block
+        slots: NDArray[np.int64] = self._rows.table.take(row_starts + columns).astype(np.int64)
+        slots -= columns
+        slots *= self._block
+        slots += positions
         return slots
 
     def _send(self, step: Step, total: int) -> Batch:
-        ends, count = step.ends, len(step.ends)
-        self._seq_lens.host[:count] = ends
-        np.add.accumulate(self._seq_lens.host, out=self._key_starts.host[1:], dtype=np.int32)
+        """The host's arrays are the step's, but for those that follow from `seq_lens`."""
+        ends, count, ragged = step.ends, len(step.ends), self._ragged
+        np.add.accumulate(self._seq_lens.host, out=self._key_ends, dtype=np.int32)
+        if ragged:
+            ragged.count_pages(self._seq_lens.host)
         changes = self._rows.take_changes()
-        moved = self.ragged and self._count_pages(ends)
         header = self._header_words(max(count, len(self._ends)), max(total, self._num_tokens))
         self._buffer.send(np.concatenate((header, changes)))
-        if self.ragged and (moved or len(changes)):
-            self._compact(count)
+        if ragged:
+            ragged.pack(count, len(changes) > 0)
         ends.setflags(write=False)  # the next step starts from them
         self._ends, self._num_tokens = ends, total
         return Batch(self._buffers, self._on_host, step, count, total, self._is_latest)
@@ -272,27 +318,6 @@ class BatchTables:
                 parts.append(self._last_page_len.words(num_rows))
             self._header = (num_rows, num_tokens), np.concatenate(parts)
         return self._header[1]
-
-    def _count_pages(self, ends: NDArray[np.int64]) -> bool:
-        """Fill in `indptr` and `last_page_len`. Returns whether `indptr` has changed."""
-        count, indptr = len(ends), self._indptr.host
-        before, whole = indptr.tobytes(), (ends - 1) // self._size
-        self._last_page_len.host[:count] = np.minimum(ends - whole * self._size, ends)
-        indptr[1 : count + 1] = (whole + 1).cumsum()
-        indptr[count + 1 :] = indptr[count]
-        return before != indptr.tobytes()
-
-    def _compact(self, count: int) -> None:
-        """Derive `indices` on the device: one new block shifts all of it that lies behind."""
-        total, indices = int(self._indptr.host[count]), self._buffers.indices
-        assert indices is not None
-        if total:
-            indptr = self._indptr.device[: count + 1]
-            shifts = self._counting[:: self._width][:count] - indptr[:-1]
-            sources = shifts.repeat_interleave(indptr.diff(), output_size=total)
-            sources += self._counting[:total]
-            for table, target in zip(self._buffers.block_table, indices, strict=True):
-                torch.index_select(table.view(-1), 0, sources, out=target[:total])
 
 
 def _bounds(name: str, given: Indices, limits: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -136,9 +136,11 @@ class Batch:
         if num_tokens is None:
             num_tokens = self.num_tokens + num_sequences - self.num_sequences
         num_tokens = check_count("num_tokens", num_tokens, self.num_tokens, most_tokens)
-        return Batch(
+        batch = Batch(
             self._buffers, self._on_host, self._step, num_sequences, num_tokens, self._is_latest
         )
+        batch._plans = self._plans
+        return batch
 
 
 def check_batch(batch: Batch) -> None:

@@ -38,6 +38,7 @@ class DeviceBuffer:
         (on_device,) = allocate([sum(sizes)], device)
         self.host: NDArray[np.int32] = on_host.view(torch.int32).numpy()
         self._device = on_device.view(torch.int32)
+        self._in_memory = self._device.numpy() if on_device.is_cpu else None
         self.fields: list[MirroredArray] = []
         start = 0
         for size, (shape, dtype) in zip(sizes, specs, strict=True):
@@ -53,11 +54,10 @@ class DeviceBuffer:
 
     def send(self, words: NDArray[np.int64]) -> None:
         """Bring these words up to date: one copy to the device, and one scatter there."""
-        target, values = self._device, self.host.take(words)
-        if target.is_cpu:
-            target.scatter_(0, torch.from_numpy(words), torch.from_numpy(values))
+        if self._in_memory is not None:  # numpy is done before torch would have begun
+            self._in_memory[words] = self.host.take(words)
         else:
-            target.scatter_(0, *upload(words, values, target.device))
+            self._device.scatter_(0, *upload(words, self.host.take(words), self._device.device))
 
 
 def upload(

@@ -20,6 +20,8 @@ from kvstate.model.events import (
 )
 from kvstate.model.terms import Layout
 
+_CHANGE_ROWS = frozenset({Copied, Deduplicated, Finished, Forked, Released, Rematched})
+
 
 class BatchMember(Protocol):
     """A running sequence, such as a `SequenceHandle`."""
@@ -38,7 +40,8 @@ class BatchMember(Protocol):
 class BlockTableRows:
     """A sink. Where a sequence has no block, its row names the pool's block of zeros."""
 
-    def __init__(self, layout: Layout, field: MirroredArray) -> None:
+    def __init__(self, layout: Layout, field: MirroredArray, buffer: NDArray[np.int32]) -> None:
+        """`field` is the table, which is a part of `buffer`."""
         self.table: NDArray[np.int32] = field.host  # [groups, rows, columns]
         self.members: list[BatchMember] = []
         self.is_current = True  # no member has ended
@@ -46,46 +49,31 @@ class BlockTableRows:
         self.is_closed = False
         self.zero_blocks = np.array([group.num_blocks for group in layout.groups], np.int32)
         self.table[...] = self.zero_blocks[:, None, None]
-        self._offset = field.offset
-        self._entries = self.table.reshape(-1).data
+        groups, rows, self._width = self.table.shape
+        self.row_starts = np.arange(groups * rows).reshape(groups, rows) * self._width
+        self._first_words: list[list[int]] = (self.row_starts + field.offset).tolist()
+        self._words = buffer.data
         self._row_of: dict[int | None, int] = {}
         self._computed: dict[int | None, int] = {}  # by sequence, how far its steps have come
-        self._changed: set[int] = set()  # as indices into the flat table
+        self._changed: set[int] = set()  # words of the buffer
         self._moved: list[NDArray[np.intp]] = []
-        self._lengths = [0] * self.table.shape[1]  # a row has no block from its column on
+        self._lengths = [0] * rows  # a row has no block from its column on
 
     def __call__(self, events: Sequence[Event]) -> None:
-        row_of, lengths = self._row_of, self._lengths
-        entries, changed = self._entries, self._changed
-        _, num_rows, width = self.table.shape
+        lengths = self._lengths
         for event in events:
-            if type(event) is Allocated:
-                row, start, blocks = row_of.get(event.sequence), event.start, event.blocks
-                if row is None:
-                    continue
-                if len(blocks) == 1 and lengths[row] <= start < width:  # as in a decode step
+            if type(event) is not Allocated:
+                if type(event) in _CHANGE_ROWS:
+                    self._follow(event)
+            elif (row := self._row_of.get(event.sequence)) is not None:
+                start, blocks = event.start, event.blocks
+                if len(blocks) == 1 and lengths[row] <= start < self._width:  # as in a decode step
                     lengths[row] = start + 1
-                    index = (event.group * num_rows + row) * width + start
-                    entries[index] = blocks[0]
-                    changed.add(index)
+                    word = self._first_words[event.group][row] + start
+                    self._words[word] = blocks[0]
+                    self._changed.add(word)
                 else:
                     self._put(event.group, row, start, blocks)
-            elif type(event) is Deduplicated:
-                self._swap(event)
-            elif type(event) is Forked:
-                self._computed[event.sequence] = self._computed.get(event.parent, 0)
-            elif type(event) is Finished or type(event) is Rematched:  # read its table anew
-                self._computed.pop(event.sequence, None)
-                if row_of.pop(event.sequence, None) is not None:
-                    self.is_current = False
-            elif (row := row_of.get(event.sequence)) is not None:
-                if type(event) is Copied:
-                    self._put(event.group, row, event.start, [event.target])
-                    self.has_lost_blocks = True
-                elif type(event) is Released:
-                    zeros = [self.zero_blocks[event.group]] * len(event.blocks)
-                    self._put(event.group, row, event.start, zeros)
-                    self.has_lost_blocks = True
 
     def close(self) -> None:
         self.is_closed, self.is_current = True, False
@@ -128,14 +116,31 @@ class BlockTableRows:
         if self._moved:
             changed = np.concatenate((changed, *self._moved))
             self._moved.clear()
-        return changed + self._offset
+        return changed
+
+    def _follow(self, event: Event) -> None:
+        if type(event) is Deduplicated:
+            self._swap(event)
+        elif type(event) is Forked:
+            self._computed[event.sequence] = self._computed.get(event.parent, 0)
+        elif type(event) is Finished or type(event) is Rematched:  # read its table anew
+            self._computed.pop(event.sequence, None)
+            if self._row_of.pop(event.sequence, None) is not None:
+                self.is_current = False
+        elif (row := self._row_of.get(event.sequence)) is not None:
+            self.has_lost_blocks = True
+            if type(event) is Copied:
+                self._put(event.group, row, event.start, [event.target])
+            elif type(event) is Released:
+                zeros = np.full(len(event.blocks), self.zero_blocks[event.group])
+                self._put(event.group, row, event.start, zeros)
 
     def _move(self, sources: NDArray[np.int64]) -> None:
         """Row i takes the entries of row `sources[i]`, or none for -1.
 
         Only the columns in use are touched, so one long sequence does not slow all rows.
         """
-        num_groups, num_rows, width = self.table.shape
+        num_groups, _, width = self.table.shape
         rows, before = np.arange(len(sources)), np.array(self._lengths[: len(sources)], np.int64)
         after = np.where(sources < 0, 0, before[sources])
         spans = np.maximum(before, after) * (sources != rows)
@@ -144,18 +149,18 @@ class BlockTableRows:
         for group, table in enumerate(self.table.reshape(num_groups, -1)):
             blocks = table.take(origins)
             blocks[origins < 0] = self.zero_blocks[group]
-            self._moved.append(targets[blocks != table.take(targets)] + group * num_rows * width)
+            first_word = self._first_words[group][0]
+            self._moved.append(targets[blocks != table.take(targets)] + first_word)
             table[targets] = blocks
         self._lengths[: len(sources)] = after.tolist()
 
     def _put(
         self, group: int, row: int, start: int, blocks: Sequence[int] | NDArray[np.int32]
     ) -> None:
-        _, num_rows, width = self.table.shape
-        end = min(start + len(blocks), width)  # an update refuses a step past the last column
+        end = min(start + len(blocks), self._width)  # an update refuses a step past the last column
         if start < end:
             self.table[group, row, start:end] = blocks[: end - start]
-            first = (group * num_rows + row) * width
+            first = self._first_words[group][row]
             self._changed.update(range(first + start, first + end))
             self._lengths[row] = max(self._lengths[row], end)
 

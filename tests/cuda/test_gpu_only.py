@@ -1,13 +1,16 @@
 """What has no counterpart on the CPU: stalls, the allocator, large offsets, NCCL and kernels."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from kvstate import AttentionGroup, CacheConfig, InvalidArgument, KVCacheManager
 from kvstate.gpu import BatchTables, BlockPool, KVShape, free_memory, paged_attention
+from kvstate.gpu.attention import plan
 from kvstate.parallel import Leader
-from tests.cuda.test_cuda import POOLS, cache_on, forward, needs_gpu
+from tests.cuda.test_cuda import POOLS, cache_on, capture, forward, needs_gpu
 from tests.unit.gpu.support import run
 
 pytestmark = [pytest.mark.cuda, needs_gpu]
@@ -65,6 +68,21 @@ def test_a_graph_is_captured_while_nothing_has_waited_for_the_copies():
     cache.pool.wait_for_copies()
     graph.replay()
     assert torch.equal(cache.pool.gather(0, sequence.block_table(), 3)[0], new)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph"), reason="needs a newer torch"
+)
+def test_a_graph_holds_one_plan_for_all_layers(monkeypatch):
+    cache = cache_on("cuda", 4)
+    batch = BatchTables(cache, max_sequences=1).update([cache.admit([1])])
+    inputs = torch.ones(3, 2, 1, 2, 8, device="cuda")
+    expected = forward(cache.pool, batch, inputs)
+    monkeypatch.setattr(plan, "_plan_step", plans := Mock(wraps=plan._plan_step))
+    replays = [capture(cache.pool, batch, inputs) for _ in range(2)]
+    assert plans.call_count == 2
+    for replay in reversed(replays):
+        torch.testing.assert_close(replay(batch), expected)
 
 
 @pytest.mark.parametrize("kv_layout", ["NHD", "HND"])

@@ -7,6 +7,8 @@ import torch
 
 from kvstate import AttentionGroup, CacheConfig, KVCacheManager
 from kvstate.gpu import BlockPool
+from kvstate.gpu.tables import ragged
+from kvstate.gpu.tables.device_buffer import DeviceBuffer
 from kvstate.model import Created, Tier
 from specs.workload import Workload
 
@@ -24,6 +26,18 @@ def make_pool(config, **options):
     options = {"num_layers": NUM_LAYERS, "num_kv_heads": 2, "head_dim": 3, **options}
     layer_groups = [layer % len(config.groups) for layer in range(options["num_layers"])]
     return BlockPool(config, layer_groups=layer_groups, **options)
+
+
+def as_on_an_accelerator(monkeypatch):
+    """Pools and tables made from now on do in torch what they would do in numpy on the CPU."""
+
+    def init(self, *arguments, plain=DeviceBuffer.__init__):
+        plain(self, *arguments)
+        self._in_memory = None
+
+    monkeypatch.setattr(DeviceBuffer, "__init__", init)
+    monkeypatch.setattr("kvstate.gpu.pool.storage._BlocksInMemory", lambda *tiers: None)
+    monkeypatch.setattr(ragged, "_JoinedRows", ragged._GatheredRows)
 
 
 def true_kv(pool, holder, num_tokens):

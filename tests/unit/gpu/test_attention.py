@@ -1,4 +1,6 @@
 from math import inf
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kvstate import AttentionGroup, CacheConfig, InvalidArgument, KVCacheManager
 from kvstate.gpu import BatchTables, BlockPool, paged_attention
+from kvstate.gpu.attention import plan
 
 HEADS, KV_HEADS, DIM = 4, 2, 8
 
@@ -141,10 +144,41 @@ def test_a_stale_batch_or_a_misshapen_query_is_refused():
         paged_attention(rig.pool, 0, torch.zeros(3, HEADS, DIM), batch)
 
 
+class Graph:
+    """Stands for the `CUDAGraph` that is being captured."""
+
+
 @pytest.fixture
 def capturing(monkeypatch):
-    for module in ("attention", "attention.plan"):
-        monkeypatch.setattr(f"kvstate.gpu.{module}.is_capturing", lambda device: True)
+    capture = SimpleNamespace(graph=Graph())
+    monkeypatch.setattr(plan, "is_capturing", lambda device: True)
+    monkeypatch.setattr(plan, "capturing_graph", lambda: capture.graph)
+    return capture
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    monkeypatch.setattr(plan, "_plan_step", spy := Mock(wraps=plan._plan_step))
+    return spy
+
+
+def test_a_step_is_planned_once_for_all_layers_and_equally_padded_views(plans):
+    rig = Rig()
+    batch = rig.tables.update([rig.admit(1), rig.admit(1)])
+    for rows in (2, 4):
+        for layer in range(2):
+            paged_attention(rig.pool, layer, torch.ones(rows, HEADS, DIM), batch.padded(rows))
+    assert plans.call_count == 2
+
+
+def test_each_capture_is_planned_once_or_if_its_graph_is_unknown_for_each_layer(capturing, plans):
+    rig, first, second, counts = Rig(), Graph(), Graph(), []
+    batch = rig.tables.update([rig.admit(1)])
+    steps = [(first, 0), (first, 1), (first, 0), (second, 1), (second, 0), (None, 0), (None, 1)]
+    for capturing.graph, layer in steps:
+        paged_attention(rig.pool, layer, torch.ones(1, HEADS, DIM), batch)
+        counts.append(plans.call_count)
+    assert counts == [1, 1, 2, 3, 3, 4, 5]
 
 
 @pytest.mark.usefixtures("capturing")

@@ -9,6 +9,7 @@ from kvstate.gpu.tables.device_buffer import upload
 from kvstate.model import Allocated, Copied, Evicted, Tier
 from kvstate.model.terms import block_list
 from tests.unit.gpu.support import (
+    as_on_an_accelerator,
     busy_engine,
     compute,
     make_cache,
@@ -25,7 +26,9 @@ def event(kind, number, *fields, group=0):
 
 
 @pytest.mark.parametrize("seed", range(9))
-def test_every_slot_reads_back_under_a_busy_engine(seed):
+def test_every_slot_reads_back_under_a_busy_engine(seed, monkeypatch):
+    if seed in (1, 2, 4):
+        as_on_an_accelerator(monkeypatch)
     workload = busy_engine(
         seed,
         kv_layout=["NHD", "HND", "MLA"][seed % 3],
@@ -73,10 +76,18 @@ def test_copies_share_a_wave_unless_their_order_matters(copies, num_waves):
     assert [pair for wave in waves for pair in zip(wave.sources, wave.targets)] == copies
 
 
+def test_a_block_is_wiped_after_it_is_copied_out_and_before_it_is_copied_again():
+    events = [event(Copied, 0, 0, 1, 2, 1), event(Allocated, 1, 0, block_list([1]))]
+    events += [event(Allocated, 2, 0, block_list([3])), event(Copied, 3, 0, 3, 0, 1)]
+    waves = waves_of(events, {1: block_list([1]), 2: block_list([3])})
+    found = [(wave.sources.tolist(), wave.targets.tolist()) for wave in waves]
+    assert found == [([1], [2]), ([], [1, 3]), ([3], [0])]
+
+
 def test_consecutive_blocks_move_together_but_not_across_tiers():
     found = stretches(np.array([0, 1, 2, 3, 4, 9]), np.array([6, 7, 8, 9, 5, 6]), 8, None)
-    assert list(found) == [(0, 6, 2), (2, 8, 2), (4, 5, 1), (9, 6, 1)]
-    assert list(stretches(np.arange(3), np.arange(4, 7), 8, 2)) == [(0, 4, 2), (2, 6, 1)]
+    assert found.tolist() == [[0, 6, 2], [2, 8, 2], [4, 5, 1], [9, 6, 1]]
+    assert stretches(np.arange(3), np.arange(4, 7), 8, 2).tolist() == [[0, 4, 2], [2, 6, 1]]
 
 
 def test_a_packet_arrives_as_it_was_sent():
@@ -168,6 +179,8 @@ def test_a_pool_serves_one_manager_at_a_time():
     [
         (event(Allocated, 2, 0, block_list([2])), "expected event 1 and got 2"),
         (event(Allocated, 1, 0, block_list([1])), "takes block 1 of group 0, which is in use"),
+        (event(Allocated, 1, 0, block_list([2, 0])), "takes block 0 of group 0, which is in use"),
+        (event(Evicted, 1, block_list([2])), "frees block 2 of group 0, which is blank"),
         (event(Evicted, 1, block_list([1, 3])), "frees block 3 of group 0, which is blank"),
     ],
 )

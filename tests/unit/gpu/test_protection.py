@@ -5,7 +5,7 @@ import torch
 
 from kvstate import InvalidArgument
 from kvstate.gpu import BatchTables, paged_attention
-from tests.unit.gpu.support import assert_reads_back, compute, make_cache, run
+from tests.unit.gpu.support import as_on_an_accelerator, assert_reads_back, compute, make_cache, run
 
 PROMPT = list(range(22))
 
@@ -114,8 +114,12 @@ def test_writing_a_whole_prompt_after_a_hit_leaves_the_cached_blocks(by_way_of_t
 
 @pytest.mark.parametrize("layer_major", [False, True])
 @pytest.mark.parametrize("before", ["nothing", "cached", "empty again", "running"])
-def test_after_clear_no_kernel_can_reach_what_a_sleep_left_in_memory(before, layer_major):
+def test_after_clear_no_kernel_can_reach_what_a_sleep_left_in_memory(
+    before, layer_major, monkeypatch
+):
     """A kernel loads whole blocks and only then masks, so all that a table names must be finite."""
+    if before == "cached":
+        as_on_an_accelerator(monkeypatch)
     cache = make_cache(windows=(None, 5), pool_options={"layer_major": layer_major})
     tables = BatchTables(cache, max_sequences=3, max_length=32)
     if before != "nothing":

@@ -15,7 +15,7 @@ from kvstate import (
 )
 from kvstate.gpu import BatchTables, paged_attention
 from specs.workload import Workload
-from tests.unit.gpu.support import assert_batch_is_right, make_cache
+from tests.unit.gpu.support import as_on_an_accelerator, assert_batch_is_right, make_cache
 
 FIELDS = "positions slot_mapping query_starts seq_lens block_table indptr indices last_page_len"
 
@@ -47,8 +47,10 @@ def test_a_worked_example():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_part_of_any_batch_is_described_at_fixed_addresses(seed):
+def test_any_part_of_any_batch_is_described_at_fixed_addresses(seed, monkeypatch):
     """The driver's own tables see only whole batches."""
+    if seed % 3 == 0:
+        as_on_an_accelerator(monkeypatch)
     rng, workload, addresses = random.Random(seed), Workload(seed, light=True), set()
     cache = workload.driver.cache
     tables = BatchTables(cache, max_sequences=7, max_tokens=1000, max_length=400, ragged=True)
@@ -86,6 +88,26 @@ def test_decoding_follows_copies_and_swapped_duplicates(windows):
         assert batch.ends.tolist() == [beam.num_tokens for beam in beams]
         assert_batch_is_right(cache, beams, batch)
     assert {"Copied", "Deduplicated", "Allocated"} <= kinds
+
+
+@pytest.mark.parametrize("stable_tables", [False, True])
+@pytest.mark.parametrize("windows", [(None,), (None, 5)])
+def test_decoding_runs_ahead_of_the_tokens_after_grow(windows, stable_tables):
+    cache = bare_cache(64, windows, stable_tables=stable_tables)
+    tables = BatchTables(cache, max_sequences=4, ragged=True)
+    running = [cache.admit([token] * token) for token in (2, 4, 7)]
+    cache.commit_all(running)
+    for step, count in enumerate([1, 1, 1, 3, 1, 1, 6, 1, 1, 1, 1]):
+        lengths = [sequence.num_tokens for sequence in running]
+        batch = tables.decode(running, cache.grow(running, count))
+        assert (batch.starts.tolist(), batch.num_tokens) == (lengths, 3 * count)
+        assert_batch_is_right(cache, running, batch.padded(4))
+        if step:  # the tokens of the step before arrive
+            cache.resolve(running, [9] * 3 * (running[0].num_unnamed_tokens - count))
+            cache.commit_all(running)
+        if step == 4:
+            cache.truncate(running[1], running[1].num_tokens - 1, keep_blocks=True)
+            cache.grow(running[1:2])
 
 
 class Uploads(TorchDispatchMode):
