@@ -84,7 +84,7 @@ bench-compare: $(READY)
 	$(TIME_MANAGER) --benchmark-compare="$(BASELINE)" --benchmark-compare-fail=mean:$(TOLERANCE) $(ARGS)
 
 bench-peers: $(PEERS)/.ready
-	KVSTATE_TRACE="$(TRACE)" $(PEERS)/bin/python -m tests.benchmarks.compare
+	KVSTATE_TRACE="$(TRACE)" $(PEERS)/bin/python -m tests.benchmarks.compare $(ARGS)
 
 bench-stalls: $(READY)
 	$(BIN)/python -m tests.benchmarks.stalls $(ARGS)

@@ -1,8 +1,4 @@
-"""The manager's speed and size: `make bench`. Figures are printed and kept in `extra_info`.
-
-One round of pytest-benchmark is one unit of work, such as a request, and the time between units is
-not counted. Where two set-ups are compared their units take turns, so that noise hits both alike.
-"""
+"""The manager's speed and size: `make bench`. Figures are printed and kept in `extra_info`."""
 
 import gc
 import time
@@ -14,7 +10,8 @@ import numpy as np
 import pytest
 
 from tests.benchmarks import workloads as w
-from tests.benchmarks.engines.ours import CommittingEngine, Engine, ReshufflingEngine
+from tests.benchmarks.engines.ours import Engine, ReshufflingEngine
+from tests.benchmarks.timing import in_turns, microseconds, report
 
 pytestmark = [pytest.mark.slow, pytest.mark.benchmark(timer=time.process_time)]
 PASSES = 3
@@ -29,32 +26,11 @@ def settled_heap():
     gc.unfreeze()
 
 
-def microseconds(benchmark, units, count):
-    """The time of each of the next `count` units."""
-    if benchmark.disabled:
-        pytest.skip("needs --benchmark-enable")
-    w.settle()  # again, for the engines that were filled beforehand
-    benchmark.pedantic(lambda unit: unit(), setup=lambda: ((next(units),), {}), rounds=count)
-    return np.array(benchmark.stats.stats.data) * 1e6
-
-
-def report(benchmark, **figures):
-    benchmark.extra_info.update(figures)
-    print(f"\n{benchmark.name}:", *(f"{name}={value:.2f}" for name, value in figures.items()))
-
-
 def best_pass(benchmark, workload, make_engine):
     units = chain.from_iterable(w.WORKLOADS[workload](make_engine()) for _ in range(PASSES))
     passes = microseconds(benchmark, units, PASSES * w.num_units(workload)).reshape(PASSES, -1)
     times = min(passes, key=np.mean)
     report(benchmark, mean_us=times.mean(), p99_us=np.percentile(times, 99))
-
-
-def in_turns(benchmark, base, other, count, *, average=np.mean, scale=1):
-    """`scale` is how many times as much work a unit of `other` has."""
-    times = microseconds(benchmark, chain.from_iterable(zip(base, other)), 2 * count)
-    base_us, other_us = average(times.reshape(-1, 2), axis=0)
-    report(benchmark, base_us=base_us, other_us=other_us, ratio=other_us / base_us / scale)
 
 
 @pytest.mark.parametrize("workload", w.WORKLOADS)
@@ -67,9 +43,8 @@ def test_workload(benchmark, workload, options):
     best_pass(benchmark, workload, partial(Engine, w.POOL_TOKENS, **options))
 
 
-@pytest.mark.parametrize("kind", [CommittingEngine, ReshufflingEngine])
-def test_harder_decoding(benchmark, kind):
-    best_pass(benchmark, "decode", partial(kind, w.POOL_TOKENS))
+def test_decoding_a_different_batch_at_each_step(benchmark):
+    best_pass(benchmark, "decode", partial(ReshufflingEngine, w.POOL_TOKENS))
 
 
 def test_partial_reuse_on(benchmark):

@@ -2,8 +2,8 @@
 
 An engine is made as `Engine(pool_tokens, events=..., **options)` and has:
 
-    prepare(int32 array) -> tokens in its own container (not timed)
-    begin(tokens) -> request       match, allocate and produce the block table
+    prepare(int32 array) -> the prompt as its scheduler gets it (not timed)
+    begin(prompt) -> request       match, allocate and produce the block table
     end(request)                   cache what is left, and free
     start_decoding(requests); step(one token for each request)
     publish()                      take the router events and encode them

@@ -42,17 +42,18 @@ class Engine:
         self.encode = msgspec.msgpack.Encoder().encode
 
     def prepare(self, prompt):
-        return prompt.tolist()
+        """vLLM makes the request, and so hashes its blocks, on its input thread."""
+        name = str(next(self.numbers))
+        return Request(name, prompt.tolist(), self.params, None, block_hasher=self.block_hasher)
 
-    def begin(self, tokens):
-        manager, name = self.manager, str(next(self.numbers))
-        request = Request(name, tokens, self.params, None, block_hasher=self.block_hasher)
+    def begin(self, request):
+        manager, length = self.manager, request.num_tokens
         manager.new_step_starts()
         blocks, hit, _ = manager.get_computed_blocks(request)
-        if manager.allocate_slots(request, len(tokens) - hit, hit, blocks) is None:
+        if manager.allocate_slots(request, length - hit, hit, blocks) is None:
             raise MemoryError("the pool is too small for this prompt")
-        self.table = manager.get_block_ids(name)
-        request.status, request.num_computed_tokens = RequestStatus.RUNNING, len(tokens)
+        self.table = manager.get_block_ids(request.request_id)
+        request.status, request.num_computed_tokens = RequestStatus.RUNNING, length
         return request
 
     def end(self, request):
