@@ -57,7 +57,7 @@ class CacheConfig(Settings):
     )
     host_blocks: Count = Field(default=0, ge=0, le=MAX_BLOCKS)
     offload_min_priority: Count = Field(default=30, ge=0, le=MAX_PRIORITY)
-    pin_budget: float = Field(default=0.5, ge=0, le=1)  # the share of each group that pins may hold
+    pin_budget: float = Field(default=0.5, ge=0, le=1)  # the share of each space that pins may hold
     max_tokens: Count = Field(default=4 << 20, ge=1, lt=1 << 31)  # in one sequence
     stable_tables: bool = False  # a block that a sequence has been given never changes
     shared_blocks: bool = False  # the groups draw from one space of ids

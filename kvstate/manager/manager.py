@@ -65,7 +65,7 @@ class KVCacheManager(CacheQuestions):
         policy: PolicyFactory | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Start an empty cache. `policy` makes each group's policy, in place of the config's."""
+        """Start an empty cache. `policy` makes each space's policy, in place of the config's."""
         if not isinstance(config, CacheConfig):
             raise ConfigError(f"config must be a CacheConfig, not {type(config).__name__}")
         if policy is not None and not callable(policy):
