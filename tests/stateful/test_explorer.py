@@ -41,6 +41,7 @@ def successors(world, copier, frozen):
     start.runs = label_runs(start.cache.snapshot())
     for step in world.steps(start):
         driver = copier.thaw(frozen)
+        driver.runs = start.runs
         driver.act(step)
         events = [(e.kind, e.reason, e.tier, len(getattr(e, "blocks", ()))) for e in driver.events]
         outcomes.append((str(step), driver.refused, events, state_key(driver)))
