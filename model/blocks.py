@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from .columns import Ids, Sieve, Table, collapsed, differs, first, last, nonzero, pick
+from .columns import Ids, Sieve, Table, collapsed, differs, first, is_zero, last, nonzero, pick
 from .kinds import kind_of
 from .lifecycle import NEXT_PHASE, Phase
 from .rules import InvariantViolation, Rule
@@ -108,6 +108,9 @@ class GroupModel(GroupViews):
         holders = self.space.face[type(ids)].holders
         holders[ids] = collapsed(holders[ids]) + counts
 
+    def set_holders(self, ids: Ids, counts: Any) -> None:
+        self.space.face[type(ids)].holders[ids] = counts
+
     def positions(self, ids: Ids) -> Ids:
         """`NOWHERE` for a block that is not in this group's tree."""
         return self.places.face[type(ids)].position[ids]
@@ -115,9 +118,7 @@ class GroupModel(GroupViews):
     def require_cached(self, ids: Ids) -> Ids:
         """The blocks are in this group's tree. Returns their positions."""
         positions = self.positions(ids)
-        if type(ids) is not int and np.count_nonzero(positions) == len(ids):
-            return positions
-        if (block := first(ids, positions == NOWHERE)) is not None:
+        if (block := first(ids, is_zero(positions))) is not None:
             raise InvariantViolation(Rule.LIFE_CYCLE, "it is not in the tree", block)
         return positions
 
@@ -165,12 +166,10 @@ class GroupModel(GroupViews):
         if (positions := nonzero(self.twin_positions(ids))) is not None:
             self.hold_twins(positions, 1)
 
-    def held_once(self, ids: Ids) -> Ids | None:
-        return pick(ids, self.holders_of(ids) == 1)
-
-    def let_go(self, ids: Ids, held_once: Ids | None) -> None:
-        """One table fewer lists the blocks, which may be duplicates."""
-        self.add_holders(ids, -1)
+    def let_go(self, ids: Ids, holders: Any) -> None:
+        """One table fewer lists the blocks, which have these holders and may be duplicates."""
+        self.set_holders(ids, holders - 1)
+        held_once = pick(ids, holders == 1)
         if (positions := nonzero(self.twin_positions(ids))) is not None:
             twins = self.hold_twins(positions, -1)
             self._release(pick(twins, self.holders_of(twins) == 0))

@@ -16,6 +16,7 @@ import numpy as np
 Ids: TypeAlias = Any
 Mask: TypeAlias = Any  # a bool for each of some ids, or one for all of them
 FEW = 8  # below this many rows, a Python loop is faster than numpy
+_EMPTY = np.empty(0, np.intc)
 
 
 class Face:
@@ -37,18 +38,21 @@ class Table:
 
     def _allocate(self, size: int) -> None:
         self.size = size
+        self._bytes: list[tuple[memoryview, int]] = []
+        one, many = self.one, self.many
         for name, kind in self.kinds.items():
-            column = np.zeros(size, kind)
-            setattr(self.many, name, column)
-            setattr(self.one, name, (column.view("B") if kind[0] == "V" else column).data)
+            setattr(many, name, column := np.zeros(size, kind))
+            view = (column.view("B") if kind[0] == "V" else column).data
+            setattr(one, name, view)
+            self._bytes.append((view.cast("B"), column.itemsize))
 
     def rows(self, count: int) -> list[bytes]:
         """The first rows of each column."""
-        return [getattr(self.many, name)[:count].tobytes() for name in self.kinds]
+        return [view[: count * width].tobytes() for view, width in self._bytes]
 
     def fill(self, rows: list[bytes]) -> Self:
-        for name, content in zip(self.kinds, rows):
-            getattr(self.one, name).cast("B")[: len(content)] = content
+        for (view, _), content in zip(self._bytes, rows):
+            view[: len(content)] = content
         return self
 
     def enlarge(self, size: int) -> None:
@@ -66,7 +70,7 @@ class Table:
 
 
 def ids_of(numbers: Sequence[int]) -> Ids:
-    return numbers[0] if len(numbers) == 1 else np.asarray(numbers[:], np.intp)
+    return numbers[0] if len(numbers) == 1 else np.array(numbers, np.intp)
 
 
 def listed(ids: Ids | None) -> "array[int]":
@@ -86,6 +90,12 @@ def collapsed(values: Any) -> Any:
 def differs(left: Any, right: Any) -> Mask:
     if type(left) is int or left.tobytes() != right.tobytes():
         return left != right
+    return False
+
+
+def is_zero(values: Any) -> Mask:
+    if type(values) is int or np.count_nonzero(values) < len(values):
+        return values == 0
     return False
 
 
@@ -112,7 +122,9 @@ def pick(ids: Ids, mask: Mask) -> Ids | None:
 
 
 def nonzero(values: Ids) -> Ids | None:
-    return pick(values, collapsed(values) != 0)
+    if type(values) is int:
+        return values or None
+    return values[values.nonzero()] if np.count_nonzero(values) else None
 
 
 def num_equal_rows(rows: memoryview, text: bytes, offset: int, width: int) -> int:
@@ -128,7 +140,7 @@ class Sieve:
 
     def __init__(self, allowed: range) -> None:
         self.allowed = allowed
-        self._marks, self._ramp = np.empty(len(allowed), np.intc), np.empty(0, np.intc)
+        self._marks, self._ramp = np.empty(len(allowed), np.intc), _EMPTY
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.allowed,)

@@ -108,17 +108,16 @@ class Tree:
         """The positions below `place` that the tokens lead through, down to the depth `end`."""
         path, width, reach = array("q"), self.width, 4 * FEW
         stops = _stops(media, len(tokens) // width if end is None else end)
-        while (depth := len(path)) != end and (
-            chunk := tokens[depth * width : (depth + 1) * width]
-        ):
+        while (depth := len(path)) != end and depth * width < len(tokens):
+            chunk = tokens[depth * width : (depth + 1) * width]
             if not (place := self.child(place, chunk, media.get(depth, ()))):
                 break
             path.append(place)
             if (depth := depth + 1) + FEW <= stops[-1] and (count := _gap(stops, depth)) >= FEW:
-                line, rows = self._neighbours(place, count) or self._eldest(
-                    place, min(count, reach)
-                )
+                guess = self._neighbours(place, count)
+                line, rows = guess or self._eldest(place, min(count, reach))
                 path.frombytes(line[: 8 * num_equal_rows(rows, tokens, depth * width, width)])
+                # A chase past the end of the match is wasted, so it grows with what has matched.
                 place, reach = path[-1], 4 * (FEW + len(path) - depth)
         return path
 
@@ -158,10 +157,13 @@ class Tree:
                 rows = np.frombuffer(tokens, self.many.tokens.dtype, count, depth * width)
                 path.frombytes(self._add_chain(place, rows).tobytes())
                 place, depth = path[-1], len(path)
-        return np.frombuffer(path, np.int64) if depth > 1 else place
+        return positions_in(path)
 
     def vacate(self, positions: Ids, breaks: Sequence[int] = ()) -> None:
-        """They lose their blocks, and every position that no longer leads to a block goes."""
+        """They lose their blocks, and every position that no longer leads to a block goes.
+
+        Between two `breaks`, each position is the parent of the next.
+        """
         if type(positions) is int:
             self.one.block[positions], self.one.unwritten[positions] = NO_BLOCK, False
             return self._prune(positions)
@@ -298,8 +300,15 @@ class Tree:
             at.missing[position] = 0
 
 
+def positions_in(path: Path) -> Ids:
+    """An array shares the path's memory, so the path cannot grow while it is in use."""
+    return path[0] if len(path) == 1 else np.frombuffer(path, np.int64)
+
+
 def _stops(media: MediaByDepth, num_full: int) -> list[int]:
     """The depths at which a line of first children must end."""
+    if len(media) == (0 in media):  # the first block is always looked up on its own
+        return [num_full]
     stops = sorted([*media, num_full])
     return stops[: stops.index(num_full) + 1]
 

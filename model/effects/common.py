@@ -71,4 +71,4 @@ def hand_over(
         if not num_left:
             break
     group.add_holders(ids_of(new), counts)
-    group.add_holders(ids, -counts)
+    group.set_holders(ids, 0)

@@ -72,7 +72,7 @@ def subtree_released(state: ModelState, event: ev.SubtreeReleased) -> None:
     for duplicates in entries:
         group.set_twins(duplicates, NOWHERE)
     group.tree.face[type(held)].num_indirect[positions] = 0
-    return group.add_holders(held, num_listings - group.holders_of(held))
+    return group.set_holders(held, num_listings)
 
 
 def moved(state: ModelState, event: ev.Moved) -> None:

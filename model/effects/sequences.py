@@ -8,7 +8,7 @@ from ..rules import InvariantViolation, Rule
 from ..snapshot import ReservationView
 from ..state import ModelState, SequenceModel, held_blocks, held_ids
 from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, block_list
-from ..tree import Path
+from ..tree import Path, positions_in
 from .common import DEVICE, actors, forbid, goes_on, need, need_freed, need_in_table, running
 
 _BEHIND_WINDOW = block_list([NO_BLOCK])
@@ -109,7 +109,10 @@ def reused(state: ModelState, event: ev.Reused) -> None:
     if owed:
         whole = ids if len(owed) == len(blocks) else ids_of(blocks[: len(owed)])
         forbid(
-            differs(group.positions(whole), ids_of(owed)), Rule.HIT_MATCHES_PROMPT, detail, whole
+            differs(group.positions(whole), positions_in(owed)),
+            Rule.HIT_MATCHES_PROMPT,
+            detail,
+            whole,
         )
     for index, block in enumerate(blocks[len(owed) :], event.start + len(owed)):
         group.require_written(block)
@@ -138,7 +141,7 @@ def allocated(state: ModelState, event: ev.Allocated) -> None:
     gap = _gap_before(group, sequence, table, event)
     table += _BEHIND_WINDOW * gap + blocks if gap else blocks
     group.enter(phases, ids)
-    group.add_holders(ids, 1)
+    group.set_holders(ids, 1)
 
 
 def copied(state: ModelState, event: ev.Copied) -> None:
@@ -159,8 +162,8 @@ def copied(state: ModelState, event: ev.Copied) -> None:
     need(survives, Rule.FREED_IS_EXACT, "the source would turn blank unannounced", source)
     table[event.start] = target
     group.enter(phase, target)
-    group.add_holders(target, 1)
-    group.let_go(source, group.held_once(source))
+    group.set_holders(target, 1)
+    group.let_go(source, group.holders_of(source))
 
 
 def released(state: ModelState, event: ev.Released) -> None:
@@ -175,13 +178,13 @@ def released(state: ModelState, event: ev.Released) -> None:
     is_head = event.start == 0 or table[event.start - 1] == NO_BLOCK
     if end < len(table) and (group.kind.needs_ancestors or not is_head):
         raise InvariantViolation(Rule.TABLE_AGREES, "later blocks still depend on it", blocks[-1])
-    freed = None
-    if (last_held := group.held_once(ids)) is not None:
+    holders, freed = group.holders_of(ids), None
+    if (last_held := pick(ids, holders == 1)) is not None:
         group.require_written(last_held)
         freed = pick(last_held, group.phase_of(last_held) == PRIVATE)
     need_freed(event.freed, freed)
     table[event.start : end] = _BEHIND_WINDOW * (0 if end == len(table) else len(blocks))
-    group.let_go(ids, last_held)
+    group.let_go(ids, holders)
 
 
 def finished(state: ModelState, event: ev.Finished) -> None:

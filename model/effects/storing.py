@@ -4,11 +4,11 @@ from typing import Any
 
 from .. import events as ev
 from ..blocks import GroupModel
-from ..columns import Ids, first, ids_of, listed, pick
+from ..columns import Ids, first, listed, pick
 from ..rules import InvariantViolation, Rule
 from ..state import Bridge, ModelState, SequenceModel, held_ids
 from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, block_list, media_by_block
-from ..tree import NOWHERE, Path
+from ..tree import NOWHERE, Path, positions_in
 from .common import DEVICE, HOST, actors, forbid, hand_over, need, need_in_table
 
 
@@ -82,8 +82,8 @@ def promoted(state: ModelState, event: ev.Promoted) -> None:
     need(are_twins, Rule.ONE_COPY, "they are not its twins", blocks[0])
     forbid(group.num_listings(twins) != 0, Rule.TABLE_AGREES, "a table still lists it", twins)
     group.hold_twins(positions, -group.holders_of(ids))
-    group.add_holders(ids, others := group.holders_of(twins))
-    group.add_holders(twins, -others)
+    group.add_holders(ids, group.holders_of(twins))
+    group.set_holders(twins, 0)
     group.set_twins(ids, NOWHERE)
     group.displace(twins)
     group.put(ids, positions)
@@ -136,7 +136,7 @@ def reprioritized(state: ModelState, event: ev.Reprioritized) -> None:
 
 
 def _blocks_at(group: GroupModel, path: Path) -> Ids | None:
-    positions = ids_of(path)
+    positions = positions_in(path)
     blocks = group.tree.face[type(positions)].block[positions]
     return pick(blocks, blocks != NO_BLOCK)
 
