@@ -78,7 +78,7 @@ class KVCacheManager(CacheQuestions):
                 raise ConfigError(f"pool must be a BlockPool, not {type(pool).__name__}")
             pool.require_fit(layout)
         state = LiveState(layout, policies_for(config, policy, self._note_failure))
-        super().__init__(state, config.max_tokens, exact_chunks=config.stable_tables)
+        super().__init__(state, config.max_tokens)
         self._journal = journal = Journal(state, config, pool, clock)
         self._roster = Roster(len(layout.groups), state.size, layout.kv_lookahead)
         self._last_batch: DecodeBatch | None = None
@@ -115,6 +115,7 @@ class KVCacheManager(CacheQuestions):
         unnamed_tokens: int = 0,
         loaded_tokens: int = 0,
         headroom: int = 0,
+        exact_chunk: bool = False,
     ) -> SequenceHandle:
         """Match the prompt, hold the hit and allocate the rest, or raise `OutOfBlocks`.
 
@@ -125,7 +126,8 @@ class KVCacheManager(CacheQuestions):
 
         `max_reuse` caps the hit. `unnamed_tokens` adds slots as `grow` does. `loaded_tokens` says
         that the KV of the first so many will be copied in, so no block is needed behind a window.
-        `headroom` is how many blocks must stay available afterwards.
+        `headroom` is how many blocks must stay available afterwards. `exact_chunk` is for an engine
+        that has fixed its step: the first chunk is then refused where it would be shortened.
         """
         name = None if request_id is None else check_request_id(request_id)
         if store is not True or counted is not True:
@@ -133,7 +135,9 @@ class KVCacheManager(CacheQuestions):
         if retention is not None and not isinstance(retention, Retention):
             raise InvalidArgument(f"retention must be a Retention, not {type(retention).__name__}")
         request = self._request(tokens, scope, media, max_reuse)
-        terms = terms_of(chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom)
+        terms = terms_of(
+            chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom, exact_chunk
+        )
         self._expire_some()
         with (journal := self._journal):
             plan = self._plan(request, terms)

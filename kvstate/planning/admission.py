@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from kvstate.arguments import check_flag
 from kvstate.errors import InvalidArgument, OutOfBlocks, RequestTooLarge
 from kvstate.model.terms import check_count
 from kvstate.planning import capacity
@@ -25,14 +26,16 @@ class Terms(Struct, frozen=True):
     num_unnamed: int = 0
     num_loaded: int = 0
     headroom: int = 0
+    exact: bool = False  # the chunk may not be shortened
 
 
 PLAIN = Terms()
 
 
 def terms_of(
-    chunk: int | None, budget: Budget | None, unnamed: int, loaded: int, headroom: int
+    chunk: int | None, budget: Budget | None, unnamed: int, loaded: int, headroom: int, exact: bool
 ) -> Terms:
+    exact = exact is not False and check_flag("exact_chunk", exact)
     if chunk is None and budget is None and unnamed is loaded is headroom is PLAIN.headroom:
         return PLAIN  # the defaults themselves; whatever only equals 0 is checked below
     if budget is not None and not isinstance(budget, Budget):
@@ -43,6 +46,7 @@ def terms_of(
         check_count("unnamed_tokens", unnamed),
         check_count("loaded_tokens", loaded),
         check_count("headroom", headroom),
+        exact,
     )
 
 
@@ -65,15 +69,13 @@ class AdmissionPlan(Struct):
     refusal: OutOfBlocks | None = None
 
 
-def plan_admission(
-    state: LiveState, prompt: Prompt, hit: Hit, terms: Terms, exact_chunk: bool
-) -> AdmissionPlan:
+def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> AdmissionPlan:
     length = prompt.length
     resumes_at = hit.num_tokens if hit.num_tokens > terms.num_loaded else terms.num_loaded
     if terms.chunk is not None:
         least = resumes_at + state.layout.kv_lookahead
         end = hit.num_tokens + terms.chunk
-        if not exact_chunk:
+        if not terms.exact:
             end = _end_of_first_chunk(state, prompt, hit, terms.chunk)
         length = min(length, max(least, end))
     num_blocks = -(-(length + terms.num_unnamed) // state.size)

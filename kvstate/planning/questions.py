@@ -20,9 +20,8 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class CacheQuestions:
-    def __init__(self, state: LiveState, max_tokens: int, *, exact_chunks: bool) -> None:
+    def __init__(self, state: LiveState, max_tokens: int) -> None:
         self._state = state
-        self._exact_chunks = exact_chunks  # an engine with tables of its own has fixed its step
         self._max_tokens = max_tokens
 
     @property
@@ -78,10 +77,13 @@ class CacheQuestions:
         unnamed_tokens: int = 0,
         loaded_tokens: int = 0,
         headroom: int = 0,
+        exact_chunk: bool = False,
     ) -> bool:
         """Whether `admit` with these arguments would succeed."""
         request = self._request(tokens, scope, media, max_reuse)
-        terms = terms_of(chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom)
+        terms = terms_of(
+            chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom, exact_chunk
+        )
         self._catch_up()
         return self._read(self._plan, request, terms).refusal is None
 
@@ -164,4 +166,4 @@ class CacheQuestions:
             check_count("loaded_tokens", terms.num_loaded, 0, prompt.num_keys)
             planned = terms.budget and terms.budget.max_new_tokens + terms.budget.lookahead
             check_length(prompt.length + max(planned or 0, terms.num_unnamed), self._max_tokens)
-        return plan_admission(state, prompt, hit, terms, self._exact_chunks)
+        return plan_admission(state, prompt, hit, terms)

@@ -44,8 +44,8 @@ class LogReader:
         rig = self._rig
         # Asking a live cache applies its deadlines, and a closed one is not asked.
         if events and events[-1].reason != "close" and not rig.has_due_deadlines():
-            limit, exact = rig.config.max_tokens, rig.config.stable_tables
-            replayed = self._answers(CacheQuestions(self._state, limit, exact_chunks=exact))
+            limit = rig.config.max_tokens
+            replayed = self._answers(CacheQuestions(self._state, limit))
             require(replayed == self._answers(rig.cache), Check.REPLAY_ANSWERS, "{}", replayed)
             stats, live = CacheStats.of(self._state), replace(rig.cache.stats(), refusals=0)
             same = stats == live if self._has_every_event else stats.groups == live.groups

@@ -70,7 +70,7 @@ def admit(
     if isinstance(handle, OutOfBlocks):
         _check_refusal(rig, handle, prompt, hit, length, terms)
         return
-    if chunk and rig.has_windows and not rig.config.stable_tables and len(handle.tokens) < length:
+    if chunk and rig.has_windows and len(handle.tokens) < length:
         length = max(least, hit + chunk - hit % chunk)  # as with no hit, for lack of room
     reused = handle.num_reused_tokens
     require(reused == hit, Check.HIT_EQUALS_MODEL, "it reused {} tokens, not {}", reused, hit)

@@ -41,7 +41,7 @@ LEFT_OUT = {
             "_batch _is_closed _open _publishing clock config failures model pool sinks "
             "state stopped"
         ),
-        "KVCacheManager": "_exact_chunks _journal _log _max_tokens",
+        "KVCacheManager": "_journal _log _max_tokens",
         "LiveState": "layout moving_groups size",
         "Progress": "shift size",
         "Roster": "_shift _size",

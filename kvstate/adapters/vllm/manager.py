@@ -166,6 +166,7 @@ class Manager:
             "unnamed_tokens": room - named,
             "loaded_tokens": loaded,
             "headroom": headroom,
+            "exact_chunk": True,
         }
         if prompt.was_refused and not cache.can_admit(prompt.found, **shape):
             return None

@@ -30,10 +30,7 @@ class Replay(CacheQuestions):
     def __init__(self, reader: LogReader) -> None:
         """The state before the first event."""
         require_memory(reader.header.layout, bytes_per_block=_STATE_BYTES_PER_BLOCK)
-        state, config = LiveState(reader.header.layout), reader.header.config
-        super().__init__(
-            state, config["max_tokens"], exact_chunks=bool(config.get("stable_tables"))
-        )
+        super().__init__(LiveState(reader.header.layout), reader.header.config["max_tokens"])
         self.reader = reader
         self._prompt_bytes = 0
         self._has_every_event = True

@@ -225,12 +225,13 @@ def test_a_hit_never_makes_a_request_too_large(chunk, window_blocks):
         assert serve_in_chunks(cache, span(1, 40), chunk) == num_cached
 
 
-def test_under_stable_tables_a_first_chunk_is_refused_rather_than_shortened():
+def test_an_exact_first_chunk_is_refused_rather_than_shortened():
     groups = [AttentionGroup(), AttentionGroup(window=4, num_blocks=3)]
-    cache = make_cache(32, groups=groups, stable_tables=True)
+    cache = make_cache(32, groups=groups)
     serve_in_chunks(cache, span(1, 5), 8)
-    assert not cache.can_admit(span(1, 40), chunk_tokens=8)
-    assert cache.admit(span(1, 40), chunk_tokens=7).num_tokens == 12
+    assert not cache.can_admit(span(1, 40), chunk_tokens=8, exact_chunk=True)
+    assert cache.can_admit(span(1, 40), chunk_tokens=8)
+    assert cache.admit(span(1, 40), chunk_tokens=7, exact_chunk=True).num_tokens == 12
 
 
 def test_requests_that_share_an_id_are_not_taken_for_beams():
