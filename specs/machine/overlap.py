@@ -3,6 +3,7 @@
 from hypothesis import strategies as st
 from hypothesis.stateful import multiple, precondition, rule
 
+from specs.driver.engine import followers
 from specs.driver.shadow import Shadow
 from specs.machine.base import DrivenMachine, has_blocks, has_room, overlaps
 from specs.machine.rules import COMPANY, REQUESTS, EverydayRules, Holders, added, sequences
@@ -70,6 +71,8 @@ class CacheMachine(EverydayRules):
             request = _options(other) | _prompt(request) | {"tokens": tokens, "late": True}
             step += self.arrive(request, "schedule")
         if step and outcome:
+            if followers(self.driver, step[0]):
+                self.on(step[0], "release")  # which is refused
             self.on(step[0 if outcome == "retract" else -1], outcome)
         return added(self.driver.sequences, before)
 

@@ -90,6 +90,16 @@ class EverydayRules(DrivenMachine):
 
     @precondition(has_blocks)
     @rule(request=REQUESTS)
+    def sample_twice(self, request: Arguments) -> None:
+        """A request forks before its prefill, and another computes its prompt first."""
+        before = self.driver.sequences[:]
+        for sequence in self.arrive(request):
+            self.amid("race", sequence, "fork")
+        for beam in added(self.driver.sequences, before):
+            self.release(beam, False)
+
+    @precondition(has_blocks)
+    @rule(request=REQUESTS)
     def serve(self, request: Arguments) -> None:
         self.arrive(request, "commit", "release")
 
