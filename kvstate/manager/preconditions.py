@@ -83,11 +83,7 @@ def own_gaps(state: LiveState, roster: Roster, progress: Progress, count: int) -
     sequence, start = progress.sequence, progress.num_committed // progress.size
     for group in state.moving_groups:
         table, end = sequence.tables[group.index], group.kind.first_needed(count)
-        is_cached = start < min(end, table.num_stored) and start >= table.first
-        shares_cached = (
-            is_cached and group.tree.run_of(group.path(table, start, end)[0]).holders > 1
-        )
-        if shares_cached or group.is_shared(table.blocks[start:end]):
+        if not all(group.is_sole_holder(table, at) for at in range(max(start, table.first), end)):
             raise InvalidArgument("a fork, hold or pin shares the unwritten blocks; end it first")
 
 

@@ -324,3 +324,12 @@ def test_a_stable_table_is_not_cut_within_a_cached_block_where_others_have_later
     driver.step("truncate", sequence=0, length=1)
     assert driver.refused == (sharer != "pin")
     driver.step("append", batch=[0], tokens=[9])
+
+
+def test_a_load_is_refused_if_a_beam_shares_any_block_of_its_gap():
+    driver = driver_of(5, window=2)
+    driver.step("admit", tokens=span(1, 6))
+    driver.step("fork", sequence=0)
+    driver.step("commit", sequence=0, num_tokens=5)
+    driver.step("load", sequence=1, num_tokens=6)
+    assert driver.refused
