@@ -145,7 +145,7 @@ class Import(_Transfer):
         cache.release_hold(self.hold)  # or the last block, which it shares, would be copied
         try:
             cache.extend(sequence, entry.tokens[len(own) :])
-        except OutOfBlocks:  # the import stays open
+        except (OutOfBlocks, InvalidArgument):  # the import stays open
             self.hold = cache.hold(sequence)
             raise
         fill(cache, sequence, entry, blocks, self._loaded)

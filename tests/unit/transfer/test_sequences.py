@@ -257,6 +257,15 @@ def test_a_sampled_token_that_needs_a_block_of_a_full_pool(reserve):
     assert_reads_back(cache, incoming.sequence, 8)
 
 
+def test_an_import_that_cannot_take_the_sampled_token_yet_keeps_its_hold():
+    cache, data = make_cache(), exported(PROMPT[:8], sampled=[5])
+    incoming = Import(cache, PROMPT[:8], model="m")
+    cache.grow([incoming.sequence])
+    with pytest.raises(InvalidArgument, match="unnamed"):
+        incoming.complete(data)
+    assert not incoming.hold.is_released
+
+
 def test_a_chunk_that_ends_before_its_media_is_not_exported():
     cache = make_cache()
     sequence = prefilled(cache, media=[Media(2, 20, b"image")], chunk_tokens=8)
