@@ -19,10 +19,10 @@ OVERLAP = (
     ),
     edited(
         "retraction-spares-follower",
-        "A retraction ends only the first of the followers",
+        "A retraction spares one of the followers",
         "manager.commands.schedule:followers",
         "found[1:]",
-        "found[1:2]",
+        "found[2:]",
     ),
     edited(
         "abort-leaves-step",
@@ -71,7 +71,7 @@ OVERLAP = (
         "stale-lookup",
         "A lookup keeps its hit when the cache has changed",
         "planning.hits:Lookup._current",
-        "self._found_at != state.last_event",
+        "found_at != (now := self._state.last_event)",
         "False",
     ),
     edited(
