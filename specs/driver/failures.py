@@ -111,7 +111,7 @@ MEANING: dict[Check, str] = {
     Check.TOO_LARGE_IS_EXACT: (
         "`RequestTooLarge` means that an empty pool could not serve all chunks of the request, "
         "whose beams are its forks, whatever the request ids. A call that no wait can help "
-        "gets it. With stable tables, the chunks are those that begin at its hit."
+        "gets it."
     ),
     Check.ASKING_AGREES: "`can_admit`, `can_append` and `available_tokens` foretell the calls.",
     Check.RESERVATION_HOLDS: (

@@ -188,9 +188,7 @@ def _check_refusal(
 ) -> None:
     admitted, finished = needs.in_an_empty_pool(rig, prompt, terms)
     helped = hit and rig.has_windows  # it may fit by its hit
-    # A hit shifts the chunks, and with stable tables the first cannot be cut short to fit.
-    shifted = helped and rig.config.stable_tables and hit % (terms.get("chunk_tokens") or 1)
-    engine.check_kind(refusal, may=not finished or bool(shifted), must=not admitted and not helped)
+    engine.check_kind(refusal, may=not finished, must=not admitted and not helped)
     if not (terms.get("reserve") or needs.has_reservations(rig)):
         short = needs.admission_is_short(rig, prompt, hit, length, terms)
         require(short, Check.REFUSAL_IS_NEEDED, "the prompt fits")
