@@ -34,10 +34,10 @@ def test_a_stale_plant_fails_loudly_and_leaves_nothing_planted(edit):
     assert all(play(seed, light=True).failure is None for seed in range(3))
 
 
-def test_hypothesis_shrinks_a_failure_to_a_few_calls():
-    found = first_catch(PLANT["skipped-copy-on-write"], shrink=True)
-    assert found.failure.name == Check.ONE_WRITER
-    assert len(found.case.steps) <= 4
+def test_hypothesis_shrinks_a_simple_failure_to_its_two_calls():
+    found = first_catch(PLANT["double-release"], shrink=True)
+    assert found.failure.name == Check.REFUSAL_CHANGES_NOTHING
+    assert len(found.case.steps) == 2
 
 
 def test_the_manual_lists_every_plant():
