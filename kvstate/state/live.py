@@ -155,6 +155,10 @@ class LiveState:
                 lambda run: list(run.children.values()),
                 lambda run: Piece(*_piece_fields(run)),
             )
+        return self.snapshot_with(tuple(runs))
+
+    def snapshot_with(self, runs: tuple[RunView, ...]) -> Snapshot:
+        """All else that a snapshot has, which takes no pass over the tree."""
         sequences = (sequence.view() for _, sequence in sorted(self.sequences.items()))
         reservations = (entry.terms for _, entry in sorted(self.ledger.reservations.items()))
         duplicates = (
@@ -163,7 +167,7 @@ class LiveState:
             for pair in sorted(group.twins.items())
         )
         return Snapshot(
-            self.last_event, self.layout, tuple(runs),
+            self.last_event, self.layout, runs,
             tuple(sequences), tuple(reservations), tuple(duplicates),
         )  # fmt: skip
 

@@ -15,7 +15,7 @@ from typing import Final
 from msgspec import Struct
 
 from kvstate.io.pacing import paced
-from kvstate.model.snapshot import DuplicateView, RunView, Snapshot
+from kvstate.model.snapshot import RunView
 from kvstate.model.terms import Blocks, Media, ReuseScope, Tier
 from kvstate.state import LiveState
 from kvstate.state.run import Run
@@ -29,7 +29,7 @@ class FrozenState:
     """Make it on the cache's thread, between two commands. Its runs can be read once."""
 
     def __init__(self, state: LiveState) -> None:
-        self.rest = _all_but_runs(state)
+        self.rest = state.snapshot_with(runs=())
         self._trees = [_FrozenTree(group.tree) for group in state.groups]
 
     def runs(self) -> Iterator[RunView]:
@@ -210,13 +210,3 @@ def _view(group: int, parent: int | None, pieces: Sequence[_Piece]) -> RunView:
         group, first.scope, parent, first.start, tokens, first.media, blocks,
         first.tier, first.priority, first.duration, first.written,
     )  # fmt: skip
-
-
-def _all_but_runs(state: LiveState) -> Snapshot:
-    sequences = tuple(state.sequences[key].view() for key in sorted(state.sequences))
-    reservations = state.ledger.reservations
-    duplicates = [
-        DuplicateView(g.index, *two) for g in state.groups for two in sorted(g.twins.items())
-    ]
-    terms = tuple(reservations[key].terms for key in sorted(reservations))
-    return Snapshot(state.last_event, state.layout, (), sequences, terms, tuple(duplicates))
