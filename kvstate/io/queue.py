@@ -8,10 +8,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from kvstate.io.pacing import Litter
 from kvstate.model import EVENT_TYPES, Event
+from kvstate.untracking import MOST_TRACKED, untracked
 
 Item = TypeVar("Item")
 
@@ -52,6 +53,8 @@ class BoundedQueue(Generic[Item]):
 
     def put(self, item: Item, num_bytes: int) -> int:
         """Returns the bytes that the queue now has, which may be more than `max_bytes`."""
+        if len(self._entries) > MOST_TRACKED and isinstance(item, list):  # a command's events
+            item = cast("Item", untracked(item))
         total = self._bytes_put + num_bytes
         self._entries.append((item, total))
         self._bytes_put = total

@@ -24,6 +24,7 @@ from kvstate.state.kinds import GroupKind
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.queue import RunQueue
 from kvstate.state.run import Run, Unlinker
+from kvstate.untracking import MOST_TRACKED, untrack
 
 DEVICE, HOST = Tier.DEVICE, Tier.HOST
 _ID_TYPE, _INDEX_TYPE = np.dtype(np.int32), np.dtype(np.intp)
@@ -140,6 +141,8 @@ class Tree:
         assert run.parent is not None
         self._leave_tier(run)
         run.blocks, run.tier = blocks, tier
+        if run.id > MOST_TRACKED:
+            untrack(blocks)
         self._point(blocks, run)
         self._enter_tier(run)
         self._update_evictable(run)
@@ -321,6 +324,8 @@ class Tree:
     def _register(self, run: Run) -> None:
         run.id = self._free_ids.pop() if self._free_ids else len(self.runs) + 1
         self.runs[run.id] = run
+        if run.id > MOST_TRACKED:
+            untrack(run.blocks)
         self._point(run.blocks, run)
 
     def _retire(self, run: Run) -> None:

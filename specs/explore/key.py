@@ -111,7 +111,7 @@ def _group_facts(group: Group, name_of: dict[int, int], order: list[int], now: f
 
 
 def _in_order(queue: RunQueue, runs: list[Run]) -> list[int]:
-    return [runs.index(run) for _, _, run in queue._entries]
+    return [runs.index(entry.run) for entry in queue._entries]
 
 
 def _progress_facts(

@@ -14,6 +14,7 @@ from kvstate.model import Event, Layout, RunView
 from kvstate.model.terms import check_count
 from kvstate.router.publish.projection import PROJECTED_KINDS, Projection
 from kvstate.router.wire.encoding import EventEncoder, EventShape
+from kvstate.untracking import untracked
 
 MAX_BYTES: Final = 1 << 40
 _MIN_DEFAULT_BACKLOG_BYTES: Final = 16 << 20
@@ -97,7 +98,7 @@ class RouterFeed:
         if self._work is None:
             self._projection.apply(events)
         elif news := [event for event in events if type(event) in PROJECTED_KINDS]:
-            self._waiting += news
+            self._waiting += untracked(news)
             self._catch_up(2 * weigh(news, _WORK_PER_ITEM))  # so it gains on the busiest cache
         if self._projection.pending_bytes > self._limit:
             dropped = self._projection.take()

@@ -1,7 +1,11 @@
+import gc
+
 import pytest
 
 from kvstate.io.atomic import replacing
 from kvstate.io.queue import BoundedQueue
+from kvstate.model import Allocated, Tier
+from kvstate.model.terms import block_list
 
 
 @pytest.mark.parametrize("name", ["file", "[a]*" + "é" * 120])
@@ -38,3 +42,17 @@ def test_an_item_takes_room_until_its_consumer_is_done():
     queue.replace_all("all")
     assert queue.put("d", 3) == 3
     assert [queue.take(), queue.take(), queue.take()] == [["all"], ["d"], []]
+
+
+def test_what_the_collector_tracks_does_not_grow_with_a_backlog():
+    def command(number):
+        return [Allocated(number, 0.0, "a", 1, "grow", 0, Tier.DEVICE, 0, block_list([number]))]
+
+    queue = BoundedQueue(max_bytes=1)
+    gc.collect()
+    before = len(gc.get_objects())
+    for number in range(20_000):
+        queue.put(command(number), 1)
+    gc.collect()
+    assert len(gc.get_objects()) - before < 10_000
+    assert list(map(list, queue.take(20_000))) == list(map(command, range(20_000)))

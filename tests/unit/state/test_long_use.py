@@ -4,6 +4,8 @@ import gc
 from array import array
 from sys import getsizeof
 
+import pytest
+
 from kvstate.state.queue import RunQueue
 from kvstate.state.space import BlankStack
 from tests.helpers import make_cache, run
@@ -33,6 +35,21 @@ def test_the_collector_has_little_to_visit_and_a_dropped_cache_is_freed():
     del cache
     gc.collect()
     assert count(array) - arrays < 100
+
+
+@pytest.mark.parametrize("host_blocks", [0, 8000])
+def test_what_the_collector_tracks_does_not_grow_with_the_tree(host_blocks):
+    cache = make_cache(8100 - host_blocks, host_blocks=host_blocks, verify=False)
+    gc.collect()
+    gc.disable()  # a pass would stop tracking the tuples
+    try:
+        before = len(gc.get_objects())
+        for first in range(8000):
+            run(cache, [first] * 4)
+        assert len(cache._state.groups[0].tree.runs) == 8000
+        assert len(gc.get_objects()) - before < 4000
+    finally:
+        gc.enable()
 
 
 def test_blank_blocks_return_to_the_place_that_they_left():
