@@ -146,7 +146,10 @@ def check_list(what: str, values: Iterable[T]) -> list[T]:
 
 
 def check_indices(what: str, one: str, values: Iterable[int], count: int) -> list[int]:
-    return [check_count(one, value, 0, count - 1) for value in check_list(what, values)]
+    items = check_list(what, values)
+    if set(map(type, items)) == {int} and min(items) >= 0 and max(items) < count:
+        return items
+    return [check_count(one, value, 0, count - 1) for value in items]
 
 
 def check_lengths(lengths: Iterable[int]) -> list[int]:

@@ -17,6 +17,7 @@ Ids: TypeAlias = Any
 Mask: TypeAlias = Any  # a bool for each of some ids, or one for all of them
 FEW = 8  # below this many rows, a Python loop is faster than numpy
 _EMPTY = np.empty(0, np.intc)
+_UNSIGNED, _INDEX = np.dtype(np.uintc), np.dtype(np.intp)
 
 
 class Face:
@@ -118,13 +119,16 @@ def pick(ids: Ids, mask: Mask) -> Ids | None:
     """The ids for which the mask is true, if there are any."""
     if type(mask) is bool:
         return ids if mask else None
-    return ids[mask] if 1 in mask.tobytes() else None
+    flags = mask.tobytes()
+    if (index := flags.find(1)) < 0:
+        return None
+    return ids.item(index) if index == flags.rfind(1) else ids[mask]
 
 
 def nonzero(values: Ids) -> Ids | None:
     if type(values) is int:
         return values or None
-    return values[values.nonzero()] if np.count_nonzero(values) else None
+    return None if values.tobytes() == bytes(values.nbytes) else values[values.nonzero()]
 
 
 def num_equal_rows(rows: memoryview, text: bytes, offset: int, width: int) -> int:
@@ -141,20 +145,27 @@ class Sieve:
     def __init__(self, allowed: range) -> None:
         self.allowed = allowed
         self._marks, self._ramp = np.empty(len(allowed), np.intc), _EMPTY
+        # The last numbers to pass, and their index. Blocks are often allocated and then stored.
+        self._passed: tuple[bytes | None, Ids] = None, None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.allowed,)
 
     def index(self, numbers: "array[int]") -> Ids | None:
         """The numbers as an index array, if they pass."""
-        unsigned = np.frombuffer(numbers, np.uintc)  # so one that is too low wraps to too high
-        slots = ids = unsigned.astype(np.intp)
+        if (raw := numbers.tobytes()) == self._passed[0]:
+            return self._passed[1]
+        unsigned = np.frombuffer(numbers, _UNSIGNED)  # so one that is too low wraps to too high
+        slots = ids = unsigned.astype(_INDEX)
         if self.allowed.start:
-            slots = (unsigned - self.allowed.start).astype(np.intp)
+            slots = (unsigned - self.allowed.start).astype(_INDEX)
         if len(self._ramp) < len(ids):
             self._ramp = np.arange(2 * len(ids), dtype=np.intc)
         try:
             self._marks[slots] = ramp = self._ramp[: len(ids)]
         except IndexError:
             return None
-        return ids if self._marks[slots].tobytes() == ramp.tobytes() else None
+        if self._marks[slots].tobytes() != ramp.tobytes():
+            return None
+        self._passed = raw, ids
+        return ids

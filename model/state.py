@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,6 +26,8 @@ from .terms import NO_BLOCK, Blocks, Layout, RetentionStep, ReuseScope, block_li
 from .tree import NOWHERE, Path
 from .views import DEFAULT_RETENTION, Place
 
+_NO_BLOCK_BYTES = block_list([NO_BLOCK]).tobytes()
+
 
 @dataclass(slots=True)
 class SequenceModel:
@@ -44,7 +47,9 @@ class SequenceModel:
     promised_tail: bytes = b""
 
     def copy(self) -> Self:
-        return replace(self, tables=[t[:] for t in self.tables], promised=dict(self.promised))
+        twin = type(self)(*_sequence_fields(self))  # `replace` is slow, and each fork needs one
+        twin.tables, twin.promised = [t[:] for t in self.tables], dict(self.promised)
+        return twin
 
     def view(self, number: int) -> SequenceView:
         tables = tuple(map(block_list, self.tables))
@@ -52,6 +57,9 @@ class SequenceModel:
             number, self.request, self.kind, self.scope, self.storing, tables,
             self.counted, self.retention, self.expires_at, self.reservation,
         )  # fmt: skip
+
+
+_sequence_fields = attrgetter(*(each.name for each in fields(SequenceModel)))
 
 
 class Bridge(NamedTuple):
@@ -161,8 +169,8 @@ def held_blocks(table: Iterable[int]) -> list[int]:
 
 
 def held_ids(table: Blocks) -> Ids:
-    ids = np.array(table, np.intp)
-    return ids[ids != NO_BLOCK]
+    ids = np.frombuffer(table, np.intc).astype(np.intp)
+    return ids[ids != NO_BLOCK] if _NO_BLOCK_BYTES in table.tobytes() else ids
 
 
 def _add_runs(runs: list[RunView], index: int, group: GroupModel) -> None:

@@ -41,6 +41,7 @@ _COLUMNS = {
     "num_indirect": "i",  # the holders of its block that list a duplicate instead
     "spare": "q",  # not by position: a stack of those that are free again
 }
+_ONE, _NONE = pack("i", 1), pack("i", 0)  # as `num_children` has them
 _MOST_BYTES_RESERVED = 1 << 30
 _POSITIONS_A_SHARD = 1 << 15  # a dict stalls while it grows, so none may get large
 
@@ -114,9 +115,10 @@ class Tree:
                 break
             path.append(place)
             if (depth := depth + 1) + FEW <= stops[-1] and (count := _gap(stops, depth)) >= FEW:
-                guess = self._neighbours(place, count)
-                line, rows = guess or self._eldest(place, min(count, reach))
-                path.frombytes(line[: 8 * num_equal_rows(rows, tokens, depth * width, width)])
+                line = self._neighbours(place, count, tokens, depth * width)
+                if line is None:
+                    line = self._eldest(place, min(count, reach), tokens, depth * width)
+                path.frombytes(line)
                 # A chase past the end of the match is wasted, so it grows with what has matched.
                 place, reach = path[-1], 4 * (FEW + len(path) - depth)
         return path
@@ -181,6 +183,20 @@ class Tree:
                 self._prune(self._cut(chain[num_kept:]))
         return None
 
+    def is_twig(self, positions: Ids) -> bool:
+        """Whether each of many positions has the next as its only child, and the last has none."""
+        if type(positions) is int:
+            return False
+        at = self.many
+        if at.parent[positions].tobytes()[8:] != positions.tobytes()[:-8]:
+            return False
+        return bool(at.num_children[positions].tobytes() == _ONE * (len(positions) - 1) + _NONE)
+
+    def remove_twig(self, twig: Ids) -> None:
+        """As `vacate`, which would look for its forks."""
+        self.many.block[twig], self.many.unwritten[twig] = NO_BLOCK, False
+        self._prune(self._cut(twig))
+
     def num_children_after(self, positions: Ids, breaks: list[int]) -> Any:
         """For each position, how many of its children come later in the list."""
         if type(positions) is int:
@@ -217,24 +233,29 @@ class Tree:
         key = encode((place, tokens, label))
         return self._shard(key).get(key, NOWHERE)
 
-    def _eldest(self, place: int, most: int) -> tuple[bytes, memoryview]:
-        """The line of first children below `place`, packed, and their tokens."""
+    def _eldest(self, place: int, most: int, tokens: bytes, offset: int) -> bytes:
+        """The line of first children below `place`, packed, as far as it has these tokens."""
         first_child = self.one.first_child
         found = [place := first_child[place] for _ in range(most)]
         del found[most if place else found.index(NOWHERE) :]
         line = pack(f"{len(found)}q", *found)
-        return line, memoryview(self.many.tokens[np.frombuffer(line, np.int64)].tobytes())
+        rows = memoryview(self.many.tokens.take(np.frombuffer(line, np.int64)).tobytes())
+        return line[: 8 * num_equal_rows(rows, tokens, offset, self.width)]
 
-    def _neighbours(self, place: int, most: int) -> tuple[bytes, memoryview] | None:
-        """As much of that line as lies in the next rows, which needs no chase."""
-        at, width, end = self.one, self.width, min(place + most, self.end - 1)
-        if place + FEW > end or at.first_child[place : place + FEW].tolist() != [
-            *range(place + 1, place + 1 + FEW)
-        ]:
+    def _neighbours(self, place: int, most: int, tokens: bytes, offset: int) -> bytes | None:
+        """As much of that as lies in consecutive rows, which needs no chase; None if few do."""
+        at, width = self.one, self.width
+        if not (start := at.first_child[place]):
+            return b""
+        end = min(start + most, self.end)
+        if start + FEW > end or at.first_child[start + FEW - 2] != start + FEW - 1:
             return None
-        line = np.arange(place + 1, end + 1, dtype=np.int64).tobytes()
-        count = num_equal_rows(at.first_child[place:end].cast("B"), line, 0, 8)
-        return line, at.tokens[(place + 1) * width : (place + 1 + count) * width]
+        count = num_equal_rows(at.tokens[start * width : end * width], tokens, offset, width)
+        line = np.arange(start, start + count, dtype=np.int64).tobytes()
+        if count < 2:
+            return line
+        links = at.first_child[start : start + count - 1].cast("B")
+        return line[: 8 + 8 * num_equal_rows(links, line, 8, 8)]
 
     def _unused(self, count: int) -> int:
         """The first of so many positions that were never used."""
@@ -277,11 +298,13 @@ class Tree:
 
     def _cut(self, chain: Ids) -> int:
         """Remove a chain that has no other descendants, and return its parent."""
-        at, below = self.many, chain[1:]
-        above: int = self.one.parent[chain[0]]
-        self._unlink(chain.item(0))
-        for index in indices(differs(at.first_child[chain[:-1]], below)):
-            self._unlink(below.item(index))
+        at, top = self.many, chain.item(0)
+        above: int = self.one.parent[top]
+        self._unlink(top)
+        if len(chain) > 1:
+            self._unlink(chain.item(-1))  # on its own, since it is often partly filled
+        for index in indices(differs(at.first_child[chain[:-2]], chain[1:-1])):
+            self._unlink(chain.item(index + 1))
         at.parent[chain] = at.first_child[chain] = at.num_children[chain] = 0
         at.spare[self.num_spare : self.num_spare + len(chain)] = chain
         self.num_spare += len(chain)

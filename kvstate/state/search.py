@@ -79,10 +79,12 @@ def best_partial(run: Run, depth: int, wanted: bytes, block_bytes: int) -> tuple
         block = run.tokens[offset : offset + block_bytes]
         return (common_tokens(block, wanted) if run.blocks and run.written else 0), run
     keys: Iterable[Key] = run.children
+    best, source, first_token = 0, run, wanted[:TOKEN_BYTES]
     if run.sorted_keys is not None:  # the longest common prefix is with a neighbour in byte order
+        if not next(run.sorted_keys.irange(first_token), b"").startswith(first_token):
+            return best, source
         before = run.sorted_keys.irange(maximum=wanted, reverse=True)
         keys = (next(before, b""), next(run.sorted_keys.irange(minimum=wanted), b""))
-    best, source, first_token = 0, run, wanted[:TOKEN_BYTES]
     for key in keys:
         if type(key) is bytes and key.startswith(first_token):
             count = common_tokens(key, wanted)

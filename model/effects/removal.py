@@ -107,9 +107,12 @@ def moved(state: ModelState, event: ev.Moved) -> None:
 
 def _remove(group: GroupModel, phases: Any, ids: Ids) -> None:
     positions = group.require_cached(ids)
-    breaks = group.tree.breaks(positions)
-    group.require_children_first(ids, positions, breaks)
-    group.tree.vacate(positions, breaks)
+    if group.tree.is_twig(positions):  # as in most evictions; so children go first
+        group.tree.remove_twig(positions)
+    else:
+        breaks = group.tree.breaks(positions)
+        group.require_children_first(ids, positions, breaks)
+        group.tree.vacate(positions, breaks)
     group.displace(ids)
     group.enter(phases, ids)
 

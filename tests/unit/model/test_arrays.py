@@ -105,6 +105,20 @@ def test_every_block_of_a_long_event_is_checked(index):
     others = ids(block for block in range(100) if block != index + 1)
     evicted = Evicted(reused.number, 0.0, None, None, "pressure", 0, Tier.DEVICE, others)
     assert refusal(state, evicted) == (Rule.CHILDREN_FIRST, index)
+    head = replace(evicted, blocks=ids(range(index + 1)))
+    assert refusal(state, head) == (Rule.CHILDREN_FIRST, index)
+
+
+@pytest.mark.parametrize("index", [0, 7, 18])
+def test_a_chain_cannot_leave_while_another_branches_off_it(index):
+    cache = make_cache(300)
+    run(cache, span(1, 80))
+    run(cache, span(1, 4 * index + 4) + span(1001, 1004))
+    state = cache._journal.model
+    header = (state.last_event + 1, 0.0, None, None, "pressure", 0, Tier.DEVICE)
+    assert refusal(state, Evicted(*header, ids(range(20)))) == (Rule.CHILDREN_FIRST, index)
+    two_chains = Evicted(*header, ids([3, 20]))  # with one child and with none, as a chain has
+    assert refusal(state, two_chains)[0] == Rule.CHILDREN_FIRST
 
 
 def test_blocks_may_be_written_in_any_order_but_not_without_a_parent():
