@@ -10,6 +10,7 @@ import weakref
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Final
 
 from msgspec import Struct
@@ -36,7 +37,8 @@ class FrozenState:
         """What `Snapshot.runs` had. The first comes only after a pass over the tree."""
         index, trees, self._trees = 0, self._trees, []
         for tree in trees:
-            children = defaultdict(list)
+            # Arrays, since the garbage collector would visit each number in a list.
+            children: dict[int, array[int]] = defaultdict(partial(array, "i"))
             for number in paced(tree.ids):
                 if (piece := tree.read(number)) is not None:
                     children[piece.parent].append(number)
@@ -47,10 +49,10 @@ class FrozenState:
                     stack.pop()
                     continue
                 pieces = [tree.take(number)]
-                below = children.pop(number, [])
+                below: Sequence[int] = children.pop(number, ())
                 while len(below) == 1 and tree.joins(below[0], pieces[0]):
                     pieces.append(tree.take(below[0]))
-                    below = children.pop(below[0], [])
+                    below = children.pop(below[0], ())
                 yield _view(tree.group, parent, pieces)
                 if below:
                     stack.append((index, tree.sort(below)))
@@ -134,13 +136,13 @@ class _FrozenTree:
             alike and not piece.media and (piece.tier, piece.written) == (above.tier, above.written)
         )
 
-    def sort(self, siblings: list[int]) -> Iterator[int]:
+    def sort(self, siblings: Sequence[int]) -> Iterator[int]:
         """In parts, since one sort keeps the interpreter's lock to its end."""
         if len(siblings) <= _SORTED_AT_ONCE:
             return iter(sorted(siblings, key=self._rank))
         starts = paced(range(0, len(siblings), _SORTED_AT_ONCE))
-        parts = [sorted(siblings[at : at + _SORTED_AT_ONCE], key=self._rank) for at in starts]
-        return heapq.merge(*parts, key=self._rank)
+        parts = (sorted(siblings[at : at + _SORTED_AT_ONCE], key=self._rank) for at in starts)
+        return heapq.merge(*[array("i", part) for part in parts], key=self._rank)
 
     def _rank(self, number: int) -> tuple[str, str, bytes, tuple[Media, ...]]:
         piece = self._known(number)
