@@ -1,6 +1,6 @@
 """An event-sourced manager for the paged KV cache of an LLM inference engine."""
 
-from kvstate.config import AttentionGroup, CacheConfig
+from kvstate.config import AttentionGroup, CacheConfig, RecurrentGroup
 from kvstate.errors import (
     CacheClosed,
     ConcurrentUse,
@@ -13,6 +13,7 @@ from kvstate.errors import (
     PinBudgetExceeded,
     PluginError,
     RequestTooLarge,
+    ResizeBlocked,
     UnreadableInput,
 )
 from kvstate.log import LogConfig, replay
@@ -49,7 +50,9 @@ __all__ = [
     "PinBudgetExceeded",
     "PluginError",
     "PriorityRange",
+    "RecurrentGroup",
     "RequestTooLarge",
+    "ResizeBlocked",
     "Retention",
     "ReuseScope",
     "RouterFeed",

@@ -17,6 +17,7 @@ from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_count, che
 T = TypeVar("T")
 
 MAX_TOKEN = (1 << 31) - 1
+NO_BOUNDARIES: tuple[int, ...] = ()
 UNSCOPED = ReuseScope()
 _ENDLESS = 1e30  # seconds; a bound that every kind of float can be compared with
 _INT32 = np.dtype(np.int32)
@@ -150,6 +151,10 @@ def check_indices(what: str, one: str, values: Iterable[int], count: int) -> lis
     if set(map(type, items)) == {int} and min(items) >= 0 and max(items) < count:
         return items
     return [check_count(one, value, 0, count - 1) for value in items]
+
+
+def check_boundaries(boundaries: Iterable[int]) -> list[int]:
+    return sorted({check_count("a boundary", at) for at in check_list("boundaries", boundaries)})
 
 
 def check_lengths(lengths: Iterable[int]) -> list[int]:

@@ -16,6 +16,7 @@ __all__ = [
     "PinBudgetExceeded",
     "PluginError",
     "RequestTooLarge",
+    "ResizeBlocked",
     "UnreadableInput",
 ]
 
@@ -72,12 +73,27 @@ class OutOfBlocks(KVStateError):
 class RequestTooLarge(OutOfBlocks):
     """The request would not fit an empty pool, so waiting does not help.
 
-    `available` is the size of the pool.
+    `available` is the size of the pool. With `memory_bytes`, it is what the other groups leave,
+    and `needed_bytes` is the smallest budget that would do.
     """
 
+    needed_bytes: int | None = None
+
     def __str__(self) -> str:
+        size = f"to memory_bytes={self.needed_bytes:,} " if self.needed_bytes else ""
         return (
             f"the request can never fit: it needs {self.needed} blocks of group {self.group} and "
-            f"the pool has {self.available}; shorten it, use fewer beams or enlarge the pool "
+            f"the pool has {self.available}; shorten it, use fewer beams or enlarge the pool {size}"
             "(a window group also takes a long prompt in chunks: see chunk_tokens)"
+        )
+
+
+class ResizeBlocked(OutOfBlocks):
+    """Holders keep the arena from shrinking so far. `needed` and `available` are in bytes."""
+
+    def __str__(self) -> str:
+        holders = ", ".join(f"{name}: {count}" for name, count in self.holders.items())
+        return (
+            f"the cache cannot shrink to {self.available:,} bytes, since blocks that are held "
+            f"need {self.needed:,} ({holders}); commit or release those holders, and try again"
         )

@@ -31,6 +31,8 @@ Reason: TypeAlias = Literal[
     "release",  # a holder ended in the ordinary way
     "expire",  # a priority or a pin ran out
     "drop",  # a subtree, an adapter or a salt was dropped
+    "checkpoint",  # a hit is likely to end here, so its state or window is kept
+    "resize",  # the arena got another size
     "clear",
     "close",
 ]
@@ -71,6 +73,7 @@ class Admitted(Event, frozen=True):
     duration: float | None = None  # of a pin
     max_reuse: int | None = None
     num_loaded_tokens: int = 0  # their KV will be copied in, so windows begin after them
+    num_matched_tokens: int = 0  # with a recurrent group: the hit if every state were cached
 
 
 class Forked(Event, frozen=True):
@@ -99,7 +102,7 @@ class Copied(Event, frozen=True):
     start: int
     source: int  # in `tier`
     target: int  # always on the device
-    num_tokens: int
+    num_tokens: int  # 0 for a recurrent state, which is copied whole
 
 
 class Stored(Event, frozen=True):
@@ -229,6 +232,43 @@ class Rematched(Event, frozen=True):
     num_skipped_tokens: int
 
 
+class Granted(Event, frozen=True):
+    """The group gets chunks of the arena. Their blocks are blank, and their bits arbitrary."""
+
+    chunks: Blocks
+
+
+class Surrendered(Event, frozen=True):
+    """The group gives up chunks whose blocks are all blank."""
+
+    chunks: Blocks
+
+
+class Relocated(Event, frozen=True):
+    """Blocks are copied to blank `targets` of the same tier, which take their place everywhere."""
+
+    blocks: Blocks  # in any order
+    targets: Blocks
+
+
+class Resized(Event, frozen=True):
+    """The arena has this many chunks on the device."""
+
+    num_chunks: int
+
+
+class Checkpointed(Event, frozen=True):
+    """The sequence's recurrent state enters the tree, idle, as the state after these tokens."""
+
+    source: int
+    target: int  # a copy; or the source itself, which then leaves the sequence's table
+    scope: ReuseScope
+    tokens: bytes  # from the first on
+    media: tuple[Media, ...]
+    priority: int
+    duration: float | None
+
+
 EVENT_TYPES: tuple[type[Event], ...] = (
     Created,
     Admitted,
@@ -252,6 +292,11 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     Bridged,
     Written,
     Rematched,
+    Granted,
+    Surrendered,
+    Relocated,
+    Resized,
+    Checkpointed,
 )
 
 
@@ -262,8 +307,10 @@ def blocks_taken(event: Event) -> Blocks:
             return event.blocks
         case Copied():
             return block_list([event.target])
-        case Moved():
+        case Moved() | Relocated():
             return event.targets
+        case Checkpointed() if event.target != event.source:
+            return block_list([event.target])
     return block_list()
 
 
@@ -272,7 +319,7 @@ def blocks_freed(event: Event) -> Blocks:
     match event:
         case Released() | SubtreeReleased():
             return event.freed
-        case Evicted() | Deduplicated() | Moved():
+        case Evicted() | Deduplicated() | Moved() | Relocated():
             return event.blocks
         case Stored():
             return event.replaced

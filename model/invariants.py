@@ -4,6 +4,8 @@ from collections import Counter
 from itertools import pairwise
 
 from .blocks import ACTIVE, PRIVATE, GroupModel
+from .columns import listed as as_list
+from .effects.memory import require_owned
 from .lifecycle import Phase
 from .rules import InvariantViolation, Rule
 from .state import ModelState, held_blocks
@@ -38,6 +40,8 @@ def check_state(state: ModelState) -> None:
         bridge = state.bridge
         _check_positions(group, bridge.position if bridge and bridge.group == index else NOWHERE)
         _check_parents(group)
+        if state.owners:
+            require_owned(state, index, as_list(group.space.many.phase.nonzero()[0]))
         for sequence in state.sequences.values():
             _check_path(group, held_blocks(sequence.tables[index]))
 

@@ -34,6 +34,9 @@ LIFECYCLE.add_transition("offload_from", Phase.IDLE, Phase.BLANK)
 LIFECYCLE.add_transition("offload_to", Phase.BLANK, Phase.IDLE)
 LIFECYCLE.add_transition("onboard_from", Phase.ACTIVE, Phase.BLANK)
 LIFECYCLE.add_transition("onboard_to", Phase.BLANK, Phase.ACTIVE)
+LIFECYCLE.add_transition("checkpoint", [Phase.BLANK, Phase.PRIVATE], Phase.IDLE)  # copied, or not
+# The blank target of a relocation takes over whatever phase the block had.
+LIFECYCLE.add_transition("relocate", [Phase.PRIVATE, Phase.ACTIVE, Phase.IDLE], Phase.BLANK)
 LIFECYCLE.add_transition("reprioritize", Phase.IDLE, Phase.IDLE)
 LIFECYCLE.add_transition("reprioritize", Phase.ACTIVE, Phase.ACTIVE)
 

@@ -1,7 +1,8 @@
 """What a prompt should hit, so that a wrong decision is caught too.
 
 A hit is the longest whole number of blocks that is valid for every group, and then, with partial
-reuse, as many tokens as every group can serve from one more block that is written.
+reuse, as many tokens as every group can serve from one more block that is written. With a
+recurrent group it is the longest that the others can serve and that ends at a cached state.
 """
 
 from collections.abc import Sequence
@@ -91,6 +92,8 @@ def _any_hit(
     tokens: bytes,
     media: Sequence[Media],
 ) -> int:
+    if groups[-1].kind.is_recurrent:
+        return _state_hit(layout, groups, scope, tokens, media)
     paths = whole_block_hit(layout, groups, scope, tokens, media)
     whole = len(paths[0]) * layout.tokens_per_block
     if not layout.partial_reuse:
@@ -100,6 +103,27 @@ def _any_hit(
         _best_partial(group, path[-1] if path else group.tree.root(scope), wanted)
         for group, path in zip(groups, paths, strict=True)
     )
+
+
+def _state_hit(
+    layout: Layout,
+    groups: Sequence[GroupModel],
+    scope: ReuseScope,
+    tokens: bytes,
+    media: Sequence[Media],
+) -> int:
+    tree, size = groups[-1].tree, layout.tokens_per_block
+    places = [root := tree.root(scope), *tree.follow(root, tokens, media_by_block(media, size))]
+    for length in range(
+        min(len(tokens) // TOKEN_BYTES, len(places) * size - 1) if root else 0, 0, -1
+    ):
+        prefix, place = tokens[: length * TOKEN_BYTES], places[length // size]
+        if length % size:
+            place = tree.child(place, prefix[length // size * tree.width :], ())
+        has_state = tree.one.block[place] != NO_BLOCK
+        if has_state and _any_hit(layout, groups[:-1], scope, prefix, media) == length:
+            return length
+    return 0
 
 
 def _best_partial(group: GroupModel, place: int, wanted: bytes) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from .effects import EFFECTS
-from .events import Advanced, Bridged, Created, Deduplicated, Event, Stored
+from .effects.memory import require_owned
+from .events import Advanced, Bridged, Created, Deduplicated, Event, Stored, blocks_taken
 from .lookup import longest_hit, num_reusable
 from .rules import InvariantViolation, Rule
 from .state import ModelState
@@ -24,6 +25,8 @@ def fold(state: ModelState, event: Event) -> None:
             or (event.sequence, event.group, event.start) != state.bridge[:3]
         ):
             raise InvariantViolation(Rule.NO_DEAD_BRANCH, "a bridged path is not continued")
+        if state.owners and (taken := blocks_taken(event)):
+            require_owned(state, event.group, taken)
         EFFECTS[kind](state, event)
     except InvariantViolation as violation:
         raise InvariantViolation(violation.rule, violation.detail, violation.block, event) from None

@@ -23,6 +23,10 @@ class Rule(StrEnum):
     UNWRITTEN_STAYS_PUT = "unwritten-stays-put"
     TIERS_ORDERED = "tiers-ordered"
     NO_DEAD_BRANCH = "no-dead-branch"
+    ONE_OWNER = "one-owner"
+    WITHIN_BUDGET = "within-budget"
+    HELD_STAYS_PUT = "held-stays-put"
+    STATE_COVERS_TOKENS = "state-covers-tokens"
     CHECKPOINT_AGREES = "checkpoint-agrees"
 
 
@@ -61,6 +65,16 @@ MEANING: dict[Rule, str] = {
     ),
     Rule.TIERS_ORDERED: "Without a window, no device block has a host block as its parent.",
     Rule.NO_DEAD_BRANCH: "A position without a block exists only above one with a block.",
+    Rule.ONE_OWNER: "A chunk has at most one owner, and only that group's blocks are in use there.",
+    Rule.WITHIN_BUDGET: "Every chunk that has an owner lies within the arena's present size.",
+    Rule.HELD_STAYS_PUT: (
+        "A block is relocated only if it is idle, pinned, or being given to a sequence. A resize "
+        "may also move those of running sequences, but never those of a transfer."
+    ),
+    Rule.STATE_COVERS_TOKENS: (
+        "A recurrent state is cached under the tokens that its sequence has committed, and serves "
+        "only a hit that ends exactly there."
+    ),
     Rule.CHECKPOINT_AGREES: "A checkpoint equals the state that the events before it lead to.",
 }
 

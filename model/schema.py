@@ -32,7 +32,10 @@ _WIDE_FIELDS = {
     "id",
     "reservation",
     "last_event",
-}  # counters that only grow
+    "chunk_bytes",
+    "block_bytes",
+    "offset",
+}  # counters that only grow, and bytes
 _after = cs.no_info_after_validator_function
 
 

@@ -59,6 +59,13 @@ class DuplicateView(Struct, frozen=True):
     twin: int
 
 
+class ChunksView(Struct, frozen=True):
+    """An arena's present size, and who has which part of it."""
+
+    num_chunks: int
+    owned: tuple[Blocks, ...]  # by group: its chunks of both tiers, ascending
+
+
 class Snapshot(Struct, frozen=True):
     last_event: int
     layout: Layout
@@ -66,6 +73,7 @@ class Snapshot(Struct, frozen=True):
     sequences: tuple[SequenceView, ...]  # by id
     reservations: tuple[ReservationView, ...] = ()  # by id
     duplicates: tuple[DuplicateView, ...] = ()  # by group and block
+    chunks: ChunksView | None = None
 
 
 class Piece(NamedTuple):

@@ -1,5 +1,6 @@
 """The reference model's state, and its way to and from a snapshot."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
@@ -14,6 +15,7 @@ from .events import Reason
 from .lineup import Lineup
 from .rules import InvariantViolation, Rule
 from .snapshot import (
+    ChunksView,
     DuplicateView,
     Piece,
     ReservationView,
@@ -27,6 +29,7 @@ from .tree import NOWHERE, Path
 from .views import DEFAULT_RETENTION, Place
 
 _NO_BLOCK_BYTES = block_list([NO_BLOCK]).tobytes()
+NO_OWNER = -1
 
 
 @dataclass(slots=True)
@@ -79,6 +82,8 @@ class ModelState:
     last_event: int
     reservations: dict[int, ReservationView] = field(default_factory=dict)
     bridge: Bridge | None = None
+    owners: Blocks = field(default_factory=lambda: array("b"))  # of an arena's chunks
+    num_chunks: int = 0  # how many of those the device has now
     # Both follow from `sequences`, and spare events a pass over them.
     lineup: Lineup = field(init=False, compare=False)
     num_members: Counter[int | None] = field(init=False, compare=False)  # by reservation
@@ -99,9 +104,12 @@ class ModelState:
     @classmethod
     def empty(cls, layout: Layout) -> Self:
         """The state before `Created`."""
-        return cls(
-            layout, [GroupModel(layout, index) for index in range(len(layout.groups))], {}, -1
-        )
+        groups = [GroupModel(layout, index) for index in range(len(layout.groups))]
+        state = cls(layout, groups, {}, -1)
+        if arena := layout.arena:
+            state.owners = array("b", [NO_OWNER]) * (arena.max_chunks + arena.host_chunks)
+            state.num_chunks = arena.num_chunks
+        return state
 
     def copy(self) -> Self:
         return replace(
@@ -109,6 +117,7 @@ class ModelState:
             groups=[group.copy() for group in self.groups],
             sequences={number: sequence.copy() for number, sequence in self.sequences.items()},
             reservations=dict(self.reservations),
+            owners=self.owners[:],
         )
 
     def snapshot(self) -> Snapshot:
@@ -122,15 +131,22 @@ class ModelState:
             for index, group in enumerate(self.groups)
             for pair in sorted(group.twin_of.items())
         )
+        owners = np.array(self.owners)
+        owned = tuple(listed(np.flatnonzero(owners == g)) for g in range(len(self.groups)))
         return Snapshot(
-            self.last_event, self.layout, tuple(runs), tuple(sequences), reservations, duplicates
-        )
+            self.last_event, self.layout, tuple(runs), tuple(sequences), reservations, duplicates,
+            ChunksView(self.num_chunks, owned) if self.layout.arena else None,
+        )  # fmt: skip
 
     @classmethod
     def restore(cls, snapshot: Snapshot) -> Self:
         """Resume from a checkpoint. `check_state` tells whether it is a sound one."""
         state = cls.empty(snapshot.layout)
         state.last_event = snapshot.last_event
+        if snapshot.chunks is not None:
+            state.num_chunks = snapshot.chunks.num_chunks
+            for index, chunks in enumerate(snapshot.chunks.owned):
+                np.frombuffer(state.owners, np.int8)[chunks] = index
         ends: list[int] = []
         for run in snapshot.runs:
             group = state.groups[run.group]

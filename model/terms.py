@@ -1,9 +1,11 @@
 """The values that events are made of.
 
-Each attention group has a space of block ids, or all share one. Its device blocks are
-`0 .. num_blocks - 1` and its host blocks follow them, so an id alone tells the tier. Lists of
-blocks are `array("i")` and tokens are packed as little-endian int32, so that a run of either is
-copied or compared in one C call.
+Each group has a space of block ids, or all share one. Its device blocks are `0 .. num_blocks - 1`
+and its host blocks follow them, so an id alone tells the tier. In an arena, each group's ids span
+the same memory, and it uses those in the chunks that it owns.
+
+Lists of blocks are `array("i")` and tokens are packed as little-endian int32, so that a run of
+either is copied or compared in one C call.
 """
 
 from array import array
@@ -128,12 +130,32 @@ class RetentionStep(Struct, frozen=True, gc=False):
     duration: float | None
 
 
+class StatePart(Struct, frozen=True, gc=False):
+    """One tensor of a recurrent state, at this offset in bytes."""
+
+    shape: tuple[int, ...]
+    dtype: str  # as torch names it
+    offset: int
+
+
+class ArenaLayout(Struct, frozen=True, gc=False):
+    """Memory that all groups share, in equal chunks. The host's are numbered after the device's."""
+
+    chunk_bytes: int
+    num_chunks: int  # on the device, at the start
+    max_chunks: int
+    host_chunks: int
+
+
 class GroupLayout(Struct, frozen=True, gc=False):
-    """One attention group. With a window, a token sees itself and `window - 1` before it."""
+    """One group of layers. With a window, a token sees itself and `window - 1` before it."""
 
     num_blocks: int
     host_blocks: int = 0
     window: int | None = None
+    block_bytes: int = 0  # if it is known
+    per_chunk: int = 0  # in an arena, block b lies in chunk `b // per_chunk`
+    state: tuple[StatePart, ...] = ()  # of a recurrent group, each of whose blocks is one state
 
     @property
     def num_ids(self) -> int:
@@ -165,6 +187,13 @@ class Layout(Struct, frozen=True, gc=False):
     reserved_blocks: int = 0  # the ids below it are never handed out
     whole_media: bool = False  # no hit ends inside a media item
     kv_lookahead: int = 0  # events then carry keys, which are the tokens shifted by so many
+    arena: ArenaLayout | None = None
+    sparse_windows: bool = False  # window blocks at which no hit is likely to end go first
+
+    @property
+    def recurrent(self) -> int | None:
+        """The index of the recurrent group, which is the last."""
+        return len(self.groups) - 1 if self.groups[-1].state else None
 
     @property
     def spaces(self) -> list[range]:

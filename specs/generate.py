@@ -44,6 +44,8 @@ STATE = {
         "bridge": "Where a `Bridged` has left a path, until the next event",
         "lineup": "The sequences with each fork beside its parent, to find a block's holders fast",
         "num_members": "How many sequences each reservation covers",
+        "owners": "For each chunk of an arena, the group that owns it, if any",
+        "num_chunks": "How many of an arena's chunks the device has now",
     },
     "group": {
         "layout": "Its device blocks, its host blocks (whose ids follow them) and its window",

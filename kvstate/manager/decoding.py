@@ -54,6 +54,11 @@ class DecodeBatch:
         """Give each member one more slot, and return them. The `planned` have their blocks now."""
         rows, lengths, result = self._rows, self._counts.length, []
         for group, next_slots in enumerate(self._counts.next_slots):
+            if group == self._counts.recurrent:
+                for member in planned:
+                    next_slots[member.row] = member.sequence.tables[group].blocks[-1]
+                result.append(_view(next_slots).take(rows))
+                continue
             for member in planned:
                 index, offset = divmod(lengths[member.row], size)
                 next_slots[member.row] = member.sequence.tables[group].blocks[index] * size + offset

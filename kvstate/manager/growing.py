@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from kvstate.arguments import check_length
 from kvstate.manager import preconditions as require
 from kvstate.manager.commands import branch, grow
+from kvstate.manager.commands.evict import make_room_for_all
 from kvstate.manager.decoding import DecodeBatch
 from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.journal import Journal
@@ -17,11 +18,13 @@ from kvstate.planning import growth
 _NO_SLOTS = np.empty(0, np.int64)
 
 
-def can_grow(journal: Journal, roster: Roster, handles: list[SequenceHandle], count: int) -> bool:
+def can_grow(
+    journal: Journal, roster: Roster, handles: list[SequenceHandle], count: int, draft: bool
+) -> bool:
     config, writers = journal.config, _writers(require.all_running(roster, handles))
     if max((length for _, length in writers), default=0) + count > config.max_tokens:
         return False
-    plan = growth.plan_growth(journal.state, writers, count, not config.stable_tables)
+    plan = growth.plan_growth(journal.state, writers, count, not config.stable_tables, draft)
     return plan.refusal is None
 
 
@@ -43,11 +46,13 @@ def add_one(
 
 
 def add_several(
-    journal: Journal, members: list[Progress], count: int, tokens: bytes | None
+    journal: Journal, members: list[Progress], count: int, tokens: bytes | None, draft: bool
 ) -> NDArray[np.int64]:
     """Give each member `count` more tokens: these, or else unnamed ones."""
-    _take_blocks(journal, members, count, members)
+    _take_blocks(journal, members, count, members, draft)
     for progress in members:
+        if draft:
+            progress.invalidate_commit()
         progress.add(tokens or b"", count if tokens is None else 0)
     rows = []
     for group in range(len(journal.state.groups)):
@@ -66,16 +71,23 @@ def prune_for_forks(
     grow.raise_claims(journal, plan)
     for progress in pruned:
         branch.finish(journal, roster, progress, "prune")
+    if journal.state.arenas and (copying := [p for p in forked if p.length % p.size]):
+        needed = [len(copying)] * len(plan.needed)
+        make_room_for_all(journal, needed, copying[0].sequence, plan.promised)
 
 
-def _take_blocks(journal: Journal, due: list[Progress], count: int, batch: list[Progress]) -> int:
+def _take_blocks(
+    journal: Journal, due: list[Progress], count: int, batch: list[Progress], draft: bool = False
+) -> int:
     """Blocks for `count` more tokens of those who are due. Returns the length of the longest."""
     state, config, writers = journal.state, journal.config, _writers(due)
     longest = max([length for _, length in writers], default=0)
     check_length(longest + count, config.max_tokens)
-    plan = growth.plan_growth(state, writers, count, not config.stable_tables)
+    if state.recurrent is not None and count and not draft:
+        require.no_drafts(due)
+    plan = growth.plan_growth(state, writers, count, not config.stable_tables, draft)
     if plan.refusal is not None:
-        too_large = growth.never_fits(state, _writers(batch), count, plan.refusal)
+        too_large = growth.never_fits(state, _writers(batch), count, draft)
         raise journal.refuse(too_large or plan.refusal)
     grow.grow(journal, plan)
     return longest

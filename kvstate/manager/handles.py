@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.errors import InvalidSequence
+from kvstate.errors import InvalidArgument, InvalidSequence
 from kvstate.manager.progress import FinalCounts, Progress
 from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope, check_count, unpack_tokens
 
@@ -65,13 +65,31 @@ class Handle:
         return self._running().sequence.tables[0].blocks.tolist()
 
     def block_table(self, group: int = 0) -> NDArray[np.int32]:
-        """A copy of one group's block table, with -1 for blocks behind its window."""
-        return np.array(self._running().sequence.tables[self._group(group)].blocks, np.int32)
+        """A copy of one group's block table, with -1 for blocks behind its window.
+
+        A recurrent group's has the live state, and then those of draft tokens.
+        """
+        progress = self._running()
+        table = progress.sequence.tables[self._group(group)]
+        start = table.first if group == progress.counts.recurrent else 0
+        return np.array(table.blocks[start:], np.int32)
+
+    @property
+    def state(self) -> int:
+        """The id of its live recurrent state. Growth, a commit or a resize may change it."""
+        progress = self._running()
+        if progress.counts.recurrent is None:
+            raise InvalidArgument("the cache has no RecurrentGroup, so a sequence has no state")
+        table = progress.sequence.tables[-1]
+        return table.blocks[table.first]
 
     def slots(
         self, start: int | None = None, end: int | None = None, *, group: int = 0
     ) -> NDArray[np.int64]:
-        """`block * tokens_per_block + offset` for each token; by default the uncommitted ones."""
+        """`block * tokens_per_block + offset` for each token; by default the uncommitted ones.
+
+        In a recurrent group, a token's slot is the id of the state that it writes.
+        """
         progress = self._running()
         length = progress.length
         start = progress.num_committed if start is None else check_count("start", start, 0, length)
@@ -104,6 +122,11 @@ class SequenceHandle(Handle):
     def num_reused_tokens(self) -> int:
         """Where its hit ends, or its last `skip_ahead`. Prefill begins there."""
         return self._progress.num_reused
+
+    @property
+    def checkpoints(self) -> tuple[int, ...]:
+        """The lengths at which a commit saves its recurrent state, so a prefill should stop."""
+        return self._progress.checkpoints
 
 
 class Hold(Handle):

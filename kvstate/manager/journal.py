@@ -148,7 +148,9 @@ class Journal:
 
     def refuse(self, refusal: OutOfBlocks) -> OutOfBlocks:
         """Count a refusal, and name in it who holds the most."""
-        refusal.holders = largest_holders(self.state, self.state.groups[refusal.group].space)
+        groups = self.state.groups
+        rivals = range(len(groups)) if self.state.arenas else groups[refusal.group].space.groups
+        refusal.holders = largest_holders(self.state, rivals)
         self.refusals += 1
         report(logging.DEBUG, "refused", needed=refusal.needed, available=refusal.available)
         return refusal

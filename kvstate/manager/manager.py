@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.arguments import (
+    NO_BOUNDARIES,
     Tokens,
+    check_boundaries,
     check_duration,
     check_flag,
     check_indices,
@@ -27,7 +29,18 @@ from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens
 from kvstate.log import LogConfig, LogWriter
 from kvstate.manager import growing
 from kvstate.manager import preconditions as require
-from kvstate.manager.commands import admit, branch, commit, drop, grow, pin, retain, schedule, skip
+from kvstate.manager.commands import (
+    admit,
+    branch,
+    commit,
+    drop,
+    evict,
+    grow,
+    pin,
+    retain,
+    schedule,
+    skip,
+)
 from kvstate.manager.decoding import DecodeBatch
 from kvstate.manager.handles import Hold, Pin, SequenceHandle
 from kvstate.manager.journal import Journal, Pool, Sink
@@ -38,10 +51,11 @@ from kvstate.model.events import Reason
 from kvstate.model.terms import MAX_COUNT, TOKEN_BYTES, check_count
 from kvstate.planning import growth, pins
 from kvstate.planning.admission import terms_of
-from kvstate.planning.capacity import Budget, batch_blocks
+from kvstate.planning.capacity import Budget, batch_blocks, num_states
 from kvstate.planning.hits import Lookup, find_hit
 from kvstate.planning.prompt import Prompt
 from kvstate.planning.questions import CacheQuestions
+from kvstate.planning.resizing import chunks_in, plan_resize
 from kvstate.planning.retention import Retention
 from kvstate.planning.room import check_firm_hold, room_in_each_group
 from kvstate.planning.stats import CacheStats
@@ -72,15 +86,17 @@ class KVCacheManager(CacheQuestions):
             raise ConfigError("policy must be a factory; name a built-in one in the CacheConfig")
         if not callable(clock):
             raise ConfigError(f"clock must be a function that gives seconds, not {clock!r:.60}")
+        if pool is not None and not isinstance(pool, Pool):
+            raise ConfigError(f"pool must be a BlockPool, not {type(pool).__name__}")
+        if not config.is_sized and (sizes := getattr(pool, "bytes_per_token", None)):
+            config = config.sized(sizes)
         layout = config.layout
         if pool is not None:
-            if not isinstance(pool, Pool):
-                raise ConfigError(f"pool must be a BlockPool, not {type(pool).__name__}")
             pool.require_fit(layout)
         state = LiveState(layout, policies_for(config, policy, self._note_failure))
         super().__init__(state, config.max_tokens)
         self._journal = journal = Journal(state, config, pool, clock)
-        self._roster = Roster(len(layout.groups), state.size, layout.kv_lookahead)
+        self._roster = Roster(layout)
         self._last_batch: DecodeBatch | None = None
         self._log = (
             None if log is None else LogWriter(log, config, state.snapshot, clock, state=state)
@@ -116,6 +132,7 @@ class KVCacheManager(CacheQuestions):
         loaded_tokens: int = 0,
         headroom: int = 0,
         exact_chunk: bool = False,
+        boundaries: Iterable[int] = NO_BOUNDARIES,
     ) -> SequenceHandle:
         """Match the prompt, hold the hit and allocate the rest, or raise `OutOfBlocks`.
 
@@ -128,6 +145,8 @@ class KVCacheManager(CacheQuestions):
         that the KV of the first so many will be copied in, so no block is needed behind a window.
         `headroom` is how many blocks must stay available afterwards. `exact_chunk` is for an engine
         that has fixed its step: the first chunk is then refused where it would be shortened.
+        `boundaries` are lengths at which a later prompt may part from this one, such as the ends
+        of messages; a recurrent state or a sparse window is kept there.
         """
         name = None if request_id is None else check_request_id(request_id)
         if store is not True or counted is not True:
@@ -138,12 +157,15 @@ class KVCacheManager(CacheQuestions):
         terms = terms_of(
             chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom, exact_chunk
         )
+        stops = () if boundaries is NO_BOUNDARIES else check_boundaries(boundaries)
         self._expire_some()
         with (journal := self._journal):
             plan = self._plan(request, terms)
             if plan.refusal is not None:
                 raise self._journal.refuse(plan.refusal)
-            progress = admit.admit(journal, self._roster, plan, name, store, counted, retention)
+            progress = admit.admit(
+                journal, self._roster, plan, name, store, counted, retention, stops
+            )
             return SequenceHandle(progress)
 
     def skip_ahead(self, sequence: SequenceHandle) -> int:
@@ -202,18 +224,29 @@ class KVCacheManager(CacheQuestions):
         with (journal := self._journal):
             too_long = max(checked, default=0) + budget.lookahead > self._max_tokens
             needed = batch_blocks(checked, budget, self._state.size)
-            if too_long or needed > room_in_each_group(self._state):
+            if too_long or needed > room_in_each_group(
+                self._state, len(checked) * num_states(budget)
+            ):
                 return None
             dummies = branch.add_dummies(journal, self._roster, checked, budget)
             return list(map(SequenceHandle, dummies))
 
     # Growing
 
-    def can_append(self, sequences: Sequence[SequenceHandle], num_tokens: int = 1) -> bool:
+    def can_append(
+        self, sequences: Sequence[SequenceHandle], num_tokens: int = 1, *, draft: bool = False
+    ) -> bool:
         """Whether every one of the sequences can get `num_tokens` more."""
         handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
         self._catch_up()
-        return self._read(growing.can_grow, self._journal, self._roster, handles, count)
+        return self._read(
+            growing.can_grow,
+            self._journal,
+            self._roster,
+            handles,
+            count,
+            check_flag("draft", draft),
+        )
 
     def append(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> NDArray[np.int64]:
         """One decode step: each sequence gets one token, or on `OutOfBlocks` none does.
@@ -236,27 +269,35 @@ class KVCacheManager(CacheQuestions):
             values = tokens if type(tokens) is list else array("I", packed)
             return growing.add_one(self._journal, batch, values)
 
-    def extend(self, sequence: SequenceHandle, tokens: Tokens) -> NDArray[np.int64]:
-        """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does."""
-        packed = pack_tokens(tokens, self._max_tokens)
+    def extend(
+        self, sequence: SequenceHandle, tokens: Tokens, *, draft: bool = False
+    ) -> NDArray[np.int64]:
+        """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does.
+
+        With `draft`, each token gets a recurrent state of its own, so that it can be truncated.
+        """
+        packed, draft = pack_tokens(tokens, self._max_tokens), check_flag("draft", draft)
         self._expire_some()
         with self._journal:
             progress, count = require.running(self._roster, sequence), len(packed) // TOKEN_BYTES
             require.all_named([progress] if count else [])
-            return growing.add_several(self._journal, [progress], count, packed)
+            return growing.add_several(self._journal, [progress], count, packed, draft)
 
-    def grow(self, sequences: Sequence[SequenceHandle], num_tokens: int = 1) -> NDArray[np.int64]:
+    def grow(
+        self, sequences: Sequence[SequenceHandle], num_tokens: int = 1, *, draft: bool = False
+    ) -> NDArray[np.int64]:
         """As `append`, before the tokens are known. `resolve` names them later.
 
         Returns the slots of each sequence in turn.
         """
         handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
+        draft = check_flag("draft", draft)
         self._expire_some()
         with self._journal:
-            if count == 1:
+            if count == 1 and not draft:
                 return growing.add_one(self._journal, self._batch(handles), None)
             members = require.all_running(self._roster, handles)
-            return growing.add_several(self._journal, members, count, None)
+            return growing.add_several(self._journal, members, count, None, draft)
 
     def resolve(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> None:
         """Name each sequence's oldest unnamed token, or with k tokens for each, its oldest k."""
@@ -438,6 +479,19 @@ class KVCacheManager(CacheQuestions):
     def expire(self) -> None:
         """End the pins and priorities whose time is up. Calls that take blocks see to it too."""
         self._expire_some(MAX_COUNT)
+
+    def resize(self, memory_bytes: int) -> None:
+        """Grow or shrink a cache that has `memory_bytes`, or raise `ResizeBlocked`.
+
+        Call it between steps: shrinking moves the blocks of running sequences, so read their
+        tables anew. Blocks of holds and of uncommitted tokens, and stable tables, never move.
+        """
+        num_chunks = chunks_in(self._state, memory_bytes)
+        self._expire_some()
+        with (journal := self._journal):
+            in_use = require.blocks_in_use(self._roster, self.config)
+            evict.resize(journal, num_chunks, plan_resize(self._state, num_chunks, in_use))
+            self._roster.invalidate_all()
 
     # Dropping
 

@@ -11,6 +11,7 @@ from kvstate.manager.progress import Progress, Roster
 from kvstate.model.terms import check_count
 from kvstate.planning.growth import owns_from
 from kvstate.state import LiveState
+from kvstate.state.sequence import SequenceState
 
 _progress, _counts = attrgetter("_progress"), attrgetter("counts")
 
@@ -57,6 +58,15 @@ def unnamed(members: Iterable[Progress], count: int) -> None:
             raise InvalidArgument("resolve needs at least one token for each sequence")
 
 
+def no_drafts(members: Iterable[Progress]) -> None:
+    for progress in members:
+        if progress.num_draft_states:
+            raise InvalidArgument(
+                f"{progress.handle!r} has draft tokens with states of their own; "
+                "truncate and commit them first, or pass draft=True"
+            )
+
+
 def committable(progress: Progress, count: int | None) -> int:
     """The count, by default the most that can be committed."""
     most = progress.num_keys
@@ -101,6 +111,11 @@ def can_truncate(state: LiveState, config: CacheConfig, progress: Progress, leng
             f"cannot truncate to {length} tokens, since more are scheduled or being loaded; "
             "retract or release the sequence first"
         )
+    if state.recurrent is not None and progress.length - length > progress.num_draft_states:
+        raise InvalidArgument(
+            f"cannot truncate to {length} tokens, since a recurrent state cannot be rewound; "
+            "add tokens that may be rejected with draft=True"
+        )
     if progress.sequence.reservation and length < progress.prompt_length:
         raise InvalidArgument("a reservation rests on the prompt, so it cannot be truncated")
     rewritten = length - progress.shift
@@ -127,6 +142,10 @@ def can_branch(
             )
         if progress.num_scheduled:
             _no_own_schedule(progress)
+        if roster.counts.recurrent is not None and progress.num_committed < progress.length:
+            raise InvalidArgument(
+                "a fork continues from the recurrent state, so commit all tokens first"
+            )
         in_tail = progress.length % progress.size
         if config.stable_tables and in_tail and progress.num_committed < progress.length:
             raise InvalidArgument(
@@ -135,6 +154,18 @@ def can_branch(
     for progress in pruned:
         if progress.num_scheduled:
             no_followers(roster, progress)
+
+
+def blocks_in_use(roster: Roster, config: CacheConfig) -> list[tuple[SequenceState, int]]:
+    """The sequences whose blocks an engine or a transfer may be addressing, from which index on."""
+    found = []
+    for progress in roster.by_id.values():
+        sequence = progress.sequence
+        if sequence.kind == "hold" or (config.stable_tables and sequence.kind != "pin"):
+            found.append((sequence, 0))
+        elif progress.num_committed < progress.length and sequence.kind != "pin":
+            found.append((sequence, progress.num_committed // progress.size))
+    return found
 
 
 def nothing_scheduled(roster: Roster, progress: Progress) -> None:

@@ -18,7 +18,9 @@ def compute(
     chunk: int | None,
 ) -> None:
     """Releasing evicts nothing, so all of the prompt is cached afterwards."""
-    tokens = unpack_tokens(prompt.tokens)
+    tokens, layout = unpack_tokens(prompt.tokens), cache.layout
+    if layout.recurrent is not None and not layout.partial_reuse:  # its last state must be cached
+        del tokens[len(tokens) - len(tokens) % layout.tokens_per_block :]
     sequence = cache.admit(tokens, prompt.scope, request_id=name, chunk_tokens=chunk, counted=False)
     try:
         while True:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from kvstate.model.terms import TOKEN_BYTES, Media
+from kvstate.model.terms import TOKEN_BYTES, Layout, Media
 from kvstate.planning.prompt import Prompt
 from kvstate.state.search import media_starts
 from kvstate.state.sequence import SequenceState
@@ -20,9 +20,18 @@ from kvstate.state.sequence import SequenceState
 class Counts:
     """Numbers of tokens, a row for each sequence, so that a batch's step needs no Python loop."""
 
-    __slots__ = ("any_unnamed", "committed", "length", "next_slots", "store_at", "unnamed")
+    __slots__ = (
+        "any_unnamed",
+        "committed",
+        "length",
+        "next_slots",
+        "recurrent",
+        "store_at",
+        "unnamed",
+    )
 
-    def __init__(self, num_groups: int) -> None:
+    def __init__(self, num_groups: int, recurrent: int | None) -> None:
+        self.recurrent = recurrent  # the group whose slot is the live state, whatever the token
         self.length = array("q")
         self.unnamed = array("q")
         self.any_unnamed = False  # so far; most engines never need that column
@@ -62,6 +71,7 @@ class Progress(Struct, eq=False):
     num_scheduled: int = 0
     awaited: dict[int, int] | None = None  # by writer: the end of the unwritten blocks it reused
     handle: Any = None
+    checkpoints: tuple[int, ...] = ()
 
     @property
     def has_ended(self) -> bool:
@@ -84,6 +94,12 @@ class Progress(Struct, eq=False):
         """The tokens that can be committed, since all that their KV depends on is named."""
         return max(0, len(self.head) // TOKEN_BYTES + len(self.tail) - self.shift)
 
+    @property
+    def num_draft_states(self) -> int:
+        """With a recurrent group: how many of the last tokens have a state of their own."""
+        table = self.sequence.tables[-1]
+        return len(table.blocks) - table.first - 1
+
     def keys(self, start: int, end: int) -> bytes:
         """Packed. Without `kv_lookahead` they are the tokens."""
         start, end = start + self.shift, end + self.shift
@@ -95,6 +111,9 @@ class Progress(Struct, eq=False):
 
     def slots(self, group: int, start: int, end: int) -> NDArray[np.int64]:
         size, table = self.size, self.sequence.tables[group]
+        if group == self.counts.recurrent:
+            states = np.array(table.blocks[table.first :], np.int64)
+            return states[np.maximum(np.arange(start, end) + len(states) - self.length, 0)]
         first, offset = divmod(start, size)
         if start < end <= start - offset + size and first >= table.first:
             slot = table.blocks[first] * size + offset
@@ -134,15 +153,19 @@ class Progress(Struct, eq=False):
         """Its next token must be planned for."""
         self.counts.next_slots[0][self.row] = 0
 
+    def invalidate_commit(self) -> None:
+        """Its next commit has work to do, even if it fills no block."""
+        self.counts.store_at[self.row] = 0
+
 
 class Roster:
     """The progress of every sequence that runs."""
 
-    def __init__(self, num_groups: int, size: int, shift: int) -> None:
+    def __init__(self, layout: Layout) -> None:
         self.by_id: dict[int, Progress] = {}
-        self.counts = Counts(num_groups)
+        self.counts = Counts(len(layout.groups), layout.recurrent)
         self.num_ended = 0
-        self._size, self._shift = size, shift
+        self._size, self._shift = layout.tokens_per_block, layout.kv_lookahead
         self._free_rows: list[int] = []
         self._last_id = 0
 

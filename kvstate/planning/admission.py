@@ -1,5 +1,6 @@
 """Planning an admission. One plan answers both "will it fit?" and "take the blocks"."""
 
+from operator import add
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -11,11 +12,16 @@ from kvstate.planning import capacity
 from kvstate.planning.capacity import Budget
 from kvstate.planning.hits import GroupHit, Hit, group_hit
 from kvstate.planning.prompt import Prompt
-from kvstate.planning.room import check_room
+from kvstate.planning.room import (
+    check_available,
+    check_room,
+    check_size,
+    num_not_firm,
+    promised_blocks,
+)
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.kinds import blocks_for
-from kvstate.state.space import BlockSpace
 
 
 class Terms(Struct, frozen=True):
@@ -63,10 +69,11 @@ class AdmissionPlan(Struct):
     terms: Terms
     hit: Hit
     length: int  # the prompt's tokens that get blocks now
-    num_blocks: int  # the length of each table
+    num_blocks: int  # the length of each attention group's table
     hits: list[GroupHit]  # by group, as are the claims
     claims: list[Claim]
     refusal: OutOfBlocks | None = None
+    promised: list[int] | None = None  # beside reservations: the firm and claimed blocks afterwards
 
 
 def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> AdmissionPlan:
@@ -80,16 +87,16 @@ def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> 
         length = min(length, max(least, end))
     num_blocks = -(-(length + terms.num_unnamed) // state.size)
     plan = AdmissionPlan(prompt, terms, hit, length, num_blocks, [], [])
-    for group in state.groups:
-        plan.hits.append(group_hit(group, hit, group.kind.first_needed(resumes_at)))
+    for group in state.attention:
+        plan.hits.append(own := group_hit(group, hit, group.kind.first_needed(resumes_at)))
+        own.stop = num_blocks
         if terms.budget is not None:
             plan.claims.append(_claim(group, plan, terms.budget, state.layout.kv_lookahead))
-    for space, groups in state.spaces.items():
-        problem = _check_room(state, space, groups, plan)
-        if problem is not None or terms.chunk is not None:
-            problem = _check_size(space, groups, plan) or problem
-        if plan.refusal is None or isinstance(problem, RequestTooLarge):
-            plan.refusal = problem
+    if state.recurrent is not None:
+        _plan_state(state.recurrent, plan, resumes_at)
+    plan.refusal = _check_room(state, plan)
+    if plan.refusal is not None or terms.chunk is not None:
+        plan.refusal = _check_size(state, plan) or plan.refusal
     return plan
 
 
@@ -98,18 +105,33 @@ def num_taken(groups: list[Group], plan: AdmissionPlan) -> int:
     count = 0
     for group in groups:
         hit = plan.hits[group.index]
-        count += plan.num_blocks - hit.end + hit.num_on_host + hit.num_idle
+        count += hit.stop - hit.end + hit.num_on_host + hit.num_idle
     return count
+
+
+def _plan_state(group: Group, plan: AdmissionPlan, resumes_at: int) -> None:
+    """One private state: a copy of the hit's, unless the engine will load a later one."""
+    first = group.kind.first_needed(resumes_at)
+    is_loaded = resumes_at > plan.hit.num_tokens
+    plan.hits.append(own := GroupHit(first, first, []) if is_loaded else group_hit(group, plan.hit))
+    own.stop = first + 1
+    if plan.terms.budget is not None:
+        count = capacity.num_states(plan.terms.budget)
+        plan.claims.append(Claim(0, count, count))
 
 
 def _end_of_first_chunk(state: LiveState, prompt: Prompt, hit: Hit, chunk: int) -> int:
     """A hit shifts the chunks. Where a window has no room for that, they stay as with no hit."""
     start, shift = hit.num_tokens, state.layout.kv_lookahead
-    for space, groups in state.spaces.items() if state.moving_groups and start % chunk else ():
-        peak = sum(
-            capacity.chunked_peak(g.kind, start, prompt.length, chunk, shift) for g in groups
-        )
-        if peak > space.capacity:
+    if state.moving_groups and start % chunk:
+        peaks = [
+            space.has_states
+            or sum(
+                capacity.chunked_peak(g.kind, start, prompt.length, chunk, shift) for g in groups
+            )
+            for space, groups in state.spaces.items()
+        ]
+        if check_size(state, peaks):
             return start + chunk - start % chunk
     return start + chunk
 
@@ -126,38 +148,50 @@ def _claim(group: Group, plan: AdmissionPlan, budget: Budget, shift: int) -> Cla
     return Claim(firm, max(prefill, decode, plan.num_blocks - first) - firm, decode - firm)
 
 
-def _check_size(
-    space: BlockSpace, groups: list[Group], plan: AdmissionPlan
-) -> RequestTooLarge | None:
-    """Could the space serve the request if it held nothing else?"""
-    now = in_the_end = 0
-    for group in groups:
-        if plan.claims:
-            now += plan.claims[group.index].firm + plan.claims[group.index].claim
-        else:
-            now += plan.num_blocks - plan.hits[group.index].first
-        if plan.terms.chunk is not None and not group.kind.evicts_interior:
-            in_the_end += blocks_for(plan.prompt.length, group.size)
-    if now > space.capacity or in_the_end > space.capacity:
-        return RequestTooLarge(max(now, in_the_end), space.capacity, space.groups[0])
-    return None
+def _check_size(state: LiveState, plan: AdmissionPlan) -> RequestTooLarge | None:
+    """Could the cache serve the request if it held nothing else?"""
+    now, in_the_end = [], []
+    for group, hit in zip(state.groups, plan.hits):
+        claim = plan.claims[group.index] if plan.claims else None
+        now.append(claim.firm + claim.claim if claim else hit.stop - hit.first)
+        keeps_all = plan.terms.chunk is not None and not group.kind.evicts_interior
+        in_the_end.append(blocks_for(plan.prompt.length, group.size) * keeps_all)
+    if state.arenas:  # where the other groups, too, take from the same memory to the end
+        in_the_end = [count or 1 for count in in_the_end]
+    totals = [
+        [sum(each[index] for index in s.groups) for s in state.spaces] for each in (now, in_the_end)
+    ]
+    refusals = filter(None, (check_size(state, each) for each in totals))
+    return max(refusals, key=lambda refusal: refusal.needed_bytes or refusal.needed, default=None)
 
 
-def _check_room(
-    state: LiveState, space: BlockSpace, groups: list[Group], plan: AdmissionPlan
-) -> OutOfBlocks | None:
-    needed, available = num_taken(groups, plan) + plan.terms.headroom, space.num_available
-    if needed > available:
-        num_idle = sum(plan.hits[group.index].num_idle for group in groups)
-        return OutOfBlocks(needed - num_idle, available - num_idle, space.groups[0])
+def _check_room(state: LiveState, plan: AdmissionPlan) -> OutOfBlocks | None:
+    needed, headroom = [], plan.terms.headroom
+    for space, groups in state.spaces.items():
+        needed.append(num_taken(groups, plan) + (0 if space.has_states else headroom))
+    if refusal := check_available(state, needed):
+        num_idle = sum(
+            plan.hits[index].num_idle for index in state.groups[refusal.group].space.groups
+        )
+        return OutOfBlocks(
+            refusal.needed - num_idle, max(0, refusal.available - num_idle), refusal.group
+        )
     if not (plan.claims or state.ledger.reservations):
         return None
-    num_new, firmly_held = plan.terms.headroom, []
+    needed = [_num_promised(state, groups, plan) for groups in state.spaces.values()]
+    plan.promised = list(map(add, promised_blocks(state), needed))
+    return check_room(
+        state, [n + headroom * (not s.has_states) for n, s in zip(needed, state.spaces)]
+    )
+
+
+def _num_promised(state: LiveState, groups: list[Group], plan: AdmissionPlan) -> int:
+    num_new, firmly_held = 0, []
     for group in groups:
         hit, claim = plan.hits[group.index], plan.claims[group.index] if plan.claims else None
         if claim and group.kind.evicts_interior:
             num_new += claim.claim
         else:
-            num_new += (claim.firm + claim.claim if claim else plan.num_blocks) - hit.end
+            num_new += (claim.firm + claim.claim if claim else hit.stop) - hit.end
             firmly_held += hit.whole_blocks
-    return check_room(state, space, num_new, firmly_held)
+    return num_new + num_not_firm(state, groups[0].space, firmly_held)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvstate.model.terms import check_count
-from kvstate.state.kinds import GroupKind, blocks_for
+from kvstate.state.kinds import GroupKind, Recurrent, blocks_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +29,11 @@ class Budget:
     def lookahead(self) -> int:
         """The tokens that each beam has past its last real one."""
         return self.draft_tokens + self.extra_tokens
+
+
+def num_states(budget: Budget) -> int:
+    """Each beam's recurrent state, and with drafts one more for each token of a step."""
+    return budget.beam_width * (2 + budget.lookahead if budget.lookahead else 1)
 
 
 def blocks_per_beam(prompt_length: int, added: int, size: int) -> int:
@@ -65,6 +70,8 @@ def decode_blocks(kind: GroupKind, prompt_length: int, budget: Budget, shift: in
 
 def peak_blocks(kind: GroupKind, prompt_length: int, budget: Budget, shift: int) -> int:
     """The most blocks that the request holds at once, from admission to completion."""
+    if isinstance(kind, Recurrent):
+        return num_states(budget)
     decoding = decode_blocks(kind, prompt_length, budget, shift)
     return max(prefill_blocks(prompt_length, budget, kind.size), decoding)
 

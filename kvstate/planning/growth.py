@@ -2,12 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from operator import itemgetter
+from operator import add, itemgetter
 
 from msgspec import Struct
 
 from kvstate.errors import OutOfBlocks, RequestTooLarge
-from kvstate.planning.room import check_room
+from kvstate.planning.room import (
+    blocks_by_space,
+    check_available,
+    check_room,
+    check_size,
+    promised_blocks,
+)
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.kinds import blocks_for
@@ -18,15 +24,22 @@ Writer = tuple[SequenceState, int]  # with its length
 
 
 class GrowthPlan(Struct):
-    new_blocks: list[tuple[SequenceState, int]]  # the same in every group
+    new_blocks: list[tuple[SequenceState, int]]  # the same in every attention group
     num_new: int  # their sum
     copiers: list[list[Writer]]  # by group
     overruns: dict[Reservation, Counter[int]]  # by group, the blocks beyond its claim
+    new_states: list[tuple[SequenceState, int]]  # for drafts, in a recurrent group
+    needed: list[int]  # by space
+    promised: list[int] | None = None  # beside reservations: the firm and claimed blocks afterwards
     refusal: OutOfBlocks | None = None
 
 
 def plan_growth(
-    state: LiveState, writers: Sequence[Writer], num_tokens: int, copy_on_write: bool
+    state: LiveState,
+    writers: Sequence[Writer],
+    num_tokens: int,
+    copy_on_write: bool,
+    draft: bool = False,
 ) -> GrowthPlan:
     """What it takes to give each of the writers `num_tokens` more."""
     size = state.size
@@ -38,8 +51,12 @@ def plan_growth(
         count = (length + num_tokens - 1) // size + 1 - len(sequence.tables[0].blocks)
         if count > 0:
             new_blocks.append((sequence, count))
-    copiers = [_copiers(group, mid_block) if mid_block else [] for group in state.groups]
-    return _plan_blocks(state, new_blocks, copiers)
+    copiers = [_copiers(group, mid_block) if mid_block else [] for group in state.attention]
+    new_states = []
+    if state.recurrent is not None:
+        copiers.append(_copiers(state.recurrent, writers if num_tokens else ()))
+        new_states = [(sequence, num_tokens) for sequence, _ in writers if draft and num_tokens]
+    return _plan_blocks(state, new_blocks, copiers, new_states)
 
 
 def plan_forks(state: LiveState, forked: list[Writer], pruned: list[Writer]) -> GrowthPlan:
@@ -52,12 +69,12 @@ def plan_forks(state: LiveState, forked: list[Writer], pruned: list[Writer]) -> 
             g.is_sole_holder(beam.tables[g.index], index) for g in state.groups
         ):
             changes.append((beam, -1))
-    return _plan_blocks(state, changes, [[] for _ in state.groups])
+    return _plan_blocks(state, changes, [[] for _ in state.groups], [])
 
 
 def owns_from(state: LiveState, sequence: SequenceState, length: int) -> bool:
     """Whether the sequence could write its tokens after `length` anew, in the same blocks."""
-    for group in state.groups:
+    for group in state.attention:
         table = sequence.tables[group.index]
         last = group.last_run(table)
         if last is not None and group.end_in_tokens(last) > length:
@@ -74,57 +91,66 @@ def owns_from(state: LiveState, sequence: SequenceState, length: int) -> bool:
 
 
 def _plan_blocks(
-    state: LiveState, new_blocks: list[tuple[SequenceState, int]], copiers: list[list[Writer]]
+    state: LiveState,
+    new_blocks: list[tuple[SequenceState, int]],
+    copiers: list[list[Writer]],
+    new_states: list[tuple[SequenceState, int]],
 ) -> GrowthPlan:
     """Whether the sequences can have these blocks. A negative count is of blocks given up first."""
-    plan = GrowthPlan(new_blocks, sum(map(itemgetter(1), new_blocks)), copiers, {})
-    for space, groups in state.spaces.items():
-        needed = 0
+    plan = GrowthPlan(new_blocks, sum(map(itemgetter(1), new_blocks)), copiers, {}, new_states, [])
+    for space in state.spaces:
+        needed, each = 0, sum(map(itemgetter(1), new_states)) if space.has_states else plan.num_new
         for index in space.groups:
-            needed += plan.num_new + len(copiers[index])
-        if needed > space.num_available:
-            plan.refusal = OutOfBlocks(needed, space.num_available, space.groups[0])
-        elif state.ledger.reservations and (new_blocks or needed):
-            unclaimed = sum(_beyond_claims(state, group, plan) for group in groups)
-            plan.refusal = check_room(state, space, unclaimed) if unclaimed > 0 else None
-        if plan.refusal is not None:
-            break
+            needed += each + len(copiers[index])
+        plan.needed.append(needed)
+    plan.refusal = check_available(state, plan.needed)
+    if plan.refusal is None and state.ledger.reservations and (new_blocks or any(plan.needed)):
+        unclaimed = [
+            max(0, sum(_beyond_claims(state, group, plan) for group in groups))
+            for groups in state.spaces.values()
+        ]
+        plan.promised = list(map(add, promised_blocks(state), unclaimed))
+        plan.refusal = check_room(state, unclaimed) if any(unclaimed) else None
     return plan
 
 
 def never_fits(
-    state: LiveState, writers: Sequence[Writer], num_tokens: int, refusal: OutOfBlocks
+    state: LiveState, writers: Sequence[Writer], num_tokens: int, draft: bool
 ) -> RequestTooLarge | None:
-    """Would one request's beams, grown so, overflow the space even if it held nothing else?"""
-    space, size = state.groups[refusal.group].space, state.size
-    shift = state.layout.kv_lookahead
+    """Would one request's beams, grown so, overflow the cache even if it held nothing else?"""
+    size, shift = state.size, state.layout.kv_lookahead
     families: dict[int, list[Writer]] = {}
     for writer in writers:
         families.setdefault(writer[0].family, []).append(writer)
     for beams in families.values():
         num_own = sum(blocks_for(n + num_tokens, size) - n // size for _, n in beams)
+        own = blocks_by_space(state, num_own, len(beams) * (1 + num_tokens * draft))
         filled = [  # as they would be once all is committed
-            beam.tables[group.index].blocks[group.kind.first_needed(max(0, n - shift)) : n // size]
-            for group in state.spaces[space]
-            for beam, n in beams
+            [
+                beam.tables[g.index].blocks[g.kind.first_needed(max(0, n - shift)) : n // size]
+                for g in groups
+                for beam, n in beams
+                if not space.has_states
+            ]
+            for space, groups in state.spaces.items()
         ]
-        needed = num_own * len(space.groups)
-        if needed + sum(map(len, filled)) > space.capacity:
-            needed += len(set().union(*filled))
-            if needed > space.capacity:
-                return RequestTooLarge(needed, space.capacity, refusal.group)
+        if check_size(state, [n + sum(map(len, lists)) for n, lists in zip(own, filled)]):
+            distinct = [n + len(set().union(*lists)) for n, lists in zip(own, filled)]
+            if refusal := check_size(state, distinct):
+                return refusal
     return None
 
 
 def _copiers(group: Group, writers: Sequence[Writer]) -> list[Writer]:
-    """Those who may not write into their partly filled block. The last of its holders keeps it."""
-    size, index = group.size, group.index
+    """Those who may not write into their partly filled block or state. Its last holder keeps it."""
+    index, tail = group.index, group.kind.tail
     copiers = []
     left: dict[int, int] = {}
     for writer in writers:
         table, length = writer[0].tables[index], writer[1]
-        block = table.blocks[length // size]
-        if table.num_stored > length // size:
+        place = tail(table.first, length)[0]
+        block = table.blocks[place]
+        if table.num_stored > place:
             run = group.tree.run_of(block)
             others, overwrites = run.holders - 1, group.end_in_tokens(run) > length
         elif block in group.listers:
@@ -141,7 +167,7 @@ def _beyond_claims(state: LiveState, group: Group, plan: GrowthPlan) -> int:
     """How many of the group's blocks no reservation covers. Notes those that outgrow one."""
     copiers = plan.copiers[group.index]
     wanted: Counter[int | None] = Counter()
-    for sequence, count in plan.new_blocks:
+    for sequence, count in plan.new_states if group.space.has_states else plan.new_blocks:
         wanted[sequence.reservation] += count
     for sequence, _ in copiers:
         wanted[sequence.reservation] += 1
@@ -160,7 +186,8 @@ def _beyond_claims(state: LiveState, group: Group, plan: GrowthPlan) -> int:
 def _num_given_up(group: Group, reservation: Reservation, copiers: list[Writer]) -> int:
     """Blocks that the request leaves altogether by copying them, as when a transfer holds one."""
     leaving = {s: length for s, length in copiers if s.id in reservation.members}
-    sources = {s.tables[group.index].blocks[n // group.size] for s, n in leaving.items()}
+    tables = [(sequence.tables[group.index], length) for sequence, length in leaving.items()]
+    sources = {table.blocks[group.kind.tail(table.first, n)[0]] for table, n in tables}
     for member in reservation.members.values() if sources else ():
         if member not in leaving:
             blocks = member.tables[group.index].blocks

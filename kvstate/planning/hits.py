@@ -14,6 +14,7 @@ from kvstate.state.tree import DEVICE, HOST
 class Hit(Struct, gc=False):
     num_tokens: int
     paths: list[list[Run]]  # by group; the last run has the partly matching block, if there is one
+    num_matched: int = 0  # with a recurrent group: what the attention groups alone could serve
 
 
 class GroupHit(Struct, gc=False):
@@ -24,7 +25,8 @@ class GroupHit(Struct, gc=False):
     stretches: list[tuple[int, Blocks, Tier]]  # start, blocks and tier, in order
     num_idle: int = 0  # on the device
     num_on_host: int = 0
-    partial: Run | None = None  # the run with the partly matching block
+    partial: Run | None = None  # the run with a partly matching block or a state, which is copied
+    stop: int = 0  # in an admission: the length that the table will have
 
     @property
     def whole_blocks(self) -> list[Blocks]:
@@ -93,10 +95,11 @@ def find_hit(
 ) -> Hit:
     """The longest hit within the first `limit` tokens."""
     partial = state.layout.partial_reuse and not whole_blocks
-    hit = _longest(state, prompt, limit, partial, written_only)
+    longest = _longest if state.recurrent is None else _longest_with_state
+    hit = longest(state, prompt, limit, partial, written_only)
     for item in reversed(prompt.key_media) if state.layout.whole_media else ():
         if item.start < hit.num_tokens < item.end:
-            hit = _longest(state, prompt, item.start, partial, written_only)
+            hit = longest(state, prompt, item.start, partial, written_only)
     return hit
 
 
@@ -108,6 +111,8 @@ def group_hit(group: Group, hit: Hit, first: int | None = None) -> GroupHit:
     if first * size >= num_tokens:
         return GroupHit(first, first, [])
     whole, end, path = num_tokens // size, -(-num_tokens // size), hit.paths[group.index]
+    if group.space.has_states:
+        whole = first
     stretches: list[tuple[int, Blocks, Tier]] = []
     num_idle = num_on_host = 0
     for run in path:
@@ -129,10 +134,27 @@ def group_hit(group: Group, hit: Hit, first: int | None = None) -> GroupHit:
     return GroupHit(first, whole, stretches, num_idle, num_on_host, partial)
 
 
+def _longest_with_state(
+    state: LiveState, prompt: Prompt, limit: int, partial: bool, written_only: bool
+) -> Hit:
+    """A state cannot be rewound, so the hit ends exactly where one was saved."""
+    assert state.recurrent is not None
+    hit = _longest(state, prompt, limit, partial, written_only)
+    matched = hit.num_tokens
+    for length, run in state.recurrent.states_on(
+        prompt.scope, prompt.keys, prompt.key_media, matched
+    ):
+        if length < hit.num_tokens:
+            hit = _longest(state, prompt, length, partial, written_only)
+        if length == hit.num_tokens:
+            return Hit(length, [*hit.paths, [run]], matched)
+    return Hit(0, [[] for _ in state.groups], matched)
+
+
 def _longest(
     state: LiveState, prompt: Prompt, limit: int, partial: bool, written_only: bool
 ) -> Hit:
-    size, keys, groups = state.size, prompt.keys, state.groups
+    size, keys, groups = state.size, prompt.keys, state.attention
     starts = media_starts(prompt.key_media, size) if prompt.key_media else {}
     depth, paths, roots = limit // size, [], []
     for group in groups:

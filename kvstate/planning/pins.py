@@ -10,12 +10,13 @@ from kvstate.errors import InvalidArgument, InvalidTokens, OutOfBlocks, PinBudge
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Media, ReuseScope, check_name
 from kvstate.planning.hits import Hit, group_hit
 from kvstate.planning.prompt import Prompt
-from kvstate.planning.room import check_room
+from kvstate.planning.room import check_available, check_room, num_not_firm
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.kinds import blocks_for
 from kvstate.state.search import common_tokens, media_starts, walk
 from kvstate.state.space import BlockSpace
+from kvstate.state.tree import DEVICE
 
 Prefix = tuple[Prompt, int]  # with how many of its tokens are pinned
 
@@ -30,9 +31,8 @@ def check_names(state: LiveState, names: Iterable[str]) -> list[str]:
 
 def check_budget(state: LiveState, share: float, hit: Hit | None = None) -> None:
     """Refuse unless the blocks that pins hold, with those of the hit, are within their share."""
-    for space, groups in state.spaces.items():
-        added = [] if hit is None else _blocks_of(groups, hit)
-        _require_budget(state, space, share, _num_pinned(state, space, added))
+    added = [[] if hit is None else _blocks_of(groups, hit) for groups in state.spaces.values()]
+    _require_budget(state, share, [_num_pinned(state, *each) for each in zip(state.spaces, added)])
 
 
 def check_estimate(
@@ -52,27 +52,28 @@ def check_estimate(
         raise InvalidArgument(
             "a prompt begins with blocks that are only scheduled; commit their step first"
         )
+    needed = []
     for space, groups in state.spaces.items():
         more = sum(_num_spanned(g, present + added) - _num_spanned(g, present) for g in groups)
-        _require_budget(state, space, share, _num_pinned(state, space, []) + more)
+        needed.append(_num_pinned(state, space, []) + more)
+    _require_budget(state, share, needed)
 
 
 def check_hold(
     state: LiveState, hit: Hit, first: int = 0, *, reserved: bool = False
 ) -> OutOfBlocks | None:
     """Is there room on the device to hold the hit, from index `first` on?"""
+    taken, not_firm = [], []
+    must_fit = state.ledger.reservations and not reserved
     for space, groups in state.spaces.items():
         needed, held = 0, []
         for group in groups:
             own = group_hit(group, hit, max(first, group.kind.first_needed(hit.num_tokens)))
             needed += own.num_idle + own.num_on_host + bool(own.partial and not own.partial.holders)
             held += [blocks for _, blocks, _ in own.stretches]
-        if needed > space.num_available:
-            return OutOfBlocks(needed, space.num_available, space.groups[0])
-        must_fit = state.ledger.reservations and not reserved
-        if must_fit and (refusal := check_room(state, space, 0, held)):
-            return refusal
-    return None
+        taken.append(needed)
+        not_firm.append(num_not_firm(state, space, held) if must_fit else 0)
+    return check_available(state, taken) or (check_room(state, not_firm) if must_fit else None)
 
 
 def _meets_unwritten(group: Group, prompt: Prompt) -> bool:
@@ -112,12 +113,22 @@ def _num_spanned(group: Group, prefixes: list[Prefix]) -> int:
     return count
 
 
-def _require_budget(state: LiveState, space: BlockSpace, share: float, needed: int) -> None:
-    budget, pins = int(space.capacity * share), state.ledger.pins
-    if needed > budget:
-        names = ", ".join(map(repr, list(pins)[:10])) or "none"
-        raise PinBudgetExceeded(
-            f"pins would hold {needed} blocks of group {space.groups[0]}, and the budget is "
-            f"{budget} ({len(pins)} pinned now: {names}); "
-            "unpin something or raise CacheConfig.pin_budget"
+def _require_budget(state: LiveState, share: float, needed: list[int]) -> None:
+    if state.arenas:
+        arena = state.arenas[DEVICE]
+        size = sum(
+            count * arena.chunk_bytes // each for count, each in zip(needed, arena.per_chunk)
         )
+        limits = [(size, "bytes", arena.num_chunks * arena.chunk_bytes)]
+    else:
+        pairs = zip(needed, state.spaces)
+        limits = [(count, f"blocks of group {s.groups[0]}", s.capacity) for count, s in pairs]
+    for count, unit, capacity in limits:
+        if count > (budget := int(capacity * share)):
+            pins = state.ledger.pins
+            names = ", ".join(map(repr, list(pins)[:10])) or "none"
+            raise PinBudgetExceeded(
+                f"pins would hold {count} {unit}, and the budget is "
+                f"{budget} ({len(pins)} pinned now: {names}); "
+                "unpin something or raise CacheConfig.pin_budget"
+            )

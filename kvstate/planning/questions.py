@@ -30,8 +30,18 @@ class CacheQuestions:
 
     @property
     def num_available_blocks(self) -> int:
-        """Blank plus evictable device blocks, over all groups."""
+        """Blank plus evictable device blocks, over all groups.
+
+        With `memory_bytes`, it is what the attention groups could take if each took as many.
+        """
+        if self._state.arenas:
+            return max(0, room_in_each_group(self._state)) * len(self._state.attention)
         return sum(space.num_available for space in self._state.spaces)
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """The present size of the device's arena, in whole chunks; None with `num_blocks`."""
+        return next((arena.num_chunks * arena.chunk_bytes for arena in self._state.arenas), None)
 
     @property
     def num_cached_blocks(self) -> int:
@@ -115,9 +125,11 @@ class CacheQuestions:
         `beside` lists the lengths of other such prompts that must fit at the same time.
         """
         budget, size = Budget(0, beam_width, draft_tokens, extra_tokens), self._state.size
-        taken = capacity.batch_blocks(check_lengths(beside), budget, size)
+        lengths = check_lengths(beside)
+        taken = capacity.batch_blocks(lengths, budget, size)
+        num_states = (len(lengths) + 1) * capacity.num_states(budget)
         self._catch_up()
-        num_blocks = self._read(room_in_each_group, self._state) - taken
+        num_blocks = self._read(room_in_each_group, self._state, num_states) - taken
         longest = capacity.longest_prompt(num_blocks, budget, size)
         return max(0, min(longest, self._max_tokens - budget.lookahead))
 

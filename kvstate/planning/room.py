@@ -6,61 +6,123 @@ them. All else that it holds or will hold counts through its *claim*. Such a blo
 while someone else still holds it, so it cannot be counted as shared:
 
     room = pool - firm blocks - claims
+
+In an arena the groups' needs are rounded up to chunks, and must fit together. A chunk into which a
+running sequence's table points cannot change hands, so it counts in full for its group:
+
+    sum over groups of max(anchored chunks, chunks that the wanted blocks fill) <= all chunks
+
+Each group always owns the chunks for its firm blocks and claims, so no reservation runs out.
+
+Lists of numbers here have one for each space.
 """
 
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from operator import add
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.errors import OutOfBlocks
+from kvstate.errors import OutOfBlocks, RequestTooLarge
 from kvstate.model.terms import Blocks
 from kvstate.state import LiveState
 from kvstate.state.sequence import SequenceState
 from kvstate.state.space import BlockSpace
+from kvstate.state.tree import DEVICE
 
 _MOST_HOLDERS_NAMED = 5
 
 
-def check_room(
-    state: LiveState, space: BlockSpace, num_blocks: int, cached: Iterable[Blocks] = ()
+def check_available(
+    state: LiveState, needed: Sequence[int], promised: Sequence[int] | None = None
 ) -> OutOfBlocks | None:
-    """Is there room, beside all reservations, for new blocks and a firm hold on `cached` ones?"""
-    wanted = np.frombuffer(b"".join(cached), np.int32)
-    needed, available = num_blocks + len(wanted), room(state, space)
-    if needed > available and len(wanted):
-        needed -= _num_firm_among(state, space, wanted)
-    return OutOfBlocks(needed, available, space.groups[0]) if needed > available else None
+    """Can so many more blocks be held? `promised` is as `promised_blocks` will be by then."""
+    if state.anchors is not None:
+        held = _held_blocks(state)
+        wanted = list(map(max, map(add, held, needed), promised or promised_blocks(state)))
+        return _check_chunks(state, held, wanted, state.anchors.num_chunks)
+    for space, count in zip(state.spaces, needed):
+        if count > space.num_available:
+            return OutOfBlocks(count, space.num_available, space.groups[0])
+    return None
+
+
+def check_room(state: LiveState, needed: Sequence[int]) -> OutOfBlocks | None:
+    """Is there room, beside all reservations, for so many more firm or claimed blocks?"""
+    promised = promised_blocks(state)
+    if state.anchors is not None:
+        wanted = list(map(add, promised, needed))
+        return _check_chunks(state, promised, wanted, state.anchors.num_chunks)
+    for space, count, taken in zip(state.spaces, needed, promised):
+        if count > space.capacity - taken:
+            return OutOfBlocks(count, space.capacity - taken, space.groups[0])
+    return None
+
+
+def check_size(state: LiveState, needed: Sequence[int]) -> RequestTooLarge | None:
+    """Would so many blocks fit if nothing else were held?"""
+    if state.arenas:
+        nothing, arena = [0] * len(needed), state.arenas[DEVICE]
+        if (short := _check_chunks(state, nothing, needed, nothing)) is None:
+            return None
+        refusal = RequestTooLarge(short.needed, short.available, short.group)
+        refusal.needed_bytes = sum(arena.chunks_for(needed)) * arena.chunk_bytes
+        return refusal
+    for space, count in zip(state.spaces, needed):
+        if count > space.capacity:
+            return RequestTooLarge(count, space.capacity, space.groups[0])
+    return None
 
 
 def check_firm_hold(state: LiveState, sequence: SequenceState) -> OutOfBlocks | None:
     """Is there room to hold all of a sequence's blocks firmly, beside what it may claim?"""
-    for space in state.spaces if sequence.reservation is not None else ():
-        tables = [sequence.tables[index] for index in space.groups]
-        if refusal := check_room(state, space, 0, [t.blocks[t.first :] for t in tables]):
-            return refusal
-    return None
+    if sequence.reservation is None:
+        return None
+    held = [table.blocks[table.first :] for table in sequence.tables]
+    return check_room(
+        state, [num_not_firm(state, s, [held[g] for g in s.groups]) for s in state.spaces]
+    )
 
 
-def room(state: LiveState, space: BlockSpace) -> int:
-    """Blocks that a request with no hit and no reservation could take."""
+def promised_blocks(state: LiveState) -> list[int]:
+    """The firm blocks and the claims."""
     if state.firm is None:
-        return space.num_available
-    return space.capacity - state.firm.totals[space] - _claims(state, space)
+        return _held_blocks(state)
+    return [state.firm.totals[space] + _claims(state, space.groups) for space in state.spaces]
 
 
-def room_in_each_group(state: LiveState) -> int:
-    """How many blocks such a request could take of every group at once."""
-    return min(room(state, space) // len(space.groups) for space in state.spaces)
+def num_not_firm(state: LiveState, space: BlockSpace, cached: Iterable[Blocks]) -> int:
+    blocks = np.frombuffer(b"".join(cached), np.int32)
+    return len(blocks) and len(blocks) - _num_firm_among(state, space, blocks)
 
 
-def largest_holders(state: LiveState, space: BlockSpace) -> dict[str, int]:
+def room_in_each_group(state: LiveState, num_states: int = 0) -> int:
+    """How many blocks a request with no hit could take of every attention group at once.
+
+    It takes so many recurrent states too. If those alone do not fit, the answer is negative.
+    """
+
+    def is_too_many(count: int) -> bool:
+        return check_room(state, blocks_by_space(state, count, num_states)) is not None
+
+    if state.arenas or state.recurrent:
+        return bisect_left(range(state.groups[0].space.capacity + 1), True, key=is_too_many) - 1
+    rooms = zip(state.spaces, promised_blocks(state))
+    return min((space.capacity - taken) // len(space.groups) for space, taken in rooms)
+
+
+def blocks_by_space(state: LiveState, in_each_group: int, num_states: int) -> list[int]:
+    return [num_states if s.has_states else in_each_group * len(s.groups) for s in state.spaces]
+
+
+def largest_holders(state: LiveState, groups: range) -> dict[str, int]:
     """Who holds the most, for a refusal's message. Shared blocks count for each holder."""
     held: dict[str | None, int] = {}
     others: dict[str, dict[str | None, int]] = {"pin": {}, "hold": {}, "dummy": {}}
     for sequence in state.sequences.values():
         count, tally = 0, others.get(sequence.kind, held)
-        for index in space.groups:
+        for index in groups:
             table = sequence.tables[index]
             count += len(table.blocks) - table.first
         if count > tally.get(sequence.request, 0):
@@ -72,12 +134,33 @@ def largest_holders(state: LiveState, space: BlockSpace) -> dict[str, int]:
         if tally:
             holders[f"{len(tally)} more of kind {kind}"] = sum(tally.values())
     if state.ledger.reservations:
-        holders["reservations"] = _claims(state, space)
+        holders["reservations"] = _claims(state, groups)
     return holders
 
 
-def _claims(state: LiveState, space: BlockSpace) -> int:
-    return sum(state.ledger.claims[space.groups.start : space.groups.stop])
+def _held_blocks(state: LiveState) -> list[int]:
+    return [
+        sum([group.num_in_use[DEVICE] - group.tree.num_idle[DEVICE] for group in groups])
+        for groups in state.spaces.values()
+    ]
+
+
+def _check_chunks(
+    state: LiveState, before: Sequence[int], after: Sequence[int], anchored: Sequence[int]
+) -> OutOfBlocks | None:
+    """A refusal names the group that asks for the most chunks, and what the others leave it."""
+    arena = state.arenas[DEVICE]
+    chunks = arena.chunks_for(after, anchored)
+    if (excess := sum(chunks) - arena.num_chunks) <= 0:
+        return None
+    now = arena.chunks_for(before, anchored)
+    group = max(range(len(chunks)), key=lambda index: chunks[index] - now[index])
+    left = (chunks[group] - excess) * arena.per_chunk[group] - before[group]
+    return OutOfBlocks(after[group] - before[group], max(0, left), group)
+
+
+def _claims(state: LiveState, groups: range) -> int:
+    return sum(state.ledger.claims[groups.start : groups.stop])
 
 
 def _num_firm_among(state: LiveState, space: BlockSpace, blocks: NDArray[np.int32]) -> int:

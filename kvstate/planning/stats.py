@@ -13,7 +13,8 @@ from kvstate.state.tree import DEVICE, HOST
 class GroupStats:
     """One group's blocks by phase. Over the groups of a space, the first four add up to its pool.
 
-    So where groups share their ids, the blank blocks are listed under the first.
+    So where groups share their ids, the blank blocks are listed under the first. In an arena
+    they add up to the chunks that the group owns.
     """
 
     blank: int
@@ -38,6 +39,8 @@ class CacheStats(Counters):
 
     groups: tuple[GroupStats, ...]
     events: int
+    memory_bytes: int | None = None  # of an arena, as is the part that no group has taken
+    unassigned_bytes: int | None = None
     # The rest concern the running process, and are in no log.
     refusals: int = 0
     sink_backlog: int = 0  # events that the slowest sink has taken but not yet dealt with
@@ -47,7 +50,11 @@ class CacheStats(Counters):
     @classmethod
     def of(cls, state: LiveState) -> Self:
         groups = tuple(map(GroupStats.of, state.groups))
-        return cls(**asdict(state.counters), groups=groups, events=state.last_event + 1)
+        stats = cls(**asdict(state.counters), groups=groups, events=state.last_event + 1)
+        for arena in state.arenas[:1]:
+            stats.memory_bytes = arena.num_chunks * arena.chunk_bytes
+            stats.unassigned_bytes = arena.free.count * arena.chunk_bytes
+        return stats
 
     @property
     def hit_rate(self) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from kvstate.config import CacheConfig
+from kvstate.model.terms import GroupLayout, Layout
 from kvstate.policies.adaptive import Adaptive
 from kvstate.policies.guard import GuardedPolicy
 from kvstate.policies.lru import LeastRecentlyUsed
@@ -21,16 +22,27 @@ def policies_for(
     factory: PolicyFactory | None,
     on_failure: Callable[[object, Exception], None],
 ) -> list[tuple[EvictionPolicy, EvictionPolicy]]:
-    """For each space of blocks, the device's policy and the host's."""
+    """For each space of blocks, the device's policy and the host's. An arena has one pair."""
     layout = config.layout
     policies: list[tuple[EvictionPolicy, EvictionPolicy]] = []
-    for groups in layout.spaces:
-        sizes, count = layout.groups[groups[0]], len(groups)
-        # A policy thinks in positions, each of which takes a block of every group.
-        share = max(1, (sizes.num_blocks - layout.reserved_blocks) // count)
-        sizes = replace(sizes, num_blocks=share, host_blocks=sizes.host_blocks // count)
-        device = (factory or BUILT_IN[config.policy])(sizes, config.tokens_per_block)
+    for groups in [range(len(layout.groups))] if layout.arena else layout.spaces:
+        device = (factory or BUILT_IN[config.policy])(
+            _positions(layout, groups), layout.tokens_per_block
+        )
         if factory is not None:
             device = GuardedPolicy(device, on_failure)
+        device.attached(layout)
         policies.append((device, LeastRecentlyUsed()))
-    return policies
+    return policies * len(layout.groups) if layout.arena else policies
+
+
+def _positions(layout: Layout, groups: range) -> GroupLayout:
+    """A policy thinks in positions, each of which takes a block of every group that keeps all."""
+    sizes = layout.groups[groups[0]]
+    if layout.arena is None:
+        share = max(1, (sizes.num_blocks - layout.reserved_blocks) // len(groups))
+        return replace(sizes, num_blocks=share, host_blocks=sizes.host_blocks // len(groups))
+    full = [group for group in layout.groups if group.window is None and not group.state]
+    per_chunk = 1 / sum(1 / group.per_chunk for group in full or [sizes])
+    on_device, on_host = layout.arena.num_chunks * per_chunk, layout.arena.host_chunks * per_chunk
+    return replace(sizes, num_blocks=max(1, int(on_device)), host_blocks=int(on_host))

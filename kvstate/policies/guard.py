@@ -1,14 +1,14 @@
 """Keeps an outside policy's mistakes away from the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import index
 from typing import ParamSpec, TypeVar
 
 from kvstate.errors import ConfigError
-from kvstate.model.terms import Media, ReuseScope, Tier
+from kvstate.model.terms import Layout, Media, ReuseScope, Tier
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.policies.view import ReadOnlyRun
-from kvstate.state.policy import EvictionPolicy
+from kvstate.state.policy import EvictionPolicy, Stops
 from kvstate.state.run import Run
 
 P = ParamSpec("P")
@@ -49,6 +49,16 @@ class GuardedPolicy(LeastRecentlyUsed):
 
     def portion(self, run: Run) -> int:
         return self._try(self._checked_portion, run) or super().portion(run)
+
+    def attached(self, layout: Layout) -> None:
+        if hasattr(self._policy, "attached"):
+            self._try(self._policy.attached, layout)
+
+    def checkpoints(self, stops: Stops) -> Iterable[int]:
+        chosen = None
+        if hasattr(self._policy, "checkpoints"):
+            chosen = self._try(lambda: list(map(index, self._policy.checkpoints(stops))))
+        return super().checkpoints(stops) if chosen is None else chosen
 
     def admitted(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int

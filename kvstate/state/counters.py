@@ -19,6 +19,8 @@ class Counters:
     evicted_blocks: int = 0  # those that left the cache for lack of room, from either tier
     eviction_age_sum: float = 0.0  # seconds idle, added up over evicted blocks
     eviction_ages: dict[float, int] = field(default_factory=lambda: dict.fromkeys(AGE_BOUNDS, 0))
+    stateless_tokens: int = 0  # their KV matched, but no recurrent state was cached after them
+    relocated_blocks: int = 0
 
     def count_eviction(self, num_blocks: int, now: float, run: Run) -> None:
         age = now - run.idle_since

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from kvstate.model import events as ev
+from kvstate.model.terms import MAX_COUNT
+from kvstate.state.arena import Anchors
 from kvstate.state.group import Group
 from kvstate.state.ledger import Ledger
 from kvstate.state.sequence import SequenceState
@@ -23,11 +25,7 @@ class FirmBlocks:
         self.holders = {space: np.zeros(space.num_ids, np.int32) for space in self._spaces}
         self.totals = dict.fromkeys(self._spaces, 0)  # of the blocks that have any
         for sequence in sequences:
-            self.count_all(sequence, 1)
-
-    def count_all(self, sequence: SequenceState, sign: int) -> None:
-        for group, table in enumerate(sequence.tables):
-            self.count(sequence, group, range(len(table.blocks)), sign)
+            count_all(self, sequence, 1)
 
     def count(self, sequence: SequenceState, group: int, span: range, sign: int) -> None:
         """Add or take off the firm ones among these entries of the sequence's table."""
@@ -41,8 +39,15 @@ class FirmBlocks:
             self.totals[space] += int(np.count_nonzero(after)) - int(np.count_nonzero(before))
 
 
+def count_all(tally: FirmBlocks | Anchors, sequence: SequenceState, sign: int) -> None:
+    for group, table in enumerate(sequence.tables):
+        tally.count(sequence, group, range(len(table.blocks)), sign)
+
+
 def table_entries_changed(event: ev.Event) -> range:
-    """The indices at which the event changes its sequence's table."""
+    """The indices at which the event may change its sequence's table."""
+    if isinstance(event, ev.Checkpointed | ev.Relocated):
+        return range(MAX_COUNT)
     if isinstance(event, ev.Allocated | ev.Reused | ev.Released | ev.Deduplicated) or (
         isinstance(event, ev.Moved) and not event.tier
     ):

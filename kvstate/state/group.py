@@ -1,9 +1,20 @@
-"""One attention group's live state, and what each event does to it."""
+"""One group's live state, and what each event does to it."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from kvstate.model import events as ev
-from kvstate.model.terms import NO_BLOCK, TOKEN_BYTES, Blocks, Layout, Media, Tier, block_list
+from kvstate.model.terms import (
+    NO_BLOCK,
+    TOKEN_BYTES,
+    Blocks,
+    Layout,
+    Media,
+    ReuseScope,
+    Tier,
+    block_list,
+)
+from kvstate.state.arena import Renumbering
 from kvstate.state.counters import FOR_LACK_OF_ROOM, Counters
 from kvstate.state.kinds import kind_of
 from kvstate.state.run import Run
@@ -20,6 +31,7 @@ class Group:
         self.index = index
         self.size = layout.tokens_per_block
         self.kind = kind_of(layout.groups[index], self.size)
+        self.is_sparse = layout.sparse_windows and layout.groups[index].window is not None
         self.space = space
         self.tree = Tree(index, self.kind, space.num_ids, space.policies, layout.partial_reuse)
         space.trees.append(self.tree)
@@ -128,6 +140,7 @@ class Group:
         elif (
             (parent := tree.runs[tree.run_id_of[event.parent]]).holders == 1
             and not (parent.children or sharers or event.media)
+            and parent.passed is self.is_sparse
             and parent.priority == event.priority
             and parent.duration == event.duration
             and parent.writer == (None if event.written else event.sequence)
@@ -170,21 +183,8 @@ class Group:
         self._give(DEVICE, event.cached)
 
     def bridged(self, event: ev.Bridged) -> None:
-        tree, size, starts = self.tree, self.tree.block_bytes, media_starts(event.media, self.size)
-        above, end = tree.root(event.scope), len(event.tokens) // size
-        path, depth = walk(above, event.tokens, end, starts, size)
-        if path:
-            above = path[-1]
-            above = tree.split(above, depth - above.start) if depth < above.end else above
-        while depth < end:
-            stop = stop_at_media(list(starts), depth, end)
-            tokens = event.tokens[depth * size : stop * size]
-            run = tree.new_run(
-                event.scope, depth, tokens, block_list(), starts.get(depth, ()), None
-            )
-            tree.add(above, run)
-            above, depth = run, stop
-        self.tables[event.sequence].bridge = above
+        bridge = self.make_positions(event.scope, event.tokens, event.media)
+        self.tables[event.sequence].bridge = bridge
 
     def written(self, event: ev.Written) -> None:
         table = self.tables.get(event.sequence)
@@ -253,7 +253,40 @@ class Group:
         for run in self.tree.carve(event.blocks):
             self.tree.set_retention(run, event.priority, event.duration)
 
+    def relocated(self, event: ev.Relocated, listing: Iterable[Table]) -> None:
+        """`listing` has all the tables that may list one of the blocks."""
+        heirs = dict(zip(event.blocks, event.targets))
+        moved = Renumbering(event.blocks, event.targets)
+        for run in self.tree.runs_among(event.blocks):
+            if (blocks := moved(run.blocks)) is not None:
+                self.tree.renumber(run, blocks)
+        for table in listing:
+            if (blocks := moved(table.blocks)) is not None:
+                table.blocks[:] = blocks
+        for block in self.listers.keys() & heirs.keys():
+            self.listers[heirs[block]] = self.listers.pop(block)
+        self.twins = {block: heirs.get(twin, twin) for block, twin in self.twins.items()}
+        self._take(event.tier, event.targets)
+        self._give(event.tier, event.blocks)
+        self._counters.relocated_blocks += len(heirs)
+
     # The edits that events share
+
+    def make_positions(self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...]) -> Run:
+        """The run that ends with these tokens. Positions that are new have no blocks."""
+        tree, size, starts = self.tree, self.tree.block_bytes, media_starts(media, self.size)
+        above, end = tree.root(scope), -(-len(tokens) // size)
+        path, depth = walk(above, tokens, len(tokens) // size, starts, size)
+        if path:
+            above = path[-1]
+            above = tree.split(above, depth - above.start) if depth < above.end else above
+        while depth < end:
+            stop = stop_at_media(list(starts), depth, end)
+            part = tokens[depth * size : stop * size]
+            run = tree.new_run(scope, depth, part, block_list(), starts.get(depth, ()), None)
+            tree.add(above, run)
+            above, depth = run, stop
+        return above
 
     def hold_path(self, table: Table, start: int, end: int) -> None:
         """The table's path goes on over its entries `[start, end)`."""
@@ -286,6 +319,7 @@ class Group:
                 1, common_tokens(run.tokens, event.tokens, done * size) * TOKEN_BYTES // size
             )
             parent = tree.split(run, count) if run.start + count < run.end else run
+            parent.passed = self.is_sparse and parent.tier is None
             tree.replace_blocks(parent, event.blocks[done : done + count], DEVICE)
             tree.hold(parent)
             tree.set_retention(parent, event.priority, event.duration)
@@ -295,6 +329,7 @@ class Group:
             tokens, blocks = event.tokens[done * size :], event.blocks[done:]
             run = tree.new_run(event.scope, event.start + done, tokens, blocks, media, DEVICE)
             run.holders, run.priority, run.duration = 1, event.priority, event.duration
+            run.passed = self.is_sparse
             run.writer = None if event.written else event.sequence
             tree.add(parent, run)
 

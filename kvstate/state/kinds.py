@@ -1,4 +1,4 @@
-"""The kinds of attention group: all that the live side knows about how they differ.
+"""The kinds of group: all that the live side knows about how they differ.
 
 The reference model has its own account in `model/kinds.py`, so that each checks the other.
 """
@@ -21,6 +21,10 @@ class GroupKind(ABC):
 
     def __init__(self, tokens_per_block: int) -> None:
         self.size = tokens_per_block
+
+    def tail(self, first: int, length: int) -> tuple[int, int]:
+        """The index of the block that takes the next token, and the tokens that it has already."""
+        return divmod(length, self.size)
 
     @abstractmethod
     def first_needed(self, num_committed: int) -> int:
@@ -75,7 +79,27 @@ class SlidingWindow(GroupKind):
         return tuple(result)
 
 
+class Recurrent(GroupKind):
+    """A block is the state after all tokens up to its position's last, so a hit needs only one."""
+
+    evicts_interior = True
+
+    def tail(self, first: int, length: int) -> tuple[int, int]:
+        return first, 0
+
+    def first_needed(self, num_committed: int) -> int:
+        return max(0, num_committed - 1) // self.size
+
+    def most_in_view(self, chunk: int) -> int:
+        return 1
+
+    def priorities(self, asked: Steps) -> Steps:
+        return asked
+
+
 def kind_of(group: GroupLayout, tokens_per_block: int) -> GroupKind:
+    if group.state:
+        return Recurrent(tokens_per_block)
     if group.window is None:
         return FullAttention(tokens_per_block)
     return SlidingWindow(tokens_per_block, group.window)

@@ -1,8 +1,10 @@
 """The live state of a whole cache."""
 
 from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import product
 from operator import attrgetter
 from typing import Any, Self
 
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 
 from kvstate.model import events as ev
 from kvstate.model.snapshot import (
+    ChunksView,
     DuplicateView,
     Piece,
     ReservationView,
@@ -17,12 +20,14 @@ from kvstate.model.snapshot import (
     Snapshot,
     add_canonical_runs,
 )
-from kvstate.model.terms import TOKEN_BYTES, Layout
+from kvstate.model.terms import TOKEN_BYTES, Blocks, Layout, Tier
+from kvstate.state.arena import Anchors, Arena, as_blocks
 from kvstate.state.counters import Counters
-from kvstate.state.firm import FirmBlocks, table_entries_changed
+from kvstate.state.firm import FirmBlocks, count_all, table_entries_changed
 from kvstate.state.group import Group
 from kvstate.state.ledger import Ledger
 from kvstate.state.policy import EvictionPolicy
+from kvstate.state.recurrent import StateGroup
 from kvstate.state.run import Run
 from kvstate.state.sequence import SequenceState, Table
 from kvstate.state.space import BlockSpace
@@ -43,38 +48,81 @@ class LiveState:
         self.spaces: dict[BlockSpace, list[Group]] = {}
         for number, indices in enumerate(layout.spaces):
             space = BlockSpace(layout, indices, policies[number] if policies else ())
-            self.spaces[space] = [Group(layout, index, space, self.counters) for index in indices]
+            kind = StateGroup if space.has_states else Group
+            self.spaces[space] = [kind(layout, index, space, self.counters) for index in indices]
         self.groups = [group for groups in self.spaces.values() for group in groups]
-        self.moving_groups = [group for group in self.groups if group.kind.evicts_interior]
+        self.rivals = [self.groups] if layout.arena else list(self.spaces.values())  # for memory
+        self.recurrent = last if isinstance(last := self.groups[-1], StateGroup) else None
+        self.attention = [group for group in self.groups if group is not self.recurrent]
+        self.moving_groups = [group for group in self.attention if group.kind.evicts_interior]
+        self.has_checkpoints = self.recurrent is not None or layout.sparse_windows
+        # The device's, each once: the spaces of an arena share theirs.
+        self.policies = list(dict.fromkeys(each[DEVICE] for each in policies or ()))
+        self.observers = list(dict.fromkeys(filter(None, (s.observer for s in self.spaces))))
+        self.arenas = [Arena(layout, t, chooses=bool(policies)) for t in Tier if layout.arena]
         self.sequences: dict[int, SequenceState] = {}
         self.ledger = Ledger(len(self.groups))
         self.firm: FirmBlocks | None = None  # counted from the first reservation on
+        self.anchors = Anchors(layout) if layout.arena else None
+        self.tallies: list[FirmBlocks | Anchors] = [self.anchors] if self.anchors else []
         self.has_deadlines = False  # whether any priority or pin was ever given a duration
         self.last_event = -1
 
     def apply(self, event: ev.Event) -> None:
         if (effect := _GROUP_EFFECTS.get(type(event))) is None:
-            if event.sequence is not None:
+            if (on_arena := _ARENA_EFFECTS.get(type(event))) is not None:
+                on_arena(self, event)
+            elif event.sequence is not None:
                 _SEQUENCE_EFFECTS[type(event)](self, event.sequence, event)
-        elif self.firm is None:
+        elif not self.tallies:
             effect(self.groups[event.group], event)
         else:
-            self._apply_and_count_firm(effect, event)
+            self._apply_and_tally(effect, event)
         self.last_event = event.number
 
-    def _apply_and_count_firm(self, effect: Callable[[Group, Any], None], event: ev.Event) -> None:
-        assert self.firm is not None
+    def _apply_and_tally(self, effect: Callable[[Group, Any], None], event: ev.Event) -> None:
         group, changes = self.groups[event.group], []
         if span := table_entries_changed(event):
             numbers = [event.sequence]
             if type(event) is ev.Deduplicated:
                 numbers += group.sharers(event.sequence, event.start, event.blocks)
             changes = [self.sequences[number] for number in numbers if number is not None]
-        for sequence in changes:
-            self.firm.count(sequence, group.index, span, -1)
+        self._tally(changes, group, span, -1)
         effect(group, event)
-        for sequence in changes:
-            self.firm.count(sequence, group.index, span, 1)
+        self._tally(changes, group, span, 1)
+
+    def _tally(self, sequences: list[SequenceState], group: Group, span: range, sign: int) -> None:
+        for sequence in sequences:
+            for tally in self.tallies:
+                tally.count(sequence, group.index, span, sign)
+
+    def _granted(self, event: ev.Granted) -> None:
+        self._grant(event.group, event.tier, event.chunks)
+
+    def _grant(self, group: int, tier: Tier, chunks: Blocks) -> None:
+        self.arenas[tier].grant(group, chunks)
+        self.groups[group].space.blanks[tier].give(self.arenas[tier].blocks_in(group, chunks))
+
+    def _surrendered(self, event: ev.Surrendered) -> None:
+        arena, blanks = self.arenas[event.tier], self.groups[event.group].space.blanks
+        blanks[event.tier].take(arena.blocks_in(event.group, event.chunks))
+        arena.take_back(event.group, event.chunks)
+
+    def _resized(self, event: ev.Resized | ChunksView) -> None:
+        self.arenas[DEVICE].resize(event.num_chunks)
+        for space, per_chunk in zip(self.spaces, self.arenas[DEVICE].per_chunk):
+            space.capacity = event.num_chunks * per_chunk
+
+    def _relocated(self, event: ev.Relocated) -> None:
+        group, span = self.groups[event.group], table_entries_changed(event)
+        if event.reason == "resize":
+            holders = list(self.sequences.values())
+        else:
+            own = self.sequences.get(event.sequence or 0)
+            holders = list(dict.fromkeys(filter(None, (own, *self.ledger.pins.values()))))
+        self._tally(holders, group, span, -1)
+        group.relocated(event, [holder.tables[group.index] for holder in holders])
+        self._tally(holders, group, span, 1)
 
     def _admitted(self, number: int, event: ev.Admitted) -> None:
         tables = []
@@ -91,6 +139,8 @@ class LiveState:
             counters.requests += 1
             counters.prompt_tokens += len(event.tokens) // TOKEN_BYTES
             counters.reused_tokens += event.num_reused_tokens
+            if event.num_matched_tokens:
+                counters.stateless_tokens += event.num_matched_tokens - event.num_reused_tokens
 
     def _rematched(self, number: int, event: ev.Rematched) -> None:
         sequence = self.sequences[number]
@@ -104,25 +154,29 @@ class LiveState:
         if event.reason != "fork":
             child.reservation = None
         self._begin(child)
-        if self.firm is not None:
-            self.firm.count_all(child, 1)
+        for tally in self.tallies:
+            count_all(tally, child, 1)
+
+    def _count_firm(self) -> FirmBlocks:
+        if self.firm is None:
+            self.firm = FirmBlocks(self.groups, self.ledger, self.sequences.values())
+            self.tallies.append(self.firm)
+        return self.firm
 
     def _reserved(self, number: int, event: ev.Reserved) -> None:
         sequence = self.sequences[number]
         key = sequence.reservation or number
-        firm = self.firm = self.firm or FirmBlocks(
-            self.groups, self.ledger, self.sequences.values()
-        )
+        firm = self._count_firm()
         old = self.ledger.reservation_of(sequence)
         members = [sequence] if old is None else old.members.values()
         recounted = [] if old and old.terms.firm == event.firm else list(members)
         for member in recounted:
-            firm.count_all(member, -1)
+            count_all(firm, member, -1)
         terms = ReservationView(key, event.firm, event.claims, event.decode_claims)
         sequence.reservation = key
         self.ledger.reserve(terms).members[number] = sequence
         for member in recounted:
-            firm.count_all(member, 1)
+            count_all(firm, member, 1)
 
     def _detached(self, number: int, event: ev.Detached) -> None:
         self.sequences[number].storing = False
@@ -168,14 +222,29 @@ class LiveState:
         )
         return Snapshot(
             self.last_event, self.layout, runs,
-            tuple(sequences), tuple(reservations), tuple(duplicates),
+            tuple(sequences), tuple(reservations), tuple(duplicates), self._chunks(),
         )  # fmt: skip
+
+    def _chunks(self) -> ChunksView | None:
+        if not self.arenas:
+            return None
+        device, host = self.arenas
+        owned = (
+            as_blocks(device.owned(g)) + as_blocks(host.owned(g)) for g in range(len(self.groups))
+        )
+        return ChunksView(device.num_chunks, tuple(owned))
 
     @classmethod
     def restore(cls, snapshot: Snapshot) -> Self:
         """A state that follows events from a checkpoint on. Its counters begin at zero."""
         state = cls(snapshot.layout)
         state.last_event = snapshot.last_event
+        if snapshot.chunks is not None:
+            state._resized(snapshot.chunks)
+            for index, chunks in enumerate(snapshot.chunks.owned):
+                on_device = bisect_left(chunks, state.arenas[HOST].first)
+                state._grant(index, DEVICE, chunks[:on_device])
+                state._grant(index, HOST, chunks[on_device:])
         runs: list[Run] = []
         for view in snapshot.runs:
             tree = state.groups[view.group].tree
@@ -194,8 +263,10 @@ class LiveState:
             state._begin(SequenceState.restore(sequence))
         for group in state.groups:
             _restore_holds(group)
+        for tally, restored in product(state.tallies, state.sequences.values()):
+            count_all(tally, restored, 1)
         if snapshot.reservations:
-            state.firm = FirmBlocks(state.groups, state.ledger, state.sequences.values())
+            state._count_firm()
         return state
 
 
@@ -214,7 +285,7 @@ def _restore_holds(group: Group) -> None:
         blanks.count -= count
 
 
-_GROUP_EFFECTS: dict[type[ev.Event], Callable[[Group, Any], None]] = {
+_GROUP_EFFECTS: dict[type[ev.Event], Callable[[Any, Any], None]] = {
     ev.Reused: Group.reused,
     ev.Allocated: Group.allocated,
     ev.Copied: Group.copied,
@@ -230,6 +301,13 @@ _GROUP_EFFECTS: dict[type[ev.Event], Callable[[Group, Any], None]] = {
     ev.SubtreeReleased: Group.subtree_released,
     ev.Moved: Group.moved,
     ev.Reprioritized: Group.reprioritized,
+    ev.Checkpointed: StateGroup.checkpointed,
+}
+_ARENA_EFFECTS: dict[type[ev.Event], Callable[[LiveState, Any], None]] = {
+    ev.Granted: LiveState._granted,
+    ev.Surrendered: LiveState._surrendered,
+    ev.Relocated: LiveState._relocated,
+    ev.Resized: LiveState._resized,
 }
 _SEQUENCE_EFFECTS: dict[type[ev.Event], Callable[[LiveState, int, Any], None]] = {
     ev.Admitted: LiveState._admitted,

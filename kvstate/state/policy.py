@@ -1,15 +1,25 @@
 """What an eviction policy is: the tree tells it of candidates, and the manager asks it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeAlias
 
-from kvstate.model.terms import GroupLayout, Media, ReuseScope
+from kvstate.model.terms import GroupLayout, Layout, Media, ReuseScope
 from kvstate.state.run import Run
 
 
+class Stops(NamedTuple):
+    """Places in the prompt that is being admitted, in tokens."""
+
+    num_reused: int
+    fork: int  # where it leaves the cached KV
+    end: int  # the most that the same prompt could hit
+    boundaries: tuple[int, ...]  # those that the caller named
+    step: int  # a checkpoint is rounded down to a multiple of it
+
+
 class EvictionPolicy(ABC):
-    """Orders the idle runs of one space's device blocks. It reads runs and never changes them.
+    """Orders the idle device runs of a space or arena. It reads runs and never changes them.
 
     A run may shrink while it is on offer; its priority changes only between offers.
     """
@@ -32,6 +42,13 @@ class EvictionPolicy(ABC):
     def portion(self, run: Run) -> int:
         """Optional: the most blocks to take from this victim before asking for another."""
         return len(run.blocks)
+
+    def attached(self, layout: Layout) -> None:  # noqa: B027
+        """Optional: the policy is about to serve a cache with this layout."""
+
+    def checkpoints(self, stops: Stops) -> Iterable[int]:
+        """Optional: where to keep a recurrent state or a sparse window of the latest prompt."""
+        return stops.fork, stops.end, *stops.boundaries
 
     def admitted(  # noqa: B027
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int

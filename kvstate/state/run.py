@@ -42,6 +42,7 @@ class Run(Struct, eq=False, gc=False):
     children: "dict[Key, Run]" = field(default_factory=dict)
     sorted_keys: "SortedList[bytes] | None" = None  # only once there are many children
     device_children: int = 0
+    passed: bool = False  # in a sparse window: no hit, checkpoint or sequence has ended on it
     offered: bool = False  # whether its tier's policy counts it as a candidate
     view: Any = None  # what a policy from outside sees of it
 

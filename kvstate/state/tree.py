@@ -116,6 +116,8 @@ class Tree:
 
     def let_go(self, run: Run, event: Event) -> None:
         run.holders -= 1
+        if run.passed:
+            run.passed = event.reason == "window"
         if not run.holders:
             assert run.tier is not None
             self.num_idle[run.tier] += len(run.blocks)
@@ -149,6 +151,16 @@ class Tree:
         self._update_evictable(run.parent)
         self._start_timer(run)
 
+    def renumber(self, run: Run, blocks: Blocks) -> None:
+        """The run's blocks have moved within their tier, which no policy needs to know."""
+        run.blocks[:] = blocks
+        self._point(blocks, run)
+
+    def runs_among(self, blocks: Blocks) -> list[Run]:
+        """Every run that has one of these blocks, and perhaps some that once had."""
+        ids = np.unique(self._run_ids[np.frombuffer(blocks, _ID_TYPE)]).tolist()
+        return [self.runs[number] for number in ids if number in self.runs]
+
     def split(self, run: Run, num_blocks: int) -> Run:
         """Cut off and return the first `num_blocks`. `run` stays the tail, with its children."""
         parent, cut = run.parent, num_blocks * self.block_bytes
@@ -159,7 +171,7 @@ class Tree:
             run.holders, run.priority, run.duration, run.writer,
             run.last_used, run.idle_since, run.tag, run.key, parent,
         )  # fmt: skip
-        head.device_children = int(run.tier is DEVICE)
+        head.device_children, head.passed = int(run.tier is DEVICE), run.passed
         del run.tokens[:cut], run.blocks[:num_blocks]
         run.start, run.media, run.parent = head.end, (), head
         run.key = bytes(run.tokens[: self.block_bytes])
@@ -222,6 +234,7 @@ class Tree:
         parent = run.parent
         assert parent is not None
         alike = (parent.priority, parent.duration) == (run.priority, run.duration)
+        alike &= parent.passed is run.passed
         if alike and parent.holders == run.holders == 1 and _can_absorb(run, parent):
             self._absorb(run, parent)
 
@@ -349,7 +362,7 @@ def _can_absorb(run: Run, parent: Run) -> bool:
 
 def _are_idle_alike(a: Run, b: Run) -> bool:
     same = (a.priority, a.duration, a.last_used) == (b.priority, b.duration, b.last_used)
-    return same and a.tag is b.tag and not (a.holders or b.holders)
+    return same and a.tag is b.tag and a.passed is b.passed and not (a.holders or b.holders)
 
 
 def _common_suffix(left: Blocks, right: Blocks) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import events as ev
 from ..state import ModelState
-from . import removal, sequences, storing
+from . import memory, removal, sequences, storing
 
 EFFECTS: dict[type[ev.Event], Callable[[ModelState, Any], None]] = {
     ev.Created: sequences.created,
@@ -33,4 +33,9 @@ EFFECTS: dict[type[ev.Event], Callable[[ModelState, Any], None]] = {
     ev.Bridged: storing.bridged,
     ev.Written: storing.written,
     ev.Rematched: sequences.rematched,
+    ev.Granted: memory.granted,
+    ev.Surrendered: memory.surrendered,
+    ev.Relocated: memory.relocated,
+    ev.Resized: memory.resized,
+    ev.Checkpointed: storing.checkpointed,
 }

@@ -7,7 +7,7 @@ from ..lookup import item_cut_by, next_plain_tokens, num_reusable, whole_block_h
 from ..rules import InvariantViolation, Rule
 from ..snapshot import ReservationView
 from ..state import ModelState, SequenceModel, held_blocks, held_ids
-from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, block_list
+from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, block_list, media_by_block
 from ..tree import Path, positions_in
 from .common import DEVICE, actors, forbid, goes_on, need, need_freed, need_in_table, running
 
@@ -46,6 +46,7 @@ def rematched(state: ModelState, event: ev.Rematched) -> None:
     """
     layout, sequence = state.layout, running(state, event.sequence)
     need(event.scope == sequence.scope, Rule.WELL_FORMED, "the scope is not the sequence's")
+    need(layout.recurrent is None, Rule.STATE_COVERS_TOKENS, "a live state cannot skip")
     paths = whole_block_hit(layout, state.groups, sequence.scope, event.tokens, event.media)
     length = len(paths[0]) * layout.tokens_per_block
     is_hit = length * TOKEN_BYTES == len(event.tokens) and not sequence.promised
@@ -124,6 +125,8 @@ def reused(state: ModelState, event: ev.Reused) -> None:
             and tree.tokens_at(position).startswith(sequence.promised_tail)
         )
         need(matches, Rule.HIT_MATCHES_PROMPT, detail, block)
+        overshoots = group.kind.is_recurrent and tree.tokens_at(position) != sequence.promised_tail
+        need(not overshoots, Rule.STATE_COVERS_TOKENS, "it is past the hit's end", block)
     table += _BEHIND_WINDOW * gap + blocks if gap else blocks
     group.enter(phases, ids)
     group.add_holders(ids, 1)
@@ -153,7 +156,8 @@ def copied(state: ModelState, event: ev.Copied) -> None:
     sources, source = group.select([event.source], event.tier)
     _, target = group.select([event.target], DEVICE)
     phase = group.require("allocate", target)
-    need(0 < event.num_tokens < state.layout.tokens_per_block, Rule.WELL_FORMED, "not a part")
+    parts = range(1) if group.kind.is_recurrent else range(1, state.layout.tokens_per_block)
+    need(event.num_tokens in parts, Rule.WELL_FORMED, "not a part")
     need_in_table(table, event.start, sources)
     is_last = not goes_on(group, table, event.start)
     need(is_last, Rule.TABLE_AGREES, "later blocks still depend on it", source)
@@ -221,6 +225,8 @@ def _checked_hit(state: ModelState, event: ev.Admitted) -> tuple[list[Path], byt
     size, is_pin = layout.tokens_per_block, event.reason == "pin"
     tokens = event.tokens
     limit = len(tokens) // TOKEN_BYTES if is_pin else num_reusable(layout, tokens, event.max_reuse)
+    if state.groups[-1].kind.is_recurrent:
+        return _checked_state_hit(state, event, limit)
     while True:
         paths = whole_block_hit(
             layout, state.groups, event.scope, tokens, media, limit=limit, written_only=is_pin
@@ -237,10 +243,44 @@ def _checked_hit(state: ModelState, event: ev.Admitted) -> tuple[list[Path], byt
         limit = item.start
 
 
+def _checked_state_hit(
+    state: ModelState, event: ev.Admitted, limit: int
+) -> tuple[list[Path], bytes]:
+    """With a recurrent group: no state after whole blocks would give a longer hit."""
+    layout, tokens, media, claimed = (
+        state.layout,
+        event.tokens,
+        event.media,
+        event.num_reused_tokens,
+    )
+    size, (*attention, recurrent) = layout.tokens_per_block, state.groups
+
+    def kv_paths(length: int) -> list[Path]:
+        is_pin = event.reason == "pin"
+        return whole_block_hit(
+            layout, attention, event.scope, tokens, media, limit=length, written_only=is_pin
+        )
+
+    paths, tree = kv_paths(limit), recurrent.tree
+    most, whole = len(paths[0]), claimed // size
+    states = tree.follow(tree.root(event.scope), tokens, media_by_block(media, size), most)
+    has_state = tree.many.block[states[whole:]] != NO_BLOCK
+    for depth in (has_state.nonzero()[0] + whole + 1).tolist():
+        if not item_cut_by(layout, media, depth * size) and len(kv_paths(depth * size)[0]) == depth:
+            detail = f"it claims {claimed} tokens, but a state gives {depth * size}"
+            raise InvariantViolation(Rule.HIT_IS_LONGEST, detail)
+    paths = [*(paths if whole == most else kv_paths(claimed)), states[:whole]]
+    tail = next_plain_tokens(tokens, media, whole * size, claimed % size * layout.partial_reuse)
+    is_hit = claimed <= limit and whole * size + len(tail) // TOKEN_BYTES == claimed
+    is_hit &= {len(path) for path in paths} == {whole} and not item_cut_by(layout, media, claimed)
+    need(is_hit, Rule.HIT_MATCHES_PROMPT, f"no hit has {claimed} tokens")
+    return paths, tail
+
+
 def _promise(
     state: ModelState, sequence: SequenceModel, paths: list[Path], tail: bytes, loaded: int
 ) -> None:
-    """A group is owed nothing if the whole hit will lie behind its window."""
+    """A group is owed nothing if the hit will lie behind its window, or its state be replaced."""
     size = state.layout.tokens_per_block
     hit = sequence.num_reused_tokens = len(paths[0]) * size + len(tail) // TOKEN_BYTES
     sequence.resumes_at, sequence.promised_tail = max(hit, loaded), tail
@@ -248,6 +288,7 @@ def _promise(
         index: path
         for index, path in enumerate(paths)
         if state.groups[index].kind.first_needed(sequence.resumes_at) * size < hit
+        and not (loaded > hit and state.groups[index].kind.is_recurrent)
     }
 
 

@@ -6,9 +6,9 @@ from .. import events as ev
 from ..blocks import GroupModel
 from ..columns import Ids, first, listed, pick
 from ..rules import InvariantViolation, Rule
-from ..state import Bridge, ModelState, SequenceModel, held_ids
+from ..state import Bridge, ModelState, SequenceModel, held_blocks, held_ids
 from ..terms import MAX_PRIORITY, NO_BLOCK, TOKEN_BYTES, Blocks, block_list, media_by_block
-from ..tree import NOWHERE, Path, positions_in
+from ..tree import NOWHERE, MediaByDepth, Path, positions_in
 from .common import DEVICE, HOST, actors, forbid, hand_over, need, need_in_table
 
 
@@ -126,6 +126,43 @@ def written(state: ModelState, event: ev.Written) -> None:
     at.unwritten[positions] = False
 
 
+def checkpointed(state: ModelState, event: ev.Checkpointed) -> None:
+    """Requires: a storing sequence's live state, its cached tokens, and no state after those yet.
+
+    The target is blank, or it is the source and nobody else holds that.
+
+    Effect: the target is idle at the tokens' last position. A source that is kept leaves the table.
+    """
+    group, sequence, table = actors(state, event)
+    (_, source), (_, target) = (group.select([b], DEVICE) for b in (event.source, event.target))
+    need(group.kind.is_recurrent, Rule.WELL_FORMED, "the group is not recurrent")
+    need(sequence.storing, Rule.DETACHED_STORES_NOTHING, "the sequence is detached", source)
+    need(event.scope == sequence.scope, Rule.WELL_FORMED, "the scope is not the sequence's")
+    need(0 <= event.priority <= MAX_PRIORITY, Rule.WELL_FORMED, "no such priority")
+    held = held_blocks(table)
+    need(held[:1] == [source], Rule.TABLE_AGREES, "it is not the live state", source)
+    group.require("store", source)
+    if target != source:
+        group.require("allocate", target)
+    else:
+        is_alone = len(held) == 1 and group.holders_of(source) == 1
+        need(is_alone, Rule.HOLDERS_COUNTED, "it is still needed", source)
+    tree, tokens = group.tree, event.tokens
+    media = media_by_block(event.media, state.layout.tokens_per_block)
+    _need_own_tokens(state, sequence, tokens, media)
+    existing = tree.follow(tree.root(sequence.scope), tokens, media)
+    is_taken = (
+        len(existing) * tree.width >= len(tokens) and tree.one.block[existing[-1]] != NO_BLOCK
+    )
+    need(not is_taken, Rule.ONE_COPY, "these tokens have a state already", target)
+    position = listed(tree.grow(tree.make_root(sequence.scope), tokens, media, existing))[-1]
+    group.put(target, position)
+    group.retain(position, event.priority, event.duration)
+    group.enter(group.require("checkpoint", target), target)
+    if target == source:
+        group.set_holders(table.pop(), 0)
+
+
 def reprioritized(state: ModelState, event: ev.Reprioritized) -> None:
     """Requires: cached blocks. Effect: they have this priority and duration."""
     group = state.groups[event.group]
@@ -133,6 +170,22 @@ def reprioritized(state: ModelState, event: ev.Reprioritized) -> None:
     group.require("reprioritize", ids)
     need(0 <= event.priority <= MAX_PRIORITY, Rule.WELL_FORMED, "no such priority")
     group.retain(group.require_cached(ids), event.priority, event.duration)
+
+
+def _need_own_tokens(
+    state: ModelState, sequence: SequenceModel, tokens: bytes, media: MediaByDepth
+) -> None:
+    """Their whole blocks lead to a written block on the sequence's path in the first group."""
+    group, table = state.groups[0], sequence.tables[0]
+    whole, extra = divmod(len(tokens), group.tree.width)
+    is_sound = tokens and not extra % TOKEN_BYTES and max(media, default=-1) < whole
+    need(is_sound, Rule.WELL_FORMED, "no state can follow these tokens")
+    need(len(table) >= whole + bool(extra), Rule.STATE_COVERS_TOKENS, "the sequence is shorter")
+    if whole:
+        path = group.tree.follow(group.tree.root(sequence.scope), tokens, media, whole)
+        are_own = len(path) == whole and group.place_on_path(table[whole - 1]) == path[-1]
+        are_written = are_own and not group.tree.one.unwritten[path[-1]]
+        need(are_written, Rule.STATE_COVERS_TOKENS, "the sequence has not committed these tokens")
 
 
 def _blocks_at(group: GroupModel, path: Path) -> Ids | None:
@@ -182,6 +235,8 @@ def _destination(
         raise InvariantViolation(
             Rule.DETACHED_STORES_NOTHING, "the sequence is detached", blocks[0]
         )
+    if group.kind.is_recurrent:
+        raise InvariantViolation(Rule.WELL_FORMED, "a state is not stored by token", blocks[0])
     need_in_table(table, start, blocks)
     if group.places.one.twin_position[blocks[0]]:
         raise InvariantViolation(Rule.ONE_COPY, "it is a duplicate", blocks[0])

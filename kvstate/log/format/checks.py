@@ -23,6 +23,16 @@ def _check_layout(layout: Layout) -> None:
             for group in layout.groups
         )
     )
+    arena = layout.arena
+    possible &= not any(group.state for group in (*layout.groups[:1], *layout.groups[:-1])) and (
+        arena is None
+        or all(
+            1 <= arena.num_chunks <= arena.max_chunks
+            and group.num_blocks == arena.max_chunks * group.per_chunk
+            and group.host_blocks == arena.host_chunks * group.per_chunk
+            for group in layout.groups
+        )
+    )
     _need(possible, "no cache can have this layout")
 
 
@@ -69,6 +79,22 @@ def check_snapshot(snapshot: Snapshot) -> None:
         )
         _need(fits, f"sequence {sequence.id} of the checkpoint has an impossible table")
     _check_ledger(snapshot)
+    _check_chunks(snapshot)
+
+
+def _check_chunks(snapshot: Snapshot) -> None:
+    arena, chunks = snapshot.layout.arena, snapshot.chunks
+    sound = arena is None and chunks is None
+    if arena is not None and chunks is not None:
+        ids = np.frombuffer(b"".join(chunks.owned), np.uint32)
+        on_host = (ids >= arena.max_chunks) & (ids < arena.max_chunks + arena.host_chunks)
+        sound = (
+            1 <= chunks.num_chunks <= arena.max_chunks
+            and len(chunks.owned) == len(snapshot.layout.groups)
+            and len(np.unique(ids)) == np.count_nonzero((ids < chunks.num_chunks) | on_host)
+            and len(np.unique(ids)) == len(ids)
+        )
+    _need(sound, "the checkpoint's chunks are not those of its arena")
 
 
 def _check_ledger(snapshot: Snapshot) -> None:

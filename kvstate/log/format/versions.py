@@ -3,8 +3,8 @@
 A format only adds to the one before it: new structs, and new fields at the end of old ones. Logs
 are written in the newest format. To change what is stored, add an entry to `FORMATS`:
 
-    3: Format(
-        rows={ev.Resized: f"{_EVENT} num_blocks"},
+    9: Format(
+        rows={ev.Renamed: f"{_EVENT} name"},
         added={ev.Admitted: {"urgent": False, "length": lambda old: len(old["tokens"]) // 4}},
     ),
 """
@@ -13,8 +13,23 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kvstate.model import events as ev
-from kvstate.model.snapshot import DuplicateView, ReservationView, RunView, SequenceView, Snapshot
-from kvstate.model.terms import GroupLayout, Layout, Media, RetentionStep, ReuseScope
+from kvstate.model.snapshot import (
+    ChunksView,
+    DuplicateView,
+    ReservationView,
+    RunView,
+    SequenceView,
+    Snapshot,
+)
+from kvstate.model.terms import (
+    ArenaLayout,
+    GroupLayout,
+    Layout,
+    Media,
+    RetentionStep,
+    ReuseScope,
+    StatePart,
+)
 
 
 class Format(NamedTuple):
@@ -96,6 +111,24 @@ FORMATS = {
                 "reservation": None,
             },
             Snapshot: {"reservations": (), "duplicates": ()},
+        },
+    ),
+    3: Format(
+        rows={
+            ev.Granted: f"{_EVENT} chunks",
+            ev.Surrendered: f"{_EVENT} chunks",
+            ev.Relocated: f"{_EVENT} blocks targets",
+            ev.Resized: f"{_EVENT} num_chunks",
+            ev.Checkpointed: f"{_EVENT} source target scope tokens media priority duration",
+            ArenaLayout: "chunk_bytes num_chunks max_chunks host_chunks",
+            StatePart: "shape dtype offset",
+            ChunksView: "num_chunks owned",
+        },
+        added={
+            ev.Admitted: {"num_matched_tokens": 0},
+            GroupLayout: {"block_bytes": 0, "per_chunk": 0, "state": ()},
+            Layout: {"arena": None, "sparse_windows": False},
+            Snapshot: {"chunks": None},
         },
     ),
 }

@@ -181,6 +181,9 @@ class _WatchedTree(Tree):
     def replace_blocks(self, run: Run, blocks: Blocks, tier: Tier | None) -> None:
         Tree.replace_blocks(self, self._kept(run), blocks, tier)
 
+    def renumber(self, run: Run, blocks: Blocks) -> None:
+        Tree.renumber(self, self._kept(run), blocks)
+
     def split(self, run: Run, num_blocks: int) -> Run:
         return Tree.split(self, self._kept(run), num_blocks)
 

@@ -1,18 +1,22 @@
 """Admitting a request: it holds its hit, and gets blocks for the rest."""
 
+from collections.abc import Sequence
+
 from kvstate.manager.commands import tables
-from kvstate.manager.commands.evict import make_room, release_subtrees, set_aside
+from kvstate.manager.commands.evict import make_room, make_room_for_all, release_subtrees, set_aside
 from kvstate.manager.commands.retain import expire_hit, renew_retention
 from kvstate.manager.commands.schedule import await_writers
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Admitted, LeafFreed, Reserved
 from kvstate.planning.admission import AdmissionPlan, num_taken
+from kvstate.planning.checkpoints import choose_checkpoints
 from kvstate.planning.hits import GroupHit
 from kvstate.planning.retention import Retention, steps_of
+from kvstate.planning.room import check_available
+from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.sequence import Actor, SequenceState
-from kvstate.state.space import BlockSpace
 from kvstate.state.tree import DEVICE, HOST
 
 
@@ -24,6 +28,7 @@ def admit(
     storing: bool,
     counted: bool,
     retention: Retention | None,
+    boundaries: Sequence[int],
 ) -> Progress:
     """Without a name, the request is called by its number."""
     state, prompt, terms, num_reused = journal.state, plan.prompt, plan.terms, plan.hit.num_tokens
@@ -35,7 +40,7 @@ def admit(
     journal.emit(
         Admitted, Actor(number, name or str(number)), "request", 0, DEVICE,
         prompt.scope, prompt.keys, prompt.key_media, num_reused, storing,
-        counted, steps, None, prompt.max_reuse, terms.num_loaded,
+        counted, steps, None, prompt.max_reuse, terms.num_loaded, plan.hit.num_matched,
     )  # fmt: skip
     sequence = state.sequences[number]
     progress = roster.begin(sequence, prompt, plan.length, num_reused)
@@ -47,30 +52,26 @@ def admit(
     if plan.claims:
         firm, claims, decode_claims = zip(*plan.claims)
         journal.emit(Reserved, sequence, "request", 0, DEVICE, firm, claims, decode_claims)
-    for space in state.spaces:
-        if space.observer is not None:
-            space.observer.admitted(prompt.scope, prompt.keys, prompt.key_media, num_reused)
-    for space, groups in state.spaces.items():
-        _take_blocks(journal, space, groups, sequence, plan)
+    for observer in state.observers:
+        observer.admitted(prompt.scope, prompt.keys, prompt.key_media, num_reused)
+    if state.has_checkpoints:
+        alignment = getattr(journal.config.groups[-1], "alignment", 1)
+        progress.checkpoints = choose_checkpoints(state, plan, boundaries, alignment)
+    for groups in state.rivals:
+        _take_blocks(journal, groups, sequence, plan)
     return progress
 
 
 def _take_blocks(
-    journal: Journal,
-    space: BlockSpace,
-    groups: list[Group],
-    sequence: SequenceState,
-    plan: AdmissionPlan,
+    journal: Journal, groups: list[Group], sequence: SequenceState, plan: AdmissionPlan
 ) -> None:
-    """A partly matching block is copied. It is in the way if the device cannot hold both."""
-    in_the_way = []
-    is_tight = (
-        plan.hit.num_tokens % groups[0].size and num_taken(groups, plan) == space.num_available
-    )
+    """A partly matching block, or a state, is copied. It is in the way if both do not fit."""
+    state, in_the_way = journal.state, []
+    is_tight = plan.hit.num_tokens and _is_tight(state, groups, plan)
     for group in groups:
         hit = plan.hits[group.index]
         stretches = hit.stretches
-        if is_tight and hit.partial and hit.partial.tier is DEVICE and not hit.partial.holders:
+        if is_tight and _needs_both(hit):
             in_the_way.append(group)
             stretches = [
                 (at, blocks[: hit.end - at], tier) for at, blocks, tier in stretches if at < hit.end
@@ -81,23 +82,56 @@ def _take_blocks(
     for group in in_the_way:
         if _make_way(journal, group, sequence, plan.hits[group.index]):
             taken_over.append(group)
-    if len(groups) > 1:  # while the copies' sources are held, so that none is given out again
-        hits = [plan.hits[group.index] for group in groups]
-        total = sum(plan.num_blocks - hit.end + hit.num_on_host for hit in hits) - len(taken_over)
-        make_room(journal, space, min(total, space.num_available), sequence)
+    if len(groups) > 1 or state.arenas:
+        _make_room_at_once(journal, groups, sequence, plan, taken_over)
     for group in groups:
         hit = plan.hits[group.index]
         start = hit.end + (hit.partial is not None)
         copies = hit.partial is not None and group not in taken_over
         if hit.num_on_host:
             tables.onboard(journal, group, sequence, hit, hit.end, "request")
-        make_room(journal, space, plan.num_blocks - start + copies, sequence)
+        make_room(journal, group.space, hit.stop - start + copies, sequence)
         if copies:
+            if group is state.recurrent:
+                source = sequence.tables[group.index].blocks[hit.end :]
+                renew_retention(journal, group, sequence, hit.end, source)
             tables.copy_block(journal, group, sequence, plan.hit.num_tokens, "partial")
-        tables.allocate(journal, group, sequence, start, plan.num_blocks - start, "request")
-        if sequence.retention or journal.state.has_deadlines:
+        tables.allocate(journal, group, sequence, start, hit.stop - start, "request")
+        if sequence.retention or state.has_deadlines:
             reused = sequence.tables[group.index].blocks[hit.first : hit.end]
             renew_retention(journal, group, sequence, hit.first, reused)
+
+
+def _needs_both(hit: GroupHit) -> bool:
+    """Whether the copy's source takes up a block that would otherwise be available."""
+    return hit.partial is not None and hit.partial.tier is DEVICE and not hit.partial.holders
+
+
+def _is_tight(state: LiveState, groups: list[Group], plan: AdmissionPlan) -> bool:
+    if not state.arenas:  # where one copy's source makes room for the next copy
+        is_copied = plan.hits[groups[0].index].partial or len(groups) > 1
+        return bool(is_copied) and num_taken(groups, plan) == groups[0].space.num_available
+    needed = [num_taken([group], plan) + _needs_both(plan.hits[group.index]) for group in groups]
+    return check_available(state, needed, plan.promised) is not None
+
+
+def _make_room_at_once(
+    journal: Journal,
+    groups: list[Group],
+    sequence: SequenceState,
+    plan: AdmissionPlan,
+    taken_over: list[Group],
+) -> None:
+    """While the copies' sources are held, so that none is given out again."""
+    hits = [(plan.hits[group.index], group in taken_over) for group in groups]
+    needed = [hit.stop - hit.end + hit.num_on_host - is_taken for hit, is_taken in hits]
+    if journal.state.arenas:
+        held = [table.blocks[table.first :] for table in sequence.tables]
+        make_room_for_all(journal, needed, sequence, plan.promised, held)
+    else:
+        make_room(
+            journal, groups[0].space, min(sum(needed), groups[0].space.num_available), sequence
+        )
 
 
 def _make_way(journal: Journal, group: Group, sequence: SequenceState, hit: GroupHit) -> bool:

@@ -1,19 +1,28 @@
 """Forking sequences and ending them."""
 
 from collections.abc import Sequence
+from operator import add
 
 from kvstate.arguments import UNSCOPED
 from kvstate.manager.commands import tables
-from kvstate.manager.commands.evict import make_room
+from kvstate.manager.commands.evict import make_room, make_room_for_all, secure_promises
 from kvstate.manager.commands.schedule import withdraw
+from kvstate.manager.commands.states import save_state
 from kvstate.manager.commands.store import store
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Admitted, Finished, Forked
 from kvstate.model.events import Reason
 from kvstate.model.terms import TOKEN_BYTES
-from kvstate.planning.capacity import Budget, blocks_per_beam, prefill_blocks
+from kvstate.planning.capacity import (
+    Budget,
+    batch_blocks,
+    blocks_per_beam,
+    num_states,
+    prefill_blocks,
+)
 from kvstate.planning.prompt import Prompt
+from kvstate.planning.room import blocks_by_space, promised_blocks
 from kvstate.state.kinds import blocks_for
 from kvstate.state.sequence import Actor
 from kvstate.state.tree import DEVICE
@@ -27,11 +36,14 @@ def fork(journal: Journal, roster: Roster, parent: Progress, kind: Reason) -> Pr
     )
     child = state.sequences[number]
     for group in state.groups:  # spare blocks stay with the parent
-        end = len(child.tables[group.index].blocks)
-        tables.let_go(journal, group, child, blocks_for(length, state.size), end, kind)
+        table = child.tables[group.index]
+        kept = table.first + 1 if group is state.recurrent else blocks_for(length, state.size)
+        tables.let_go(journal, group, child, kept, len(table.blocks), kind)
         if kind == "fork" and journal.config.stable_tables and length % state.size:
             make_room(journal, group.space, 1, child)
             tables.copy_block(journal, group, child, length, kind)
+    if kind == "hold":
+        secure_promises(journal, child)
     return roster.fork(parent, child)
 
 
@@ -39,7 +51,10 @@ def release(journal: Journal, roster: Roster, progress: Progress) -> None:
     """End a request's sequence, leaving all that it committed in the cache."""
     sequence = progress.sequence
     _keep_committed(journal, progress, "release")
-    for group in journal.state.groups:
+    # A token that is not committed may have been computed all the same, and changed the state.
+    if journal.state.recurrent is not None and progress.num_committed == progress.length:
+        save_state(journal, journal.state.recurrent, progress, "release")
+    for group in journal.state.attention:
         observer = group.space.observer
         if observer is not None and (last := group.last_run(sequence.tables[group.index])):
             committed = progress.keys(0, progress.num_committed)
@@ -80,7 +95,8 @@ def add_dummies(
     journal: Journal, roster: Roster, lengths: Sequence[int], budget: Budget
 ) -> list[Progress]:
     """One sequence for each beam of each length."""
-    state, size, dummies = journal.state, journal.state.size, []
+    state, size = journal.state, journal.state.size
+    dummies: list[Progress] = []
     for length in lengths:
         number, zeros = roster.new_id(), bytes((length + budget.lookahead) * TOKEN_BYTES)
         journal.emit(
@@ -89,7 +105,12 @@ def add_dummies(
         prompt = Prompt(UNSCOPED, zeros, (), zeros, (), length + budget.lookahead)
         first = roster.begin(state.sequences[number], prompt, prompt.length, 0)
         first.prompt_length, shared = length, length // size
-        for group in state.groups:
+        if state.arenas and not dummies:
+            totals = batch_blocks(lengths, budget, size), len(lengths) * num_states(budget)
+            needed = blocks_by_space(state, *totals)
+            promised = list(map(add, promised_blocks(state), needed))
+            make_room_for_all(journal, needed, first.sequence, promised)
+        for group in state.attention:
             taken = prefill_blocks(length, budget, size)
             make_room(journal, group.space, taken, first.sequence)
             tables.allocate(journal, group, first.sequence, 0, shared, "dummy")
@@ -97,11 +118,13 @@ def add_dummies(
             first,
             *(fork(journal, roster, first, "dummy") for _ in range(1, budget.beam_width)),
         ]
-        per_beam = blocks_per_beam(length, budget.lookahead, size)
         for group in state.groups:
+            start, per_beam = shared, blocks_per_beam(length, budget.lookahead, size)
+            if group is state.recurrent:
+                start, per_beam = 0, num_states(budget) // len(beams)
             make_room(journal, group.space, per_beam * len(beams), first.sequence)
             for beam in beams:
-                tables.allocate(journal, group, beam.sequence, shared, per_beam, "dummy")
+                tables.allocate(journal, group, beam.sequence, start, per_beam, "dummy")
         dummies += beams
     return dummies
 
@@ -113,6 +136,6 @@ def _keep_committed(journal: Journal, progress: Progress, reason: Reason) -> Non
     whole, extra = divmod(count, progress.size)
     if not journal.state.layout.partial_reuse:
         count, extra = count - extra, 0
-    for group in journal.state.groups:
+    for group in journal.state.attention:
         if extra or progress.sequence.tables[group.index].num_stored < whole:
             store(journal, group, progress, count, reason)

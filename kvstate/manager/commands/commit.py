@@ -5,12 +5,12 @@ decodes, its blocks are stored as they fill, so a step that fills none emits not
 """
 
 from kvstate.manager.commands.schedule import confirm
+from kvstate.manager.commands.states import commit_state
 from kvstate.manager.commands.store import store, store_filled_block
 from kvstate.manager.commands.tables import let_go
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Reserved
-from kvstate.state.sequence import SequenceState
 from kvstate.state.tree import DEVICE
 
 
@@ -26,15 +26,17 @@ def commit(journal: Journal, roster: Roster, progress: Progress, num_tokens: int
     in_prompt = before < progress.prompt_length
     if in_prompt:
         count = num_tokens if state.layout.partial_reuse else num_whole * size
-        for group in state.groups:
+        for group in state.attention:
             store(journal, group, progress, count, "commit")
     elif num_whole * size > before:
-        for group in state.groups:
+        for group in state.attention:
             store_filled_block(journal, group, progress, num_whole - 1)
     if num_tokens >= progress.prompt_length:
         counts.store_at[row] = num_whole * size + size
     if state.moving_groups:
-        move_windows(journal, progress.sequence, num_tokens)
+        move_windows(journal, progress, num_tokens)
+    if state.recurrent is not None:
+        commit_state(journal, state.recurrent, progress)
     if in_prompt and progress.sequence.reservation is not None:
         _lower_claims(journal, roster, progress)
 
@@ -51,10 +53,18 @@ def commit_within_windows(
     commit(journal, roster, progress, num_tokens)
 
 
-def move_windows(journal: Journal, sequence: SequenceState, num_tokens: int) -> None:
+def move_windows(journal: Journal, progress: Progress, num_tokens: int) -> None:
+    """Sparse windows tell apart the blocks that a hit at a checkpoint would need."""
+    sequence = progress.sequence
     for group in journal.state.moving_groups:
-        first = sequence.tables[group.index].first
-        let_go(journal, group, sequence, first, group.kind.first_needed(num_tokens), "window")
+        table, end = sequence.tables[group.index], group.kind.first_needed(num_tokens)
+        for stop in (progress.num_reused, *progress.checkpoints) if group.is_sparse else ():
+            kept = min(end, stop // group.size + 1 if stop else 0)
+            if table.first < kept:
+                passed = min(kept, group.kind.first_needed(stop))
+                let_go(journal, group, sequence, table.first, passed, "window")
+                let_go(journal, group, sequence, table.first, kept, "checkpoint")
+        let_go(journal, group, sequence, table.first, end, "window")
 
 
 def _lower_claims(journal: Journal, roster: Roster, progress: Progress) -> None:

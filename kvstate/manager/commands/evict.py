@@ -1,13 +1,19 @@
 """Turning idle blocks into blank ones, by way of the host tier where there is one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import gt
 
+from kvstate.manager.commands.chunks import Fixed, rearrange
 from kvstate.manager.commands.retain import expire_if_due, expire_priorities
 from kvstate.manager.journal import Journal
-from kvstate.model import Evicted, Moved, SubtreeReleased
+from kvstate.model import Evicted, Moved, Resized, SubtreeReleased
 from kvstate.model.events import Reason
 from kvstate.model.terms import Blocks, block_list
+from kvstate.planning.room import promised_blocks
+from kvstate.state import LiveState
+from kvstate.state.arena import Anchors, Arena
 from kvstate.state.group import Group
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
 from kvstate.state.search import subtree
 from kvstate.state.sequence import Actor
@@ -16,21 +22,53 @@ from kvstate.state.tree import DEVICE, HOST
 
 
 def make_room(journal: Journal, space: BlockSpace, num_blocks: int, cause: Actor) -> None:
-    """Evict until `num_blocks` are blank. The caller has checked that so many are available."""
+    """Evict until `num_blocks` are blank. The caller has checked that so many are available.
+
+    In an arena, `make_room_for_all` has seen to that already.
+    """
     blanks, policy = space.blanks[DEVICE], space.policies[DEVICE]
     while (shortfall := num_blocks - blanks.count) > 0:
-        if journal.state.has_deadlines:
-            expire_priorities(journal, 1)  # so that expiry keeps ahead of eviction
-        run = policy.victim()
-        if run.duration is not None and expire_if_due(journal, run):
-            continue
-        count, group = min(shortfall, policy.portion(run)), journal.state.groups[run.group]
-        if run.device_children and not group.kind.evicts_interior:
-            release_subtrees(journal, group, [run], run.start, cause, "pressure")
-        elif space.has_host:
-            _vacate(journal, group, run, count, cause)
-        else:
-            _evict(journal, run, count, cause)
+        _take_from(journal, policy, _victim(journal, policy), shortfall, cause)
+
+
+def make_room_for_all(
+    journal: Journal,
+    needed: Sequence[int],
+    cause: Actor,
+    promised: Sequence[int] | None = None,
+    movable: Sequence[Blocks] = (),
+) -> None:
+    """As `make_room` for each space. In an arena it must come before a command's first allocation.
+
+    `promised` is the plan's, and `movable` has by group the held blocks that no engine has seen.
+    """
+    state = journal.state
+    if state.anchors is None:
+        for space, count in zip(state.spaces, needed):
+            make_room(journal, space, count, cause)
+        return
+    arena, least = state.arenas[DEVICE], promised or promised_blocks(state)
+    if any(map(gt, arena.chunks_for(map(max, _wanted(state, needed), least)), arena.num_owned)):
+        fixed = Fixed.of(state.anchors, movable)
+        required = _evict_until_fit(journal, needed, least, fixed, arena.num_chunks, cause)
+        rearrange(journal, arena, required, cause, "pressure", fixed)
+
+
+def secure_promises(journal: Journal, cause: Actor) -> None:
+    """After blocks have turned firm, their group must own the chunks for those and its claims."""
+    if journal.state.arenas and journal.state.ledger.reservations:
+        make_room_for_all(journal, [0] * len(journal.state.spaces), cause)
+
+
+def resize(journal: Journal, num_chunks: int, anchors: Anchors) -> None:
+    """Evict what does not fit, and move the rest out of the chunks that go."""
+    state, fixed = journal.state, Fixed.of(anchors)
+    if num_chunks < (arena := state.arenas[DEVICE]).num_chunks:
+        nothing, least = [0] * len(state.groups), promised_blocks(state)
+        required = _evict_until_fit(journal, nothing, least, fixed, num_chunks, None)
+        rearrange(journal, arena, required, None, "resize", fixed, num_chunks)
+    if num_chunks != arena.num_chunks:
+        journal.emit(Resized, None, "resize", 0, DEVICE, num_chunks)
 
 
 def set_aside(journal: Journal, group: Group, block: int, depth: int, cause: Actor) -> Blocks:
@@ -80,7 +118,7 @@ def move(
     run: Run,
     start: int,
     blocks: Blocks,
-    cause: Actor,
+    cause: Actor | None,
     reason: Reason,
 ) -> None:
     """Move `blocks`, which are the run's from depth `start` on, to blank ones of the other tier."""
@@ -93,7 +131,59 @@ def move(
     )
 
 
-def _evict(journal: Journal, run: Run, count: int, cause: Actor) -> None:
+def _victim(journal: Journal, policy: EvictionPolicy) -> Run:
+    while True:
+        if journal.state.has_deadlines:
+            expire_priorities(journal, 1)  # so that expiry keeps ahead of eviction
+        run = policy.victim()
+        if run.duration is None or not expire_if_due(journal, run):
+            return run
+
+
+def _take_from(
+    journal: Journal, policy: EvictionPolicy, run: Run, most: int, cause: Actor | None
+) -> None:
+    count, group = min(most, policy.portion(run)), journal.state.groups[run.group]
+    if run.device_children and not group.kind.evicts_interior:
+        release_subtrees(journal, group, [run], run.start, cause, "pressure")
+    elif group.space.has_host:
+        _vacate(journal, group, run, count, cause)
+    else:
+        _evict(journal, run, count, cause)
+
+
+def _wanted(state: LiveState, needed: Sequence[int]) -> list[int]:
+    return [group.num_in_use[DEVICE] + count for group, count in zip(state.groups, needed)]
+
+
+def _evict_until_fit(
+    journal: Journal,
+    needed: Sequence[int],
+    least: Sequence[int],
+    fixed: Fixed,
+    num_chunks: int,
+    cause: Actor | None,
+) -> list[int]:
+    """Take the policy's victims, of whatever group, until all fit. Returns each group's chunks."""
+    state = journal.state
+    arena, policy = state.arenas[DEVICE], state.policies[0]
+    while True:
+        wanted = _wanted(state, needed)
+        required = arena.chunks_for(map(max, wanted, least), fixed.counts)
+        if (excess := sum(required) - num_chunks) <= 0:
+            return required
+        run = _victim(journal, policy)
+        most = _blocks_to_free(arena, run.group, wanted[run.group], excess)
+        _take_from(journal, policy, run, most, cause)
+
+
+def _blocks_to_free(arena: Arena, group: int, num_blocks: int, num_chunks: int) -> int:
+    """How many of a group's `num_blocks` must go for it to fill `num_chunks` fewer."""
+    per_chunk = arena.per_chunk[group]
+    return (num_blocks - 1) % per_chunk + 1 + (num_chunks - 1) * per_chunk
+
+
+def _evict(journal: Journal, run: Run, count: int, cause: Actor | None) -> None:
     assert run.tier is not None
     journal.emit(Evicted, cause, "pressure", run.group, run.tier, run.blocks[-count:])
 
@@ -103,20 +193,44 @@ def _has_dependants(group: Group, run: Run) -> bool:
 
 
 def _goes_to_host(journal: Journal, group: Group, run: Run) -> bool:
-    return run.priority >= journal.config.offload_min_priority or _has_dependants(group, run)
+    is_wanted = run.priority >= journal.config.offload_min_priority and not run.passed
+    return is_wanted or _has_dependants(group, run)
 
 
-def _make_host_room(journal: Journal, group: Group, run: Run, count: int, cause: Actor) -> None:
+def _make_host_room(
+    journal: Journal, group: Group, run: Run, count: int, cause: Actor | None
+) -> None:
     """Evict from the host for `count` blocks of the run, as far as its priority allows."""
-    space, host = group.space, group.space.blanks[HOST]
-    while host.count < count and any(tree.num_idle[HOST] for tree in space.trees):
+    state, space = journal.state, group.space
+    rivals = [each.tree for each in state.groups] if state.arenas else space.trees
+    while (shortfall := count - _host_room(state, group)) > 0:
+        if not any(tree.num_idle[HOST] for tree in rivals):
+            break
         victim = space.policies[HOST].victim()
         if victim.priority > run.priority and not _has_dependants(group, run):
             break
-        _evict(journal, victim, min(count - host.count, len(victim.blocks)), cause)
+        if state.arenas and victim.group != group.index:
+            num_chunks = -(-shortfall // state.arenas[HOST].per_chunk[group.index])
+            in_use = state.groups[victim.group].num_in_use[HOST]
+            shortfall = _blocks_to_free(state.arenas[HOST], victim.group, in_use, num_chunks)
+        _evict(journal, victim, min(shortfall, len(victim.blocks)), cause)
+    if state.arenas and space.blanks[HOST].count < (count := min(count, _host_room(state, group))):
+        wanted = [each.num_in_use[HOST] + count * (each is group) for each in state.groups]
+        arena = state.arenas[HOST]
+        rearrange(journal, arena, arena.chunks_for(wanted), cause, "pressure")
 
 
-def _vacate(journal: Journal, group: Group, run: Run, count: int, cause: Actor) -> None:
+def _host_room(state: LiveState, group: Group) -> int:
+    """The host blocks that the group can have without an eviction."""
+    if not state.arenas:
+        return group.space.blanks[HOST].count
+    arena = state.arenas[HOST]
+    chunks = arena.chunks_for(each.num_in_use[HOST] for each in state.groups)
+    own = arena.num_chunks - sum(chunks) + chunks[group.index]
+    return own * arena.per_chunk[group.index] - group.num_in_use[HOST]
+
+
+def _vacate(journal: Journal, group: Group, run: Run, count: int, cause: Actor | None) -> None:
     """Move the run's last `count` blocks to the host; drop from the end what finds no room."""
     if not _goes_to_host(journal, group, run):
         _evict(journal, run, count, cause)

@@ -36,12 +36,7 @@ def place(
         prompt.scope, keys, prompt.key_media, length, False, True, (), duration,
     )  # fmt: skip
     sequence = state.sequences[number]
-    for groups in state.spaces.values():
-        for group in groups:
-            tables.reuse(journal, group, sequence, hits[group.index].stretches, "pin")
-        for group in groups:
-            end = blocks_for(length, state.size)
-            tables.onboard(journal, group, sequence, hits[group.index], end, "pin")
+    tables.hold_hit(journal, sequence, hits, blocks_for(length, state.size), "pin")
     roster.invalidate_all()  # it may now share the last block of any
     return roster.begin(sequence, prompt, length + state.layout.kv_lookahead, length)
 

@@ -25,7 +25,7 @@ def schedule(journal: Journal, progress: Progress, num_tokens: int) -> None:
         num_tokens // progress.size,
     )
     progress.num_scheduled = max(progress.num_scheduled, num_tokens)
-    for group in journal.state.groups if end > written else ():
+    for group in journal.state.attention if end > written else ():
         table = sequence.tables[group.index]
         last = group.last_run(table)
         is_up_to_date = table.num_stored >= written and (last is not None or not table.first)

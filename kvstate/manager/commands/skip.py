@@ -34,13 +34,11 @@ def skip_ahead(journal: Journal, progress: Progress) -> int:
     hit = find_hit(state, prompt, end, whole_blocks=True)  # letting go may have moved its blocks
     await_writers(progress, hit)
     hits = [group_hit(g, hit, max(kept, g.kind.first_needed(end))) for g in state.groups]
+    tables.hold_hit(journal, sequence, hits, end // progress.size, "request")
     for group, own in zip(state.groups, hits):
-        tables.reuse(journal, group, sequence, own.stretches, "request")
-    for group, own in zip(state.groups, hits):
-        tables.onboard(journal, group, sequence, own, own.end, "request")
         reused = sequence.tables[group.index].blocks[own.first :]
         renew_retention(journal, group, sequence, own.first, reused)
-    move_windows(journal, sequence, end)
+    move_windows(journal, progress, end)
     progress.skip_to(end)
     return end - length
 
@@ -50,6 +48,7 @@ def _can_skip(journal: Journal, progress: Progress) -> bool:
     kept, reservation = length // progress.size, journal.state.ledger.reservation_of(sequence)
     return (
         sequence.storing
+        and journal.state.recurrent is None
         and progress.num_committed == length < progress.prompt_length
         and all(table.num_stored >= kept for table in sequence.tables)
         and not (journal.config.stable_tables and len(sequence.tables[0].blocks) > kept)

@@ -1,6 +1,6 @@
 """The steps by which a table gains and loses blocks. Most commands are made of them."""
 
-from kvstate.manager.commands.evict import make_room, move
+from kvstate.manager.commands.evict import make_room, make_room_for_all, move
 from kvstate.manager.journal import Journal
 from kvstate.model import Allocated, Copied, Promoted, Released, Reused
 from kvstate.model.events import Reason
@@ -28,18 +28,34 @@ def onboard(
 ) -> None:
     """Bring the hit's held host blocks below index `end` to the device."""
     on_host = [
-        (start, blocks[: end - start])
+        range(start, min(end, start + len(blocks)))
         for start, blocks, tier in hit.stretches
-        if tier is HOST and start < end
+        if tier is HOST
     ]
-    make_room(journal, group.space, sum(len(blocks) for _, blocks in on_host), sequence)
-    for start, blocks in on_host:
-        depth = start
-        while depth < start + len(blocks):
-            run = group.tree.run_of(blocks[depth - start])
-            part = blocks[depth - start : run.end - start]
+    make_room(journal, group.space, sum(map(len, on_host)), sequence)
+    table = sequence.tables[group.index]  # making room may have relocated the hit
+    for span in on_host:
+        depth = span.start
+        while depth < span.stop:
+            run = group.tree.run_of(table.blocks[depth])
+            part = table.blocks[depth : min(run.end, span.stop)]
             move(journal, group, run, depth, part, sequence, reason)
             depth += len(part)
+
+
+def hold_hit(
+    journal: Journal, sequence: SequenceState, hits: list[GroupHit], end: int, reason: Reason
+) -> None:
+    """Hold each group's part of a hit, and bring its blocks below index `end` to the device."""
+    state = journal.state
+    for group, hit in zip(state.groups, hits):
+        reuse(journal, group, sequence, hit.stretches, reason)
+    if state.arenas:
+        tables = [table.blocks[hit.first :] for table, hit in zip(sequence.tables, hits)]
+        on_host = [sum(len(b) for _, b, tier in hit.stretches if tier is HOST) for hit in hits]
+        make_room_for_all(journal, on_host, sequence, None, () if reason == "pin" else tables)
+    for group, hit in zip(state.groups, hits):
+        onboard(journal, group, sequence, hit, end, reason)
 
 
 def allocate(
@@ -55,8 +71,9 @@ def copy_block(
     journal: Journal, group: Group, sequence: SequenceState, length: int, reason: Reason
 ) -> None:
     """Swap the block in which `length` tokens end for a copy. The caller has made room."""
-    index, count = divmod(length, group.size)
-    source, space = sequence.tables[group.index].blocks[index], group.space
+    table, space = sequence.tables[group.index], group.space
+    index, count = group.kind.tail(table.first, length)
+    source = table.blocks[index]
     (target,) = space.blanks[DEVICE].peek(1)
     tier = space.tier_of(source)
     journal.emit(Copied, sequence, reason, group.index, tier, index, source, target, count)
