@@ -1,6 +1,8 @@
 """How much memory a device has free, and allocations that say why they failed."""
 
+import mmap
 import os
+import sys
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -38,9 +40,8 @@ def allocate(sizes: list[int], device: torch.device, *, pinned: bool = False) ->
     taken = _pinned_bytes(num_bytes) if pinned else num_bytes
     if taken > num_bytes:
         refusal += f" ({taken:,} once torch has rounded up the pinned memory)"
-    # The host would promise the memory, and then kill the process for using it.
-    if device.type == "cpu" and (free := _free_on_host()) is not None and taken > free:
-        raise ConfigError(f"{refusal}, where {free:,} are free; use fewer blocks")
+    if device.type == "cpu":
+        _require_on_host(taken, refusal)
     try:
         if device.type == "cpu" and not pinned:
             whole = _in_huge_pages(num_bytes)
@@ -49,6 +50,62 @@ def allocate(sizes: list[int], device: torch.device, *, pinned: bool = False) ->
     except (RuntimeError, TypeError, ValueError, MemoryError) as error:
         raise ConfigError(f"{refusal} and did not get them; use fewer blocks") from error
     return [whole[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+class ElasticMemory:
+    """Zeroed bytes at fixed addresses, of which the first `size` and the last `tail` are used.
+
+    On a CPU under Linux the others take no memory. Elsewhere all are allocated from the start.
+    """
+
+    def __init__(self, size: int, most: int, tail: int, device: torch.device) -> None:
+        self._most, self._tail = most, tail
+        self._mapping = None
+        if device.type != "cpu" or sys.platform != "linux":
+            self._size = most
+            (self.bytes,) = allocate([most + tail], device)
+            return
+        _require_on_host(size + tail, f"the pool needs {size + tail:,} bytes on {device}")
+        try:  # a shared mapping, which is the default, would keep the pages that it is told to drop
+            self._mapping = mmap.mmap(-1, most + tail, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except (OSError, OverflowError) as error:
+            raise ConfigError(
+                f"the pool could not reserve addresses for {most + tail:,} bytes; "
+                "lower max_memory_bytes"
+            ) from error
+        with suppress(OSError):  # a kernel without huge pages
+            self._mapping.madvise(mmap.MADV_HUGEPAGE)
+        self.bytes = torch.frombuffer(self._mapping, dtype=torch.uint8)
+        self._size = 0
+        self.grow(size)
+
+    @property
+    def num_bytes(self) -> int:
+        return self._size + self._tail
+
+    def require_room(self, size: int) -> None:
+        if (more := size - self._size) > 0:
+            _require_on_host(more, f"the pool needs {more:,} more bytes on cpu")
+
+    def grow(self, size: int) -> None:
+        """The pages are touched now, so that they count as taken and no step waits for them."""
+        if size > self._size:
+            self.bytes[self._size : size].zero_()
+            self._size = size
+
+    def shrink(self, size: int) -> None:
+        """Give back the whole pages between `size` and the tail."""
+        if self._mapping is not None:
+            start, end = size + -size % mmap.PAGESIZE, self._most - self._most % mmap.PAGESIZE
+            if start < end:
+                self._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+            self._size = size
+
+
+def _require_on_host(num_bytes: int, refusal: str) -> None:
+    """The host would promise the memory, and then kill the process for using it."""
+    if (free := _free_on_host()) is not None and num_bytes > free:
+        raise ConfigError(f"{refusal}, where {free:,} are free; use fewer blocks")
 
 
 def _in_huge_pages(num_bytes: int) -> torch.Tensor:

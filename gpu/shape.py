@@ -66,6 +66,12 @@ class KVShape:
         per_layer = self.num_parts * self.num_kv_heads * self.head_dim * self.dtype.itemsize
         return self.num_layers * per_layer
 
+    @property
+    def group_bytes_per_token(self) -> tuple[int, ...]:
+        """For each attention group, over its layers."""
+        per_layer = self.bytes_per_token // self.num_layers
+        return tuple(self.layer_groups.count(group) * per_layer for group in range(self.num_groups))
+
     def blocks_in(self, num_bytes: int, tokens_per_block: int = 16) -> int:
         """The largest `num_blocks` whose pool takes at most `num_bytes` on its device."""
         block_bytes = self.bytes_per_token * check_count("tokens_per_block", tokens_per_block, 1)

@@ -8,12 +8,16 @@ from numpy.typing import NDArray
 from kvstate.model.events import (
     Admitted,
     Allocated,
+    Created,
     Event,
     Finished,
+    Granted,
     LeafFreed,
     Moved,
     Promoted,
     Released,
+    Relocated,
+    Resized,
     Reused,
     Stored,
     SubtreeReleased,
@@ -39,13 +43,17 @@ class BlockStates:
     """An engine that sleeps discards the pool's memory, and a kernel's mask would not hide a NaN.
 
     So after `clear`, and whenever the pool is empty (when `clear` has nothing to report), a block's
-    contents count as arbitrary, and it is wiped when it is next allocated.
+    contents count as arbitrary, and it is wiped when it is next allocated. So it is in a chunk
+    that another group may have used, and a recurrent state is wiped whenever it is allocated.
     """
 
     def __init__(self, layout: Layout) -> None:
         sizes = [group.num_ids for group in layout.groups]
         self.states: list[NDArray[np.int8]] = [np.full(size, BLANK, np.int8) for size in sizes]
         self.last_event = -1
+        self.resized_to: int | None = None  # in chunks, if the latest events resized the arena
+        self._per_chunk = [group.per_chunk for group in layout.groups]
+        self._recurrent = layout.recurrent
         self._arbitrary = [np.ones(size, np.bool_) for size in sizes]
         # The same memory. A decode step's events have one block, for which numpy is slow.
         self._each_state = [states.data for states in self.states]
@@ -59,13 +67,16 @@ class BlockStates:
         """Returns the blocks to wipe, by event number. An `OutOfStep` is raised from then on."""
         if self._fault is not None:
             raise OutOfStep(self._fault)
-        wipes = {}
+        wipes, self.resized_to = {}, None
         for event in events:
             number = event.number
             if number != self.last_event + 1:
                 raise self._stop(f"expected event {self.last_event + 1} and got {number}")
             if type(event) is Allocated:
-                if arbitrary := self._take(event, event.blocks):
+                arbitrary = self._take(event, event.blocks)
+                if event.group == self._recurrent:
+                    wipes[number] = event.blocks
+                elif arbitrary:
                     wipes[number] = arbitrary
             elif type(event) is Stored:
                 if event.replaced:
@@ -87,9 +98,11 @@ class BlockStates:
     def _follow_other(self, event: Event) -> None:
         if taken := blocks_taken(event):
             self._take(event, taken)  # a copy fills them, so they need no wiping
+        states = self.states[event.group]
+        if type(event) is Relocated:
+            states[_ids(event.targets)] = states.take(_ids(event.blocks))
         if freed := blocks_freed(event):
             self._free(event, freed)
-        states = self.states[event.group]
         if type(event) is Released:
             ids = _ids(event.blocks)
             states[ids[states.take(ids) == CACHED]] = SEALED
@@ -102,6 +115,13 @@ class BlockStates:
             states[ids[states.take(ids) != BLANK]] = PRIVATE
         elif type(event) is LeafFreed:
             states[_ids(event.blocks)] = PRIVATE
+        elif type(event) is Granted:
+            by_chunk = self._arbitrary[event.group].reshape(-1, self._per_chunk[event.group])
+            by_chunk[event.chunks] = True
+        elif type(event) is Resized:
+            self.resized_to = event.num_chunks
+        elif type(event) is Created and event.layout.arena:
+            self.resized_to = event.layout.arena.num_chunks
 
     def _take(self, event: Event, blocks: Blocks) -> Blocks | None:
         """Returns those whose contents are arbitrary."""

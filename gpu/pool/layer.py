@@ -2,9 +2,11 @@
 
 In memory, token slots are evenly spaced within a block but not from one block to the next. So a
 slot is translated to rows of a contiguous view that also covers the other layers' memory. A row is
-a token's heads or, under HND, one of them. Rows are the same for all layers of a group, and a step
-works them out once.
+a token's heads or, under HND, one of them; where an arena pads the blocks, it may be a fraction of
+that. Rows are the same for all layers of a group, and a step works them out once.
 """
+
+from math import gcd
 
 import torch
 
@@ -25,11 +27,14 @@ class LayerView:
         self._is_fp8 = shape.dtype in FP8
         self._num_blocks, _, self._size, *self._token_shape = whole.shape
         heads, dim = self._token_shape
-        self._rows_per_token = heads if shape.kv_layout == "HND" else 1
-        row = heads * dim // self._rows_per_token
+        stretches = heads if shape.kv_layout == "HND" else 1  # of contiguous items, in a token
+        row = gcd(heads * dim // stretches, whole.stride(0))
+        self._rows_per_token = heads * dim // row
+        self._rows_per_stretch = self._rows_per_token // stretches
         self._rows_per_block = whole.stride(0) // row
         self._rows_per_part = self._size * self._rows_per_token
-        self._head_rows = torch.arange(0, self._rows_per_part, self._size, device=whole.device)
+        rows = torch.arange(self._rows_per_part, device=whole.device)
+        self._head_rows = rows.view(stretches, self._size, -1)[:, 0].flatten()
         count = (self._num_blocks - 1) * self._rows_per_block
         self._parts = [
             whole.as_strided(
@@ -42,7 +47,7 @@ class LayerView:
 
     def rows_of(self, blocks: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """The first row of each token's keys."""
-        return blocks.long() * self._rows_per_block + offsets
+        return (blocks.long() * self._rows_per_block).add(offsets, alpha=self._rows_per_stretch)
 
     def rows_to_write(self, slots: torch.Tensor) -> torch.Tensor:
         """Slot -1 lands in the last spare block."""

@@ -1,9 +1,9 @@
-"""One attention group's blocks in memory.
+"""One group's blocks in memory.
 
 By default memory is ordered by block and then by layer, so a block's KV for all layers is one
 contiguous stretch. Copying it, or consecutive blocks, is one `memcpy` or one DMA; a layer is a
 strided view. A layer-major device tier has it the other way round. The host tier, which no kernel
-reads, is always ordered by block.
+reads, is always ordered by block. A recurrent state is a block of plain bytes.
 """
 
 from math import prod
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvstate.gpu.pool.placement import Placed
 from kvstate.gpu.pool.waves import stretches
-from kvstate.gpu.shape import FP8, SPARE_BLOCKS, KVShape
-from kvstate.model.terms import GroupLayout
+from kvstate.gpu.shape import FP8, KVShape
+from kvstate.model.terms import Blocks, ConfigError, GroupLayout, StatePart, block_list
 
 _STAGING_BYTES = 32 << 20  # between devices, torch passes strided blocks through a contiguous copy
 
@@ -26,38 +27,41 @@ def block_shape(shape: KVShape, group: int, tokens_per_block: int) -> tuple[int,
     return num_layers, shape.num_parts, tokens_per_block, shape.num_kv_heads, shape.head_dim
 
 
-def block_bytes(shape: KVShape, group: int, tokens_per_block: int) -> int:
-    return prod(block_shape(shape, group, tokens_per_block)) * shape.dtype.itemsize
-
-
 class GroupStorage:
     def __init__(
-        self,
-        layout: GroupLayout,
-        shape: KVShape,
-        block: tuple[int, ...],
-        on_device: torch.Tensor,
-        on_host: torch.Tensor,
+        self, layout: GroupLayout, shape: KVShape, block: tuple[int, ...], placed: Placed
     ) -> None:
-        """`on_device` and `on_host` are this group's bytes."""
+        """`block` is the shape of a block's contents, which may be less than its stride."""
         self.layout = layout
         self.block_shape = block
-        self._heads_first = shape.kv_layout == "HND"
+        self.dtype = torch.uint8 if layout.state else shape.dtype
+        self._heads_first = shape.kv_layout == "HND" and not layout.state
         # Few operations are defined for fp8, and moving it needs none of them.
-        moved_as = torch.uint8 if shape.dtype in FP8 else shape.dtype
-        layers, per_layer = block[0], prod(block[1:])
-        self._on_host = on_host.view(moved_as).view(layout.host_blocks, layers, per_layer)
-        self._on_device = on_device.view(moved_as).view(-1, layers, per_layer)
-        self._longest_stretch = None
-        if shape.layer_major:
-            self._on_device = self._on_device.view(layers, -1, per_layer).transpose(0, 1)
-            self._longest_stretch = max(1, _STAGING_BYTES // self._on_device[0].nbytes)
-        assert len(self._on_device) == layout.num_blocks + SPARE_BLOCKS
-        self.blocks = self._shaped(self._on_device)
-        self._views: dict[int, torch.Tensor] = {}
-        self._in_memory = (
-            _BlocksInMemory(self._on_device, self._on_host) if on_device.is_cpu else None
+        moved_as = torch.uint8 if self.dtype in FP8 else self.dtype
+        # A tier is `[blocks, pieces, items]`, where a piece is contiguous on the device.
+        pieces = block[0] if shape.layer_major and not layout.state else 1
+        self._num_items = prod(block) // pieces  # those after them are padding
+        self._on_device, self._on_host = (
+            torch.unflatten(_as_dtype(tier, moved_as), 1, (pieces, -1)) for tier in placed
         )
+        self._longest_stretch = None
+        if pieces > 1:
+            self._on_device = self._on_device.view(pieces, -1, self._num_items).transpose(0, 1)
+            self._longest_stretch = max(1, _STAGING_BYTES // self._on_device[0].nbytes)
+        self.blocks = self._shaped(self._on_device)
+        # What spoiled a block may have spoiled the block of zeros too. No kernel reads a state's.
+        self._wiped_too = block_list([] if layout.state else [layout.num_blocks])
+        self._views: dict[int, torch.Tensor] = {}
+        self._in_memory = None
+        if self._on_device.is_cpu:
+            self._in_memory = _BlocksInMemory(self._on_device, self._on_host, layout.num_blocks)
+
+    def part(self, part: StatePart) -> torch.Tensor:
+        """One tensor of every state on the device."""
+        dtype = getattr(torch, part.dtype)
+        end = part.offset + prod(part.shape) * dtype.itemsize
+        items = _as_dtype(self.blocks[:, part.offset : end], dtype)
+        return items.view(len(items), *part.shape)
 
     def copy(
         self, sources: NDArray[np.int64], targets: NDArray[np.int64], *, non_blocking: bool
@@ -80,14 +84,14 @@ class GroupStorage:
         for views in by_direction.values():
             torch._foreach_copy_(*views, non_blocking)
 
-    def wipe(self, blocks: NDArray[np.int64]) -> None:
-        """What spoiled these blocks has spoiled the block of zeros too."""
+    def wipe(self, blocks: Blocks) -> None:
+        ids = np.array(blocks + self._wiped_too, np.int64)
         if self._in_memory is not None:
-            self._in_memory.wipe(blocks)
+            self._in_memory.wipe(ids)
             return
-        found = self._stretches(np.sort(blocks))
+        found = self._stretches(np.sort(ids[: len(blocks)]))
         views = [self._rows(block, count) for block, _, count in found]
-        torch._foreach_zero_([*views, self._on_device[self.layout.num_blocks]])
+        torch._foreach_zero_(views + [self._on_device[block] for block in self._wiped_too])
 
     def read(self, blocks: NDArray[np.int64]) -> torch.Tensor:
         """A copy on the CPU of blocks of either tier."""
@@ -118,28 +122,35 @@ class GroupStorage:
         return view
 
     def _shaped(self, rows: torch.Tensor) -> torch.Tensor:
-        """A view `[blocks, layers, parts, tokens, heads, dim]`, whatever the order in memory."""
-        layers, parts, tokens, heads, dim = self.block_shape
+        """A view `[blocks, *block_shape]`, whatever the order in memory."""
+        rows = rows[..., : self._num_items]
         if self._heads_first:
+            layers, parts, tokens, heads, dim = self.block_shape
             return rows.view(len(rows), layers, parts, heads, tokens, dim).transpose(3, 4)
         return rows.view(len(rows), *self.block_shape)
+
+
+def _as_dtype(rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if rows.stride(0) % dtype.itemsize or rows.storage_offset() % dtype.itemsize:
+        raise ConfigError(f"the layout's blocks are not aligned for {dtype}")
+    return rows.view(dtype)
 
 
 class _BlocksInMemory:
     """A pool on the CPU, as numpy sees it. torch is slow to start each copy."""
 
-    def __init__(self, on_device: torch.Tensor, on_host: torch.Tensor) -> None:
-        self._boundary = len(on_device) - SPARE_BLOCKS
+    def __init__(self, on_device: torch.Tensor, on_host: torch.Tensor, boundary: int) -> None:
+        self._boundary = boundary
         self._device_bytes, host_bytes = (x.view(torch.uint8).numpy() for x in (on_device, on_host))
         # An item is a contiguous piece of a block, which numpy moves with one `memcpy`.
         self._tiers: list[NDArray[Any]] = []
         for tier in (self._device_bytes, host_bytes):
-            _, layers, per_layer = tier.shape
+            _, pieces, size = tier.shape
             if on_device.is_contiguous():
-                whole = np.dtype([("block", f"V{layers * per_layer}")])
+                whole = np.dtype([("block", f"V{pieces * size}")])
                 self._tiers.append(tier.reshape(-1).view(whole))
             else:
-                self._tiers.append(tier.view(f"V{per_layer}")[..., 0])
+                self._tiers.append(tier.view(f"V{size}")[..., 0])
 
     def copy(self, sources: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
         directions = 2 * (sources >= self._boundary) + (targets >= self._boundary)
@@ -155,4 +166,4 @@ class _BlocksInMemory:
                 into[target] = out_of[source]
 
     def wipe(self, blocks: NDArray[np.int64]) -> None:
-        self._device_bytes[blocks] = self._device_bytes[self._boundary] = 0
+        self._device_bytes[blocks] = 0

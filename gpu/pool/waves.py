@@ -3,6 +3,7 @@
 One command can use a block twice: an offload frees a device block that an onboarding then fills,
 or two offloads aim at one host block. So its copies are cut into waves. No copy in a wave touches
 a block that another one writes, which makes each wave safe as one batched operation.
+Groups are independent until a chunk changes hands, which its new owner's copies must wait for.
 """
 
 from collections.abc import Iterable, Mapping
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from kvstate.model.events import Copied, Event, Moved
+from kvstate.model.events import Checkpointed, Copied, Event, Granted, Moved, Relocated
 from kvstate.model.terms import Blocks, block_list
 
 
@@ -46,13 +47,15 @@ def waves_of(events: Iterable[Event], wipes: Mapping[int, Blocks]) -> list[Wave]
     waves: list[Wave] = []
     latest: dict[int, Wave] = {}
     for event in events:
-        if type(event) is Copied:
+        if type(event) is Copied or (type(event) is Checkpointed and event.source != event.target):
             sources, targets = block_list([event.source]), block_list([event.target])
-        elif type(event) is Moved:
+        elif type(event) is Moved or type(event) is Relocated:
             sources, targets = event.blocks, event.targets
         elif wipes and event.number in wipes:
             sources, targets = None, wipes[event.number]
         else:
+            if type(event) is Granted:
+                latest.pop(event.group, None)
             continue
         wave = latest.get(event.group)
         if wave is None or not (wave.admits(sources, targets) if sources else not wave.sources):

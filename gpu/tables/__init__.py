@@ -16,6 +16,7 @@ from kvstate.gpu.tables.batch import Batch, Buffers, HostArrays, Step
 from kvstate.gpu.tables.device_buffer import ArraySpec, DeviceBuffer
 from kvstate.gpu.tables.ragged import RaggedArrays
 from kvstate.gpu.tables.rows import BatchMember, BlockTableRows
+from kvstate.gpu.tables.states import states_of
 from kvstate.model.events import Event
 from kvstate.model.terms import MAX_COUNT, InvalidArgument, Layout, check_count
 
@@ -62,13 +63,16 @@ class BatchTables:
         layout = cache.layout
         self._size = size = layout.tokens_per_block
         self._block, self._one = np.array(size), np.array(1)  # numpy converts an int at each use
-        held = min(max(group.num_blocks for group in layout.groups) * size, MAX_COUNT)
+        held = min(
+            max(group.num_blocks for group in layout.groups if not group.state) * size, MAX_COUNT
+        )
         self.max_sequences = rows = check_count("max_sequences", max_sequences, 1)
         self.max_tokens = held if max_tokens is None else check_count("max_tokens", max_tokens, 1)
         self.max_length = held if max_length is None else check_count("max_length", max_length, 1)
         self.device = check_device(device or getattr(cache.pool, "device", "cpu"))
         groups, self._width = len(layout.groups), -(-self.max_length // size)
         self.ragged = ragged
+        self._recurrent = layout.recurrent
         self._windows = {i: group.window for i, group in enumerate(layout.groups) if group.window}
         if groups * rows * self._width + 2 * (1 + groups) * self.max_tokens > MAX_COUNT // 2:
             raise InvalidArgument(
@@ -81,6 +85,7 @@ class BatchTables:
         self._num_tokens = 0
         self._steps_left = 0  # of decoding within `max_length`; 0 after any other kind of step
         self._views = self._decode_views(0)
+        self._state_slots = b""  # the recurrent group's row of the last step's slots
         self._header = (-1, -1), np.zeros(0, np.int64)
         self._cache = cache
         cache.subscribe(self._rows)
@@ -95,7 +100,8 @@ class BatchTables:
         """The step that computes each sequence's tokens `[start, end)`: its uncommitted ones.
 
         Committed tokens may be computed again, as for their logits. They keep their KV, and the
-        step is refused if a window has let go of blocks that they attend to.
+        step is refused if a window has let go of blocks that they attend to, or if the cache has
+        a recurrent group.
         """
         members = self._members(sequences)
         newcomers = self._newcomers(members)
@@ -108,7 +114,7 @@ class BatchTables:
         write_starts = first.copy()
         for row in (first < np.minimum(committed, last)).nonzero()[0].tolist():
             member, start = members[row], first.item(row)
-            self._check_windows(member, start)
+            self._check_rewind(member, start)
             write_starts[row] = min(max(start, self._rows.num_read_only(member)), last[row])
         batch = self._update(Step(members, first, write_starts, last), newcomers)
         self._rows.note_computed(last.tolist(), (write_starts >= committed).tolist())
@@ -124,8 +130,12 @@ class BatchTables:
         if self._steps_left and rows.is_current and members == rows.members:
             views, positions = self._views, self._ends
             expected = self._slots(views.row_starts, positions)
-            has_grown_by_one = type(slots) is np.ndarray and expected.tobytes() == slots.tobytes()
-            if has_grown_by_one and (not self._windows or self._holds_windows(positions)):
+            if (
+                type(slots) is np.ndarray
+                and expected.tobytes() + self._state_slots == slots.tobytes()  # one token each
+                and not (self._state_slots and rows.has_lost_blocks)
+                and (not self._windows or self._holds_windows(positions))
+            ):
                 self._steps_left -= 1
                 views.positions[:], views.slot_mapping[:] = positions, expected
                 views.seq_lens[:] = ends = positions + self._one
@@ -134,9 +144,10 @@ class BatchTables:
         newcomers = self._newcomers(members)
         ends = np.fromiter([member.num_tokens for member in members], np.int64, count)
         starts = ends - self._num_new_tokens(members, slots)
-        for member, start in zip(members, starts.tolist()) if self._windows else ():
-            if start < member.num_committed_tokens:
-                self._check_windows(member, start)
+        if self._windows or self._recurrent is not None:
+            for member, start in zip(members, starts.tolist()):
+                if start < member.num_committed_tokens:
+                    self._check_rewind(member, start)
         batch = self._update(Step(members, starts, starts, ends), newcomers)
         rows.note_computed([MAX_COUNT] * count, [True] * count)  # the short way above notes nothing
         return batch
@@ -157,8 +168,9 @@ class BatchTables:
             (rows + 1,),
             (rows,),
             (rows + 1,),
-            (groups, rows, self._width),
+            (groups - (self._recurrent is not None), rows, self._width),
             (rows + 1,),
+            (rows,),
             (rows,),
         ]
         specs = [ArraySpec((tokens,), torch.int64), ArraySpec((groups, tokens), torch.int64)]
@@ -166,11 +178,13 @@ class BatchTables:
         self._buffer = DeviceBuffer(specs, self.device)
         fields = self._buffer.fields
         self._positions, self._slot_mapping, self._query_starts, self._seq_lens = fields[:4]
-        self._key_starts, table, self._indptr, self._last_page_len = fields[4:]
-        self._slot_mapping.host[...] = -1
+        self._key_starts, table, self._indptr, self._last_page_len, self._states = fields[4:]
+        self._slot_mapping.host[...] = self._states.host[...] = -1
         self._rows = BlockTableRows(layout, table, self._buffer.host)
         self._buffer.send_all()
         self._buffers = Buffers(*(field.device for field in fields[:6]))
+        if self._recurrent is not None:
+            self._buffers = self._buffers._replace(states=self._states.device)
         planned = self._query_starts, self._seq_lens, self._indptr, self._last_page_len
         self._on_host = HostArrays(*(torch.from_numpy(field.host) for field in planned))
         self._key_ends = self._key_starts.host[1:]
@@ -184,7 +198,7 @@ class BatchTables:
             )
 
     def _decode_views(self, count: int) -> _DecodeViews:
-        groups = 0 if len(self._row_starts) == 1 else slice(None)
+        groups = 0 if len(self._row_starts) == 1 else slice(len(self._row_starts))
         return _DecodeViews(
             self._row_starts[groups, :count],
             self._positions.host[:count],
@@ -216,7 +230,7 @@ class BatchTables:
 
     def _num_new_tokens(self, members: list[BatchMember], slots: NDArray[np.int64]) -> int:
         """For each member: one, or as many as `grow` was asked for."""
-        groups, size = len(self._row_starts), self._size
+        groups, size = len(self._slot_mapping.host), self._size
         if isinstance(slots, np.ndarray) and slots.size == groups * len(members):
             return 1
         if isinstance(slots, np.ndarray) and members and not slots.size % (groups * len(members)):
@@ -232,8 +246,14 @@ class BatchTables:
             f"slots must be what append returned for the {len(members)} sequences, or what grow did"
         )
 
-    def _check_windows(self, member: BatchMember, start: int) -> None:
+    def _check_rewind(self, member: BatchMember, start: int) -> None:
         """A window's blocks go from the head, so the first that the token reads decides."""
+        if self._recurrent is not None:
+            raise InvalidArgument(
+                f"sequence {member.id} cannot compute token {start} again: its recurrent state is "
+                f"that after {member.num_committed_tokens} tokens; start there, or cap the hit "
+                "with max_reuse"
+            )
         for group, window in self._windows.items():
             if member.block_table(group)[max(0, start - window + 1) // self._size] < 0:
                 raise InvalidArgument(
@@ -266,7 +286,10 @@ class BatchTables:
         slots[slots >= self._rows.zero_blocks[:, None].astype(np.int64) * self._size] = -1
         if write_starts is not starts:
             slots[:, positions < write_starts.repeat(query_lens)] = -1
-        self._positions.host[:total], self._slot_mapping.host[:, :total] = positions, slots
+        self._positions.host[:total], self._slot_mapping.host[: len(slots), :total] = (
+            positions,
+            slots,
+        )
         self._positions.host[total : self._num_tokens] = 0
         self._slot_mapping.host[:, total : self._num_tokens] = -1
         self._query_starts.host[1 : count + 1] = query_ends
@@ -275,7 +298,17 @@ class BatchTables:
         if count != len(self._ends):
             self._views = self._decode_views(count)
         self._steps_left = self.max_length - longest if total == count and query_lens.all() else 0
+        if self._recurrent is not None:
+            self._put_states(*states_of(step, self._recurrent))
         return self._send(step._replace(sequences=self._rows.members), total)
+
+    def _put_states(self, before: NDArray[np.int64], written: NDArray[np.int64]) -> None:
+        self._states.host[: len(before)], self._states.host[len(before) :] = before, -1
+        self._slot_mapping.host[-1, : len(written)] = written
+        self._rows.states = np.concatenate((before, written))
+        self._state_slots = written.tobytes()
+        if not np.array_equal(before, written):  # after drafts, the next step starts elsewhere
+            self._steps_left = 0
 
     def _slots(self, row_starts: NDArray[Any], positions: NDArray[np.int64]) -> NDArray[np.int64]:
         columns = positions // self._block
@@ -313,6 +346,8 @@ class BatchTables:
                 self._seq_lens.words(num_rows),
                 self._key_starts.words(self.max_sequences + 1),
             ]
+            if self._recurrent is not None:
+                parts.append(self._states.words(num_rows))
             if self.ragged:
                 parts.append(self._indptr.words(self.max_sequences + 1))
                 parts.append(self._last_page_len.words(num_rows))

@@ -23,6 +23,7 @@ class Buffers(NamedTuple):
     indptr: torch.Tensor | None = None
     last_page_len: torch.Tensor | None = None
     indices: torch.Tensor | None = None
+    states: torch.Tensor | None = None
 
 
 class HostArrays(NamedTuple):
@@ -75,7 +76,10 @@ class Batch:
 
     @property
     def slot_mapping(self) -> torch.Tensor:
-        """int64 `[groups, tokens]`: where each token's KV goes; -1 for padding and cached KV."""
+        """int64 `[groups, tokens]`: where each token's KV goes; -1 for padding and cached KV.
+
+        A recurrent group's row has the state that each token writes.
+        """
         return self._buffers.slot_mapping[:, : self.num_tokens]
 
     @property
@@ -95,8 +99,15 @@ class Batch:
 
     @property
     def block_table(self) -> torch.Tensor:
-        """int32 `[groups, sequences, width]`, with the pool's block of zeros where none is held."""
+        """int32 `[attention groups, sequences, width]`; the block of zeros where none is held."""
         return self._buffers.block_table[:, : self.num_sequences]
+
+    @property
+    def states(self) -> torch.Tensor:
+        """int32 `[sequences]`: the recurrent state that each starts from; -1 for padding."""
+        if self._buffers.states is None:
+            raise InvalidArgument("a batch has states only if its cache has a RecurrentGroup")
+        return self._buffers.states[: self.num_sequences]
 
     @property
     def indptr(self) -> torch.Tensor:

@@ -16,11 +16,12 @@ from kvstate.model.events import (
     Finished,
     Forked,
     Released,
+    Relocated,
     Rematched,
 )
-from kvstate.model.terms import Layout
+from kvstate.model.terms import Layout, Tier
 
-_CHANGE_ROWS = frozenset({Copied, Deduplicated, Finished, Forked, Released, Rematched})
+_CHANGE_ROWS = frozenset({Copied, Deduplicated, Finished, Forked, Released, Relocated, Rematched})
 
 
 class BatchMember(Protocol):
@@ -47,7 +48,9 @@ class BlockTableRows:
         self.is_current = True  # no member has ended
         self.has_lost_blocks = False  # since the last step, whose slots may name them
         self.is_closed = False
-        self.zero_blocks = np.array([group.num_blocks for group in layout.groups], np.int32)
+        self.states = np.zeros(0, np.int64)  # the recurrent ones that the last step uses
+        self._recurrent = layout.recurrent  # has no rows, since each step asks for its states
+        self.zero_blocks = np.array([g.num_blocks for g in layout.groups if not g.state], np.int32)
         self.table[...] = self.zero_blocks[:, None, None]
         groups, rows, self._width = self.table.shape
         self.row_starts = np.arange(groups * rows).reshape(groups, rows) * self._width
@@ -65,6 +68,8 @@ class BlockTableRows:
             if type(event) is not Allocated:
                 if type(event) in _CHANGE_ROWS:
                     self._follow(event)
+            elif event.group == self._recurrent:
+                continue
             elif (row := self._row_of.get(event.sequence)) is not None:
                 start, blocks = event.start, event.blocks
                 if len(blocks) == 1 and lengths[row] <= start < self._width:  # as in a decode step
@@ -121,6 +126,8 @@ class BlockTableRows:
     def _follow(self, event: Event) -> None:
         if type(event) is Deduplicated:
             self._swap(event)
+        elif type(event) is Relocated:
+            self._relocate(event)
         elif type(event) is Forked:
             self._computed[event.sequence] = self._computed.get(event.parent, 0)
         elif type(event) is Finished or type(event) is Rematched:  # read its table anew
@@ -129,6 +136,8 @@ class BlockTableRows:
                 self.is_current = False
         elif (row := self._row_of.get(event.sequence)) is not None:
             self.has_lost_blocks = True
+            if event.group == self._recurrent:
+                return
             if type(event) is Copied:
                 self._put(event.group, row, event.start, [event.target])
             elif type(event) is Released:
@@ -163,6 +172,20 @@ class BlockTableRows:
             first = self._first_words[group][row]
             self._changed.update(range(first + start, first + end))
             self._lengths[row] = max(self._lengths[row], end)
+
+    def _relocate(self, event: Relocated) -> None:
+        sources = np.frombuffer(event.blocks, np.int32)
+        if event.group == self._recurrent:
+            self.has_lost_blocks |= bool(np.isin(self.states, sources).any())
+        elif event.tier == Tier.DEVICE:
+            held = self.table[event.group, : len(self.members), : max(self._lengths)]
+            rows, columns = np.isin(held, sources).nonzero()
+            if len(rows):
+                target_of = dict(zip(event.blocks, event.targets))
+                held[rows, columns] = [target_of[block] for block in held[rows, columns].tolist()]
+                words = self._first_words[event.group][0] + rows * self._width + columns
+                self._changed.update(words.tolist())
+                self.has_lost_blocks = True
 
     def _swap(self, event: Deduplicated) -> None:
         """Forks of the sequence hold some of the same blocks, and swap them too."""

@@ -5,7 +5,7 @@ from zlib import crc32
 
 import torch
 
-from kvstate import AttentionGroup, CacheConfig, KVCacheManager
+from kvstate import AttentionGroup, CacheConfig, KVCacheManager, RecurrentGroup
 from kvstate.gpu import BlockPool
 from kvstate.gpu.tables import ragged
 from kvstate.gpu.tables.device_buffer import DeviceBuffer
@@ -24,7 +24,8 @@ def make_cache(num_blocks=16, *, windows=(None,), pool_options=(), **settings):
 
 def make_pool(config, **options):
     options = {"num_layers": NUM_LAYERS, "num_kv_heads": 2, "head_dim": 3, **options}
-    layer_groups = [layer % len(config.groups) for layer in range(options["num_layers"])]
+    count = sum(not isinstance(group, RecurrentGroup) for group in config.groups)
+    layer_groups = [layer % count for layer in range(options["num_layers"])]
     return BlockPool(config, layer_groups=layer_groups, **options)
 
 
