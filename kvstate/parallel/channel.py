@@ -30,7 +30,8 @@ class Message(Struct, frozen=True, array_like=True):
     events: bytes
     last_event: int
     is_last: bool = False
-    sequences: tuple[int, ...] = ()
+    sequences: tuple[int, ...] | None = None  # None: no step follows
+    lengths: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
     write_starts: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()

@@ -89,17 +89,26 @@ class Leader:
 
     def send(self, batch: Batch, payload: Any = None) -> None:
         """Start the step on every follower. `payload` is plain data, such as the new tokens."""
-        if self._relay.is_closed:
-            raise CacheClosed("the cache is closed, and its followers have stopped")
+        self._require_open()
         check_batch(batch)
         self._relay.send(
             sequences=[sequence.id for sequence in batch.sequences],
+            lengths=[sequence.num_tokens for sequence in batch.sequences],
             starts=batch.starts.tolist(),
             write_starts=batch.write_starts.tolist(),
             ends=batch.ends.tolist(),
             padded_to=(batch.num_sequences, batch.num_tokens),
             payload=payload,
         )
+
+    def flush(self) -> None:
+        """Between steps, send the events so far. After a resize, idle followers then resize too."""
+        self._require_open()
+        self._relay.send()
+
+    def _require_open(self) -> None:
+        if self._relay.is_closed:
+            raise CacheClosed("the cache is closed, and its followers have stopped")
 
 
 class Follower:
@@ -128,17 +137,18 @@ class Follower:
 
     def __next__(self) -> Step:
         """Wait for the next step. After `OutOfStep`, this rank takes no more."""
-        if self._end is None:
+        while self._end is None:
             message = msgspec.msgpack.decode(self._channel.receive(), type=Message)
             try:
                 self._follow(message)
             except OutOfStep as error:
                 self._end = OutOfStep(f"rank {self._channel.rank} stops: {error}")
             else:
-                if not message.is_last:
+                if message.sequences is not None:
                     return self._step(message)
-                self._replica.pool.detach()
-                self._end = StopIteration()
+                if message.is_last:
+                    self._replica.pool.detach()
+                    self._end = StopIteration()
         raise self._end
 
     def _follow(self, message: Message) -> None:
@@ -156,8 +166,9 @@ class Follower:
         self._num_received += 1
 
     def _step(self, message: Message) -> Step:
-        members = list(map(self._replica.member, message.sequences))
-        for member, count in zip(members, message.write_starts):  # as rank 0 decided
-            member.num_committed_tokens = member.num_reused_tokens = count
+        members = list(map(self._replica.member, message.sequences or ()))
+        for member, length, count in zip(members, message.lengths, message.write_starts):
+            member.num_tokens = length
+            member.num_committed_tokens = member.num_reused_tokens = count  # as rank 0 decided
         batch = self._tables.update(members, starts=message.starts, ends=message.ends)
         return Step(batch.padded(*message.padded_to), message.payload)

@@ -15,16 +15,11 @@ from kvstate.state.sequence import SequenceState
 class Member:
     """A sequence as events tell of it. They do not count its tokens, so each step states them."""
 
-    num_committed_tokens = num_reused_tokens = 0
+    num_tokens = num_committed_tokens = num_reused_tokens = 0
 
-    def __init__(self, sequence: SequenceState, tokens_per_block: int) -> None:
+    def __init__(self, sequence: SequenceState) -> None:
         self.id = sequence.id
         self._tables = sequence.tables
-        self._tokens_per_block = tokens_per_block
-
-    @property
-    def num_tokens(self) -> int:
-        return len(self._tables[0].blocks) * self._tokens_per_block
 
     def block_table(self, group: int = 0) -> NDArray[np.int32]:
         return np.array(self._tables[group].blocks, np.int32)
@@ -53,8 +48,7 @@ class Replica:
 
     def member(self, number: int) -> Member:
         if number not in self._members:
-            sequence = self._state.sequences[number]
-            self._members[number] = Member(sequence, self.layout.tokens_per_block)
+            self._members[number] = Member(self._state.sequences[number])
         return self._members[number]
 
     def subscribe(self, sink: Sink) -> None:

@@ -9,7 +9,8 @@ import torch
 from kvstate import ConfigError
 from kvstate.gpu import KVShape
 from kvstate.parallel import Follower, shard_heads, shard_shape
-from tests.unit.parallel.worker import WORLD_SIZE, Model, serve
+from tests.hybrid_traffic import NEW_KINDS
+from tests.unit.parallel.worker import WORLD_SIZE, HybridModel, Model, serve, serve_hybrid
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,15 @@ def test_two_shards_give_the_unsharded_result(results):
     assert {"Reused", "Copied", "Moved", "Deduplicated", "Forked"} <= kinds
     torch.testing.assert_close(results[0]["served"][0], expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(results[1]["served"], results[0]["served"][0])
+
+
+def test_so_they_do_with_one_budget_states_and_resizing(results):
+    expected, kinds = serve_hybrid(HybridModel(0, 1))
+    assert kinds >= NEW_KINDS | {"Moved", "Forked"}
+    torch.testing.assert_close(results[0]["hybrid"], expected, atol=1e-4, rtol=1e-4)
+    assert torch.equal(results[1]["hybrid"], results[0]["hybrid"])
+    *earlier, after_flush = results[1]["sizes"]
+    assert after_flush < min(earlier)
 
 
 @pytest.mark.parametrize(

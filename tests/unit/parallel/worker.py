@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from kvstate import AttentionGroup, CacheConfig, KVCacheManager, KVStateError
+from kvstate import AttentionGroup, CacheConfig, KVCacheManager, KVStateError, RecurrentGroup
 from kvstate.gpu import BatchTables, BlockPool, KVShape, paged_attention
 from kvstate.parallel import Follower, Leader, ranks, shard_heads, shard_shape
 from kvstate.transfer import save_prefixes
+from tests.hybrid_traffic import traffic
 
 WORLD_SIZE, HEADS, DIM, WIDTH, VOCABULARY = 2, 4, 8, 16, 5
 SHAPE = KVShape(num_layers=2, num_kv_heads=2, head_dim=DIM, layer_groups=(0, 1))
@@ -31,7 +32,8 @@ class Model:
     def __init__(self, rank, world_size, config=CONFIG):
         torch.manual_seed(0)
         self.world_size = world_size
-        shape = replace(shard_shape(SHAPE, world_size), layer_major=rank == 1)
+        layer_major = rank == 1 and not config.memory_bytes
+        shape = replace(shard_shape(SHAPE, world_size), layer_major=layer_major)
         self.pool = BlockPool.from_shape(config, shape)
         self.embedding, self.place = torch.randn(VOCABULARY, WIDTH), torch.randn(64, WIDTH)
         self.layers = [
@@ -85,6 +87,59 @@ def serve(model):
     return torch.cat(outputs), kinds
 
 
+class HybridModel(Model):
+    """The same with a recurrent layer after them, and one budget."""
+
+    def __init__(self, rank, world_size):
+        states = RecurrentGroup(shapes=[(HEADS // world_size, 4 * DIM)] * 2, dtypes="float32")
+        self.config = CacheConfig(
+            memory_bytes=16_000 // world_size,
+            max_memory_bytes=24_000 // world_size,
+            host_bytes=12_000 // world_size,
+            tokens_per_block=4,
+            groups=(*CONFIG.groups, states),
+        )
+        super().__init__(rank, world_size, self.config)
+        self.mixer = torch.randn(HEADS, 4 * DIM, WIDTH)[shard_heads(HEADS, rank, world_size)] / 16
+
+    def __call__(self, batch, tokens):
+        hidden, states = super().__call__(batch, tokens), self.pool.state(1)
+        update = torch.zeros_like(hidden)
+        for row, source in enumerate(batch.states):
+            for token in range(*batch.query_starts[row : row + 2]):
+                target = batch.slot_mapping[-1, token]
+                states[target] = 0.9 * states[source] + self.mixer @ hidden[token]
+                update[token] = torch.einsum("hd,hdw->w", states[source := target], self.mixer)
+        if self.world_size > 1:
+            dist.all_reduce(update)
+        return hidden + update
+
+
+def serve_hybrid(model):
+    """Random traffic with drafts and resizing. It ends with a shrink that no step follows."""
+    outputs, kinds = [], set()
+    with KVCacheManager(model.config, model.pool) as cache:
+        cache.subscribe(lambda events: kinds.update(event.kind for event in events))
+        tables = BatchTables(cache, max_sequences=3, max_length=48)
+        leader = Leader(cache, tables) if model.world_size > 1 else None
+
+        def step(sequences, slots=None, **bounds):
+            batch = (
+                tables.update(sequences, **bounds) if bounds else tables.decode(sequences, slots)
+            )
+            spans = zip(sequences, batch.starts.tolist(), batch.ends.tolist())
+            tokens = [token for s, start, end in spans for token in s.tokens[start:end]]
+            if leader:
+                leader.send(batch, tokens)
+            outputs.append(model(batch, tokens))
+
+        list(traffic(cache, 0, 120, step))
+        cache.resize(cache.memory_bytes // 3)
+        if leader:
+            leader.flush()
+    return torch.cat(outputs), kinds
+
+
 def failure_of(action, *arguments, **options):
     try:
         action(*arguments, **options)
@@ -94,7 +149,7 @@ def failure_of(action, *arguments, **options):
 
 
 def lead(model, folder):
-    results = {"served": serve(model)}
+    results = {"served": serve(model), "hybrid": serve_hybrid(HybridModel(0, WORLD_SIZE))[0]}
     for _ in LOSSES:
         with KVCacheManager(CONFIG, model.pool) as cache:
             tables = BatchTables(cache, max_sequences=1)
@@ -154,8 +209,17 @@ LOSSES = {  # what becomes of the events of a message, and how many messages are
 }
 
 
+def follow_hybrid(model):
+    """The outputs, and the pool's size whenever the rank waits for a message."""
+    follower, sizes = Follower(model.pool), []
+    receive = follower._channel.receive
+    follower._channel.receive = lambda: sizes.append(model.pool.num_bytes) or receive()
+    return torch.cat([model(*step) for step in follower]), sizes
+
+
 def follow(model, folder):
     results = {"served": torch.cat([model(*step) for step in Follower(model.pool)])}
+    results["hybrid"], results["sizes"] = follow_hybrid(HybridModel(1, WORLD_SIZE))
     decode_events = ranks.decode_events
     for case, (lose, num_unread) in LOSSES.items():
         follower = Follower(Model(1, WORLD_SIZE).pool)
