@@ -70,6 +70,12 @@ class TierBlocks:
         self.removed += len(blocks)
         return gone
 
+    def rename(self, blocks: list[int], names: list[int]) -> None:
+        """Those that are live go on under other names, which counts as no store or removal."""
+        for block, name in zip(blocks, names):
+            if block in self.copies:
+                self.copies[name] = self.copies.pop(block)
+
     def lose_track(self) -> None:
         self.stale.update(self.copies)
         self.copies, self.doubted = {}, set()

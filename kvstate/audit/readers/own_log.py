@@ -77,6 +77,10 @@ def _apply(event: ev.Event, ledger: Ledger) -> None:
     elif isinstance(event, ev.Moved):
         ledger.store(group, _TIERS[event.tier], event.targets.tolist(), None)
         ledger.remove(group, {_TIERS[1 - event.tier]: event.blocks.tolist()})
+    elif isinstance(event, ev.Checkpointed):
+        ledger.store(group, DEVICE, [event.target], None)
+    elif isinstance(event, ev.Relocated):
+        group.tiers[_TIERS[event.tier]].rename(event.blocks.tolist(), event.targets.tolist())
     elif isinstance(event, ev.Promoted):
         ledger.remove(group, {DEVICE: event.cached.tolist()})
         ledger.store(group, DEVICE, event.blocks.tolist(), None)

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from kvstate.log.writing.cipher import TokenCipher, Words
 from kvstate.model import events as ev
 from kvstate.model.snapshot import Piece, RunView, Snapshot, add_canonical_runs
-from kvstate.model.terms import TOKEN_BYTES, Blocks, Layout, Media, ReuseScope
+from kvstate.model.terms import TOKEN_BYTES, Blocks, Layout, Media, ReuseScope, block_list
 
 
 class Redactor:
@@ -37,12 +37,18 @@ class Redactor:
         if isinstance(event, ev.Admitted | ev.Rematched | ev.Bridged):
             tokens, histories = self._tokens(event.tokens, 0, self._root(event.scope))
             self._bridged = histories[-1]
+        elif isinstance(event, ev.Checkpointed):
+            tokens, histories = self._tokens(event.tokens, 0, self._root(event.scope))
+            last_start = (len(histories) - 2) // self._block_size * self._block_size
+            self._remember(event.group, block_list([event.target]), histories[last_start:])
         elif isinstance(event, ev.Stored | ev.Deduplicated | ev.Advanced | ev.Moved):
             tokens = self._cached_tokens(event)
         else:
+            known = self._histories[event.group]
             if isinstance(event, ev.Promoted):
-                known = self._histories[event.group]
                 known[event.blocks] = known[event.cached]
+            elif isinstance(event, ev.Relocated):
+                known[event.targets] = known[event.blocks]
             return event
         hidden = replace(event, tokens=tokens, media=self._media(event.media))
         if isinstance(event, ev.Deduplicated | ev.Advanced):

@@ -13,7 +13,16 @@ import numpy as np
 
 from kvstate.model import events as ev
 from kvstate.model.snapshot import RunView
-from kvstate.model.terms import TOKEN_BYTES, Blocks, GroupLayout, Layout, Media, ReuseScope, Tier
+from kvstate.model.terms import (
+    TOKEN_BYTES,
+    Blocks,
+    GroupLayout,
+    Layout,
+    Media,
+    ReuseScope,
+    Tier,
+    block_list,
+)
 from kvstate.router.publish.unshifting import Unshifter
 from kvstate.router.wire.encoding import EventEncoder, ExtraKeys
 from kvstate.router.wire.hashes import BlockHasher, Hashes, scope_hash
@@ -60,6 +69,15 @@ class _Edge(NamedTuple):
     parent: int  # the hash
     items: Sequence[Media]  # those that may reach past the edge
     lead: bytes = b""  # with `kv_lookahead`, the first tokens after it
+
+
+class _Stretch(NamedTuple):
+    """The part of a run that `_announce` reads."""
+
+    group: int
+    start: int
+    tokens: bytes
+    scope: ReuseScope
 
 
 class Projection:
@@ -143,24 +161,48 @@ class Projection:
         self._withdraw(event.group, event.tier, event.blocks)
 
     def _promoted(self, event: ev.Promoted) -> None:
+        self._renumber(event.group, event.cached, event.blocks)
+
+    def _relocated(self, event: ev.Relocated) -> None:
+        self._renumber(event.group, event.blocks, event.targets)
+
+    def _renumber(self, index: int, blocks: Blocks, targets: Blocks) -> None:
         """Routers know no block ids, so they hear nothing of it."""
-        group = self._groups[event.group]
-        group.hashes[event.blocks] = group.hashes[event.cached]
-        for block, twin in zip(event.blocks, event.cached) if group.media_in else ():
-            if twin in group.media_in:
-                group.media_in[block] = group.media_in.pop(twin)
+        group = self._groups[index]
+        group.hashes[targets] = group.hashes[blocks]
+        for block, target in zip(blocks, targets) if group.media_in else ():
+            if block in group.media_in:
+                group.media_in[target] = group.media_in.pop(block)
         if self._unshifter:
-            self._unshifter.move(event.group, event.cached, event.blocks)
+            self._unshifter.move(index, blocks, targets)
+
+    def _checkpointed(self, event: ev.Checkpointed) -> None:
+        """A state is announced as the block at whose end it stands, if that is full."""
+        start, rest = divmod(len(event.tokens) // TOKEN_BYTES - 1, self._size)
+        if rest + 1 < self._size:
+            self._groups[event.group].hash_of[event.target] = 0
+            return
+        edge = self._walk(event, start)
+        tokens = event.tokens[start * self._size * TOKEN_BYTES :]
+        media = media_starts(event.media, self._size).get(start, ())
+        last = _Stretch(event.group, start, tokens, event.scope)
+        hashes = self._hasher.chain(edge.parent, start, tokens, media)
+        edge = edge._replace(items=[*edge.items, *media])
+        self._announce(last, Tier.DEVICE, block_list([event.target]), hashes, edge)
 
     def _bridged(self, event: ev.Bridged) -> None:
-        edge, block_bytes = self._root(event.scope, event.media), self._size * TOKEN_BYTES
-        starts = {0: (), **media_starts(event.media, self._size)}
-        for start, end in pairwise([*starts, len(event.tokens) // block_bytes]):
-            tokens = event.tokens[start * block_bytes : end * block_bytes]
+        self._bridge = self._walk(event, len(event.tokens) // (self._size * TOKEN_BYTES))
+
+    def _walk(self, path: ev.Bridged | ev.Checkpointed, depth: int) -> _Edge:
+        """From the root over so many of the path's blocks."""
+        edge, block_bytes = self._root(path.scope, path.media), self._size * TOKEN_BYTES
+        starts = {0: (), **media_starts(path.media, self._size)}
+        for start, end in pairwise([*(start for start in starts if start < depth), depth]):
+            tokens = path.tokens[start * block_bytes : end * block_bytes]
             hashes = self._hasher.chain(edge.parent, start, tokens, starts[start])
             items = [*edge.items, *self._items(start, starts[start])]
             edge = self._past(edge, start, tokens, hashes, items)
-        self._bridge = edge
+        return edge
 
     def _root(self, scope: ReuseScope, media: Sequence[Media]) -> _Edge:
         return _Edge(scope_hash(scope), (), media[0].digest if self._unshifter else b"")
@@ -180,7 +222,7 @@ class Projection:
 
     def _announce(
         self,
-        run: ev.Stored | ev.Moved | RunView,
+        run: ev.Stored | ev.Moved | RunView | _Stretch,
         tier: Tier,
         blocks: Blocks,
         hashes: Hashes,
@@ -231,6 +273,8 @@ _EFFECTS: dict[type[ev.Event], Callable[[Projection, Any], None]] = {
     ev.Stored: Projection._stored,
     ev.Moved: Projection._moved,
     ev.Promoted: Projection._promoted,
+    ev.Relocated: Projection._relocated,
+    ev.Checkpointed: Projection._checkpointed,
     ev.Bridged: Projection._bridged,
     ev.LeafFreed: Projection._removed,
     ev.Evicted: Projection._removed,

@@ -130,6 +130,8 @@ class EventEncoder:
 
 
 def _group_fields(layout: Layout, index: int) -> dict[str, int | str]:
+    if index == layout.recurrent:
+        return {"group_idx": index, "kv_cache_spec_kind": "mamba"}
     window = layout.groups[index].window
     if window is not None:
         return {

@@ -17,6 +17,7 @@ from kvstate import (
 from kvstate.audit import audit_capture
 from kvstate.log import LogReader, LogWriter
 from kvstate.model import Evicted
+from tests.hybrid_traffic import ARENA, traffic
 from tests.story import STABLE, tell
 from tests.unit.audit.captures import audit, kinds, line
 
@@ -58,6 +59,16 @@ def test_a_log_has_the_caches_blocks_until_it_is_closed(tmp_path, config):
     assert (result.format, result.live_blocks, result.findings) == ("kvstate", 0, ())
     assert all(use.stored == use.removed > 0 for use in result.streams[0].tiers)
     assert all(pool.peak == pool.capacity for pool in result.streams[0].pools)
+
+
+def test_states_count_and_relocations_do_not(tmp_path):
+    with KVCacheManager(ARENA, log=tmp_path / "log") as cache:
+        list(traffic(cache, 0, 200))
+        result = audit_capture(tmp_path / "log")
+        assert (result.findings, result.live_blocks) == ((), cache.num_cached_blocks)
+    assert "Relocated" in {event.kind for event in LogReader(tmp_path / "log").events()}
+    tiers = audit_capture(tmp_path / "log").streams[0].tiers
+    assert all(use.stored == use.removed > 0 for use in tiers)
 
 
 def test_shared_ids_are_one_pool_without_the_reserved_ones(tmp_path):

@@ -7,6 +7,7 @@ from kvstate import CacheConfig, KVCacheManager, Media, ReuseScope, replay
 from kvstate.log import LogConfig, LogReader, verify_log
 from kvstate.log.writing.cipher import TokenCipher
 from kvstate.model import Admitted, unpack_tokens
+from tests.hybrid_traffic import ARENA, NEW_KINDS, traffic
 from tests.unit.log.support import RICH, record, serve
 
 
@@ -54,6 +55,19 @@ def test_a_redacted_log_has_the_same_shape(tmp_path, seed):
     assert (reader.header.redacted, result.ok, result.events) == (True, True, len(events) + 1)
     for snapshot in snapshots[::40]:
         assert shape(replay(reader, until=snapshot.last_event).snapshot()) == shape(snapshot)
+
+
+@pytest.mark.parametrize("checkpoint_events", [None, 200])
+def test_states_and_relocated_blocks_keep_their_pseudonyms(tmp_path, checkpoint_events):
+    log = LogConfig(tmp_path / "log", redact=True, checkpoint_events=checkpoint_events)
+    with KVCacheManager(ARENA, log=log) as cache:
+        list(traffic(cache, 0, 200))
+        snapshot = cache.snapshot()
+    reader = LogReader(log.path)
+    assert {event.kind for event in reader.events()} >= NEW_KINDS
+    assert verify_log(reader).ok
+    assert shape(replay(reader, until=snapshot.last_event).snapshot()) == shape(snapshot)
+    assert not any(secret in log.path.read_bytes() for secret in (b"secret-salt", b"picture"))
 
 
 def test_pseudonyms_share_exactly_the_prefix_that_prompts_do(tmp_path):
