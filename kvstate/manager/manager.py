@@ -487,6 +487,8 @@ class KVCacheManager(CacheQuestions):
         tables anew. Blocks of holds and of uncommitted tokens, and stable tables, never move.
         """
         num_chunks = chunks_in(self._state, memory_bytes)
+        if require_room := getattr(self.pool, "require_room", None):
+            require_room(num_chunks)
         self._expire_some()
         with (journal := self._journal):
             in_use = require.blocks_in_use(self._roster, self.config)
