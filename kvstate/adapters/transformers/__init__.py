@@ -9,7 +9,8 @@ if find_spec("transformers") is None:
     )
 
 from kvstate.adapters.transformers.completions import Completion
+from kvstate.adapters.transformers.groups import cache_groups
 from kvstate.adapters.transformers.paged import PagedModel
 from kvstate.adapters.transformers.support import UnsupportedModel
 
-__all__ = ["Completion", "PagedModel", "UnsupportedModel"]
+__all__ = ["Completion", "PagedModel", "UnsupportedModel", "cache_groups"]

@@ -2,7 +2,7 @@
 
 transformers looks attention up by the name in the model's config. It builds no mask for a name that
 it does not know, and no cache with `use_cache=False`. The tokens of all sequences are packed into
-one row, and their positions are given.
+one row, and their positions are given. A model with recurrent layers gets a row for each sequence.
 """
 
 import inspect
@@ -20,7 +20,7 @@ _NAME = "kvstate"
 class LayerCall(NamedTuple):
     """What one layer asks of attention. Tensors are `[tokens, heads, dim]`."""
 
-    layer: int
+    module: Any
     queries: Tensor
     keys: Tensor
     values: Tensor
@@ -50,7 +50,7 @@ class PackedModel:
         attend: Attend,
         cache: Cache | None = None,
     ) -> Tensor:
-        """The logits of the tokens at the indices `wanted`."""
+        """Tokens and positions are `[rows, length]`. Returns each row's logits at `wanted`."""
         options: dict[str, Any] = {"logits_to_keep": wanted} if self._picks_logits else {}
         if cache is not None:
             options[self._cache_keyword] = cache
@@ -60,17 +60,17 @@ class PackedModel:
             self._config._attn_implementation = _NAME
             with torch.inference_mode():
                 logits: Tensor = self._model(
-                    input_ids=tokens[None],
-                    position_ids=positions[None],
+                    input_ids=tokens,
+                    position_ids=positions,
                     use_cache=False,
                     return_dict=True,
                     **options,
-                ).logits[0]
+                ).logits
         finally:
             self._config._attn_implementation = usual
             _attend.reset(outer)
         # A copy in either case, since callers may not change a tensor made in inference mode.
-        return logits.clone() if self._picks_logits else logits[wanted]
+        return logits.clone() if self._picks_logits else logits[:, wanted]
 
 
 def _attention(
@@ -83,15 +83,35 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     call = LayerCall(
-        module.layer_idx,
-        queries[0].transpose(0, 1),
-        keys[0].transpose(0, 1),
-        values[0].transpose(0, 1),
+        module,
+        queries.transpose(1, 2).flatten(0, 1),
+        keys.transpose(1, 2).flatten(0, 1),
+        values.transpose(1, 2).flatten(0, 1),
         attention_mask,
         getattr(module, "is_causal", True) if is_causal is None else is_causal,
         options,
     )
-    return _attend.get()(call)[None], None
+    return torch.unflatten(_attend.get()(call), 0, (len(queries), -1)), None
+
+
+def attend_to_latent(
+    call: LayerCall, latent: Tensor, attend: Callable[[Tensor, Tensor, float], Tensor]
+) -> Tensor:
+    """Latent attention without expanding the past: the projection moves to queries and outputs.
+
+    `attend` takes the queries, the latent and the scale, and uses the latent as keys and values.
+    """
+    projection, (_, heads, dim) = call.module.kv_b_proj, call.values.shape
+    rank = call.module.kv_lora_rank
+    if type(projection) is torch.nn.Linear:
+        weight = projection.weight
+    else:  # such as a layer with LoRA, or a quantized one
+        weight = projection(torch.eye(rank, dtype=latent.dtype, device=latent.device)).T
+    to_keys, to_values = torch.unflatten(weight, 0, (heads, -1)).tensor_split([-dim], dim=1)
+    plain, rotary = call.queries.tensor_split([to_keys.shape[1]], dim=2)
+    queries = torch.cat([torch.einsum("thd,hdr->thr", plain, to_keys), rotary], dim=2)
+    scale = call.options.get("scaling") or call.queries.shape[2] ** -0.5
+    return torch.einsum("thr,hdr->thd", attend(queries, latent, scale)[..., :rank], to_values)
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -4,20 +4,21 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Self, overload
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvstate.adapters.transformers.completions import Completion, whole_sequences
+from kvstate.adapters.transformers.groups import with_groups
 from kvstate.adapters.transformers.options import resolve_options
-from kvstate.adapters.transformers.prompts import Prompt, read_prompts
+from kvstate.adapters.transformers.prompts import Prompt, read_prompts, with_boundaries
 from kvstate.adapters.transformers.runner import Runner
-from kvstate.adapters.transformers.support import checked_shape, differs, refusal, trial_pass
+from kvstate.adapters.transformers.support import checked_layers
+from kvstate.adapters.transformers.trial import must_step_singly
 from kvstate.adapters.transformers.turn import Turn
 from kvstate.arguments import Tokens, check_sequences
-from kvstate.config import AttentionGroup, CacheConfig
-from kvstate.errors import ConfigError, InvalidArgument, InvalidTokens, RequestTooLarge
-from kvstate.gpu import BlockPool, KVShape, attention_windows
+from kvstate.config import CacheConfig
+from kvstate.errors import InvalidArgument, InvalidTokens, RequestTooLarge
+from kvstate.gpu import BlockPool
 from kvstate.log import LogConfig
 from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
@@ -44,14 +45,14 @@ class PagedModel:
     ) -> None:
         """Make a pool on the model's device, or raise `UnsupportedModel`.
 
-        A config without `groups` gets one for each kind of layer, of `num_blocks` each.
+        A config without `groups` gets one for each kind of layer.
         `generate` computes a long prompt `chunk_tokens` at a time.
         """
         chunk_tokens = check_count("chunk_tokens", chunk_tokens, 1)
-        shape = checked_shape(model)
-        config = _with_groups(config, model)
-        _compare_with_plain(model, shape)
-        self._runner = Runner(model, shape, config, log, chunk_tokens)
+        layers = checked_layers(model)
+        config = with_groups(config, model)
+        steps_singly = must_step_singly(model, layers)
+        self._runner = Runner(model, layers, config, log, chunk_tokens, steps_singly)
 
     @property
     def model(self) -> PreTrainedModel:
@@ -72,13 +73,21 @@ class PagedModel:
         num_tokens: int | None = None,
         all_logits: bool = False,
     ) -> Tensor:
-        """Write the KV of the sequences' uncommitted tokens, in one pass. Commits nothing.
+        """Write the KV of the sequences' uncommitted tokens. Commits nothing.
 
         With `num_tokens`, only the last so many of each are computed. Returns a row of logits for
-        each sequence's last token, or with `all_logits` for each token computed.
+        each sequence's last token, or with `all_logits` for each token computed. A recurrent
+        state takes each token once, so only draft tokens can be computed again.
         """
         listed = check_sequences(sequences)
         return self._runner.forward(listed, num_tokens=num_tokens, all_logits=all_logits)
+
+    def prefill(self, sequences: Sequence[SequenceHandle]) -> Tensor:
+        """Compute and commit the sequences' uncommitted tokens, and return the last ones' logits.
+
+        With recurrent layers it stops at each sequence's `checkpoints`, so those states are cached.
+        """
+        return self._runner.prefill(check_sequences(sequences))
 
     @overload
     def generate(
@@ -88,6 +97,7 @@ class PagedModel:
         attention_mask: Any = None,
         scope: ReuseScope | None = None,
         store: bool = True,
+        boundaries: Iterable[Iterable[int]] | None = None,
         **options: Any,
     ) -> list[Completion]: ...
 
@@ -102,20 +112,24 @@ class PagedModel:
         attention_mask: Any = None,
         scope: ReuseScope | None = None,
         store: bool = True,
+        boundaries: Iterable[Iterable[int]] | None = None,
         **options: Any,
     ) -> Any:
         """Continue prompts, with the options of transformers' `generate`.
 
         Given `prompts`, it returns `num_return_sequences` completions for each, in order. Given
         `input_ids`, it returns what transformers does. Prompts that do not fit the pool together
-        are served in turns.
+        are served in turns. `boundaries` lists for each prompt the positions, not counting padding,
+        at which later prompts may part from it.
         """
         is_drop_in = input_ids is not None
         if is_drop_in and prompts is not None:
             raise InvalidArgument("generate takes prompts or input_ids, not both")
         resolved = resolve_options(self.model, options)
         rows = input_ids if is_drop_in else prompts
-        batch = read_prompts(rows, attention_mask, resolved, self._runner)
+        batch = with_boundaries(
+            read_prompts(rows, attention_mask, resolved, self._runner), boundaries
+        )
         if not batch:
             if is_drop_in:
                 raise InvalidTokens("input_ids has no rows")
@@ -123,7 +137,7 @@ class PagedModel:
         width = max(len(prompt.given) for prompt in batch)
         # The last token is never fed back, so it takes no slot.
         budget = Budget(resolved.max_new_tokens(width) - 1, resolved.rows_per_prompt)
-        self._refuse_if_too_large(batch, budget)
+        self._refuse_if_too_large(batch, scope, budget)
         wants_dict = is_drop_in and resolved.config.return_dict_in_generate
         completions: list[Completion] = []
         new_tokens: list[Tensor] = []
@@ -156,8 +170,18 @@ class PagedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _refuse_if_too_large(self, batch: list[Prompt], budget: Budget) -> None:
+    def _refuse_if_too_large(
+        self, batch: list[Prompt], scope: ReuseScope | None, budget: Budget
+    ) -> None:
         """Before any work. What a window group needs depends on the hit, so `admit` judges that."""
+        if self.cache.layout.arena:  # the groups compete, and `admit` names the smallest budget
+            longest, chunk = (
+                max((each.tokens for each in batch), key=len),
+                self._runner.chunk_tokens,
+            )
+            if not self.cache.can_admit(longest, scope, chunk_tokens=chunk, reserve=budget):
+                self.cache.admit(longest, scope, chunk_tokens=chunk, reserve=budget)
+            return
         for length in {len(prompt.tokens) for prompt in batch}:
             needs = self.cache.blocks_needed(
                 length, max_new_tokens=budget.max_new_tokens, beam_width=budget.beam_width
@@ -165,29 +189,3 @@ class PagedModel:
             for index, group in enumerate(self.cache.layout.groups):
                 if group.window is None and needs[index] > group.num_blocks:
                     raise RequestTooLarge(needs[index], group.num_blocks, index)
-
-
-def _with_groups(config: CacheConfig, model: PreTrainedModel) -> CacheConfig:
-    if not isinstance(config, CacheConfig):
-        raise ConfigError(f"config must be a CacheConfig, not {type(config).__name__}")
-    needed, given = list(attention_windows(model.config)), [group.window for group in config.groups]
-    if config.groups == (AttentionGroup(),):
-        return config.model_copy(update={"groups": tuple(AttentionGroup(window=w) for w in needed)})
-    if given != needed:
-        raise ConfigError(f"the model needs groups with the windows {needed}, not {given}")
-    return config
-
-
-def _compare_with_plain(model: PreTrainedModel, shape: KVShape) -> None:
-    """Catch what no config tells, such as layers that ignore positions or mix tokens themselves."""
-    config = _with_groups(CacheConfig(num_blocks=4, tokens_per_block=4), model)
-    runner, tokens = Runner(model, shape, config), [5, 6, 7, 8, 9, 10]
-    with trial_pass(model), torch.no_grad(), runner.cache as cache:
-        expected = model(input_ids=torch.tensor([tokens], device=model.device)).logits[0, -1]
-        other, sequence = cache.admit([4, 3]), cache.admit(tokens[:-1])
-        runner.forward([other, sequence])
-        cache.commit(sequence)
-        cache.extend(sequence, tokens[-1:])
-        found = runner.forward([sequence])[0]
-    if differs(found, expected, 0.005 if model.dtype.itemsize >= 4 else 0.1):
-        raise refusal(model, "its logits change when its KV comes from a pool")

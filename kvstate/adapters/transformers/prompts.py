@@ -2,6 +2,8 @@
 
 import warnings
 from collections.abc import Iterable
+from itertools import pairwise, takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,14 @@ from kvstate.adapters.transformers.runner import Runner
 from kvstate.arguments import pack_prompt
 from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.model import unpack_tokens
+from kvstate.model.terms import check_count
 
 
 class Prompt(NamedTuple):
     given: list[int]  # with its padding, wherever that was
     tokens: list[int]  # what the model sees
     padding: list[int]
+    boundaries: tuple[int, ...] = ()  # in `tokens`, where a later prompt is likely to part from it
 
 
 def read_prompts(rows: Any, masks: Any, options: Options, runner: Runner) -> list[Prompt]:
@@ -53,6 +57,33 @@ def read_prompts(rows: Any, masks: Any, options: Options, runner: Runner) -> lis
             stacklevel=3,
         )
     return prompts
+
+
+def with_boundaries(prompts: list[Prompt], named: Any) -> list[Prompt]:
+    """Give each prompt the caller's boundaries, and the places where another one parts from it."""
+    rule = "boundaries must have a list of positions for each prompt"
+    rows = [()] * len(prompts) if named is None else _rows_of(named, InvalidArgument, rule)
+    if len(rows) != len(prompts):
+        raise InvalidArgument(f"{rule}, not {len(rows)} for {len(prompts)}")
+    marked = []
+    for prompt, row, forks in zip(prompts, rows, _forks([each.tokens for each in prompts])):
+        positions = _rows_of(row, InvalidArgument, rule)
+        own = {check_count("a boundary", at, 0, len(prompt.tokens)) for at in positions}
+        marked.append(prompt._replace(boundaries=tuple(sorted((own | forks) - {0}))))
+    return marked
+
+
+def _forks(rows: list[list[int]]) -> list[set[int]]:
+    """The lengths that each row shares with others. In sorted order, neighbours tell them all."""
+    order = sorted(range(len(rows)), key=rows.__getitem__)
+    forks: list[set[int]] = [set() for _ in rows]
+    for direction in (order, order[::-1]):
+        shared: set[int] = set()
+        for before, index in pairwise(direction):
+            length = sum(takewhile(bool, map(eq, rows[before], rows[index])))
+            shared = {min(each, length) for each in shared} | {length}
+            forks[index] |= shared
+    return forks
 
 
 def _rows_of(batch: Any, error: type[Exception], rule: str) -> list[Any]:

@@ -1,41 +1,65 @@
-"""A model's forward pass over running sequences, with their KV in the pool."""
+"""A model's forward pass over running sequences, with their KV and states in the pool.
+
+Without recurrent layers a step is one pass over one packed row. Recurrent layers mix the tokens of
+a row, so each sequence then gets its own, and pieces of equal length share a pass.
+"""
 
 import os
 from collections.abc import Sequence
+from itertools import zip_longest
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvstate.adapters.transformers.attention import LayerCall, PackedModel
+from kvstate.adapters.transformers.attention import Attend, LayerCall, PackedModel, attend_to_latent
+from kvstate.adapters.transformers.pass_cache import PassCache
 from kvstate.adapters.transformers.support import num_positions
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens
 from kvstate.gpu import Batch, BatchTables, BlockPool, KVShape, paged_attention
+from kvstate.gpu.pretrained import ModelLayers
 from kvstate.log import LogConfig
 from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model.terms import check_count
+
+_DAMAGED = 1 << 62  # the position of a state that is partly written
+
+
+class _Piece(NamedTuple):
+    """Tokens that take a sequence's recurrent state from one block to the same or another."""
+
+    sequence: SequenceHandle
+    start: int
+    end: int
+    source: int
+    target: int
 
 
 class Runner:
     def __init__(
         self,
         model: PreTrainedModel,
-        shape: KVShape,
+        layers: ModelLayers,
         config: CacheConfig,
         log: str | os.PathLike[str] | LogConfig | None = None,
         chunk_tokens: int = 2048,
+        steps_singly: bool = False,
     ) -> None:
         self.model = model
         self.chunk_tokens = chunk_tokens
+        self._layers, self._steps_singly = layers, steps_singly
+        self._writes = [at not in layers.reads[:index] for index, at in enumerate(layers.reads)]
         self._packed = PackedModel(model)
         self._vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
         self._max_length = num_positions(model)
+        shape = KVShape.from_transformers(model.config, layers.dtype)
         self.pool = BlockPool.from_shape(config, shape, device=model.device)
         self.cache = KVCacheManager(config, self.pool, log)
         self._tables: BatchTables | None = None
+        self._ahead: dict[SequenceHandle, int] = {}  # the positions of states past their commits
 
     def check_tokens(self, tokens: Sequence[int], length: int) -> None:
         """Refuse the last tokens of a sequence of `length` if the model cannot embed them."""
@@ -55,41 +79,149 @@ class Runner:
         num_tokens: int | None = None,
         all_logits: bool = False,
     ) -> Tensor:
-        counts = self._counts(sequences, num_tokens)
-        tokens: list[int] = []
-        for sequence, count in zip(sequences, counts, strict=True):
-            self.check_tokens(new := sequence.tokens[-count:], sequence.num_tokens)
-            tokens += new
-        pool, batch = self.pool, self._batch(sequences, counts)
+        starts = self._starts(sequences, num_tokens)
+        return self._compute(sequences, starts, [each.num_tokens for each in sequences], all_logits)
 
-        def attend(call: LayerCall) -> Tensor:
-            return paged_attention(
-                pool,
-                call.layer,
-                call.queries,
-                batch,
-                keys=call.keys,
-                values=call.values,
-                scale=call.options.get("scaling"),
-                softcap=call.options.get("softcap"),
-                sinks=call.options.get("s_aux"),
-            )
+    def prefill(self, sequences: Sequence[SequenceHandle]) -> Tensor:
+        """Compute and commit the uncommitted tokens, stopping where states are to be saved."""
+        starts = self._starts(sequences, None)
+        while stops := self._next_stops(sequences):
+            self._compute(list(stops), self._starts(list(stops), None), list(stops.values()))
+            for sequence, stop in stops.items():
+                self.cache.commit(sequence, stop)
+            starts = self._starts(sequences, None)
+        logits = self._compute(sequences, starts, [each.num_tokens for each in sequences])
+        self.cache.commit_all(sequences)
+        return logits
 
-        packed = torch.tensor(tokens, device=pool.device)
+    def _next_stops(self, sequences: Sequence[SequenceHandle]) -> dict[SequenceHandle, int]:
+        return {
+            each: stop
+            for each in (sequences if self._layers.state else ())
+            for stop in reversed(each.checkpoints)
+            if each.num_committed_tokens < stop < each.num_tokens
+        }
+
+    def _compute(
+        self,
+        sequences: Sequence[SequenceHandle],
+        starts: list[int],
+        ends: list[int],
+        all_logits: bool = False,
+    ) -> Tensor:
+        tokens = {}
+        for sequence, start, end in zip(sequences, starts, ends, strict=True):
+            tokens[sequence] = sequence.last_tokens(sequence.num_tokens - start)[: end - start]
+            self.check_tokens(tokens[sequence], sequence.num_tokens)
+        if self._layers.state:
+            self._ahead = {
+                each: position
+                for each, position in self._ahead.items()
+                if not each.is_released and position > each.num_committed_tokens
+            }
+            pieces = list(map(self._pieces, sequences, starts, ends))
+            return self._compute_pieces(pieces, all_logits)
+        batch = self._batch(sequences, starts, ends)
+        packed = torch.tensor(
+            [[t for row in tokens.values() for t in row]], device=self.pool.device
+        )
         if all_logits:
-            wanted = torch.arange(len(tokens), device=pool.device)
+            wanted = torch.arange(packed.shape[1], device=packed.device)
         else:
             wanted = batch.query_starts[1:].long() - 1
-        return self._packed(packed, batch.positions.clone(), wanted, attend)
+        cache = PassCache.if_needed(self.model, self._layers)
+        attend = self._attention(batch, cache)
+        return self._packed(packed, batch.positions[None].clone(), wanted, attend, cache)[0]
 
-    def _batch(self, sequences: Sequence[SequenceHandle], counts: list[int]) -> Batch:
+    def _pieces(self, sequence: SequenceHandle, start: int, end: int) -> list[_Piece]:
+        """The plain tokens advance the live state, and each draft token writes one of its own."""
+        states = sequence.block_table(len(self.cache.layout.groups) - 1).tolist()
+        drafts = sequence.num_tokens - (len(states) - 1)  # where they begin
+        position = self._ahead.get(sequence, sequence.num_committed_tokens)
+        if position != min(start, drafts):
+            where = "damaged" if position == _DAMAGED else f"the one after {position} tokens"
+            raise InvalidArgument(
+                f"sequence {sequence.id} cannot start at token {start}: its recurrent state is "
+                f"{where}, and takes each token once, in order"
+            )
+        plain = _Piece(sequence, start, min(end, drafts), states[0], states[0])
+        return [plain] * (start < drafts) + [
+            _Piece(sequence, at, at + 1, states[at - drafts], states[at - drafts + 1])
+            for at in range(max(start, drafts), end)
+        ]
+
+    def _compute_pieces(self, pieces: list[list[_Piece]], all_logits: bool) -> Tensor:
+        found: dict[SequenceHandle, list[Tensor]] = {own[0].sequence: [] for own in pieces}
+        for wave in zip_longest(*pieces):
+            by_length: dict[int, list[_Piece]] = {}
+            for piece in filter(None, wave):
+                by_length.setdefault(piece.end - piece.start, []).append(piece)
+            for rows in by_length.values():
+                for piece, logits in zip(rows, self._compute_rows(rows, all_logits), strict=True):
+                    found[piece.sequence].append(logits)
+        return torch.cat(
+            [part for own in found.values() for part in own[0 if all_logits else -1 :]]
+        )
+
+    def _compute_rows(self, rows: list[_Piece], all_logits: bool) -> Tensor:
+        sequences, starts, ends, sources, targets = map(list, zip(*rows, strict=True))
+        length, pool = ends[0] - starts[0], self.pool
+        batch = self._batch(sequences, starts, ends)
+        new = [row.sequence.last_tokens(row.sequence.num_tokens - row.start) for row in rows]
+        tokens = torch.tensor([each[:length] for each in new], device=pool.device)
+        wanted = torch.arange(0 if all_logits else length - 1, length, device=pool.device)
+        cache = PassCache(self.model, self._layers)
+        if any(starts):
+            cache.load(pool, sources, steps_singly=self._steps_singly)
+        positions = batch.positions.view(tokens.shape).clone()
+        logits = self._packed(tokens, positions, wanted, self._attention(batch, cache), cache)
+        advanced = {row.sequence: row.end for row in rows if row.source == row.target}
+        self._ahead |= dict.fromkeys(advanced, _DAMAGED)
+        cache.save(pool, targets)
+        self._ahead |= advanced
+        return logits
+
+    def _attention(self, batch: Batch, cache: PassCache | None) -> Attend:
+        """For one pass. Layers are told apart by their order, since several may share a module."""
+        layers = zip(self._layers.reads, self._writes, strict=True)
+
+        def attend(call: LayerCall) -> Tensor:
+            layer, writes = next(layers)
+
+            def paged(
+                queries: Tensor, keys: Tensor, scale: float | None, values: Tensor | None = None
+            ) -> Tensor:
+                return paged_attention(
+                    self.pool,
+                    layer,
+                    queries,
+                    batch,
+                    keys=keys if writes else None,
+                    values=values if writes else None,
+                    scale=scale,
+                    softcap=call.options.get("softcap"),
+                    sinks=call.options.get("s_aux"),
+                )
+
+            if cache is not None and (latent := cache.take_latent()) is not None:
+                return attend_to_latent(call, latent, paged)
+            return paged(call.queries, call.keys, call.options.get("scaling"), call.values)
+
+        return attend
+
+    def _batch(
+        self, sequences: Sequence[SequenceHandle], starts: list[int], ends: list[int]
+    ) -> Batch:
         """The step's metadata, in tables that are made anew whenever a step outgrows them."""
-        ends = np.array([sequence.num_tokens for sequence in sequences])
-        needs = {"max_sequences": len(ends), "max_tokens": sum(counts), "max_length": ends.max()}
+        needs = {
+            "max_sequences": len(ends),
+            "max_tokens": sum(ends) - sum(starts),
+            "max_length": max(each.num_tokens for each in sequences),
+        }
         tables = self._tables
         if tables is None or any(need > getattr(tables, limit) for limit, need in needs.items()):
             rows, tokens, length = (
-                max(2 * int(need), getattr(tables, limit, 0)) for limit, need in needs.items()
+                max(2 * need, getattr(tables, limit, 0)) for limit, need in needs.items()
             )
             self._tables = BatchTables(
                 self.cache, max_sequences=rows, max_tokens=tokens, max_length=length
@@ -97,16 +229,18 @@ class Runner:
             if tables is not None:
                 tables.close()
             tables = self._tables
-        return tables.update(sequences, starts=ends - counts)
+        return tables.update(sequences, starts=starts, ends=ends)
 
-    def _counts(self, sequences: Sequence[SequenceHandle], num_tokens: int | None) -> list[int]:
-        """How many tokens of each sequence to compute."""
+    def _starts(self, sequences: Sequence[SequenceHandle], num_tokens: int | None) -> list[int]:
+        """Each sequence's first token to compute."""
         self.cache.can_append(sequences, 0)  # refuses released, foreign and repeated sequences
         if self.model.training:
             raise InvalidArgument("dropout would be cached in training mode; call model.eval()")
+        if any(each.num_unnamed_tokens for each in sequences):
+            raise InvalidArgument("forward needs every token's id; call resolve first")
         counts = [each.num_tokens - each.num_committed_tokens for each in sequences]
         if not counts or not min(counts):
             raise InvalidArgument("forward needs sequences that each have an uncommitted token")
-        if num_tokens is None:
-            return counts
-        return [check_count("num_tokens", num_tokens, 1, min(counts))] * len(counts)
+        if num_tokens is not None:
+            counts = [check_count("num_tokens", num_tokens, 1, min(counts))] * len(counts)
+        return [each.num_tokens - count for each, count in zip(sequences, counts, strict=True)]

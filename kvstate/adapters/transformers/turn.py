@@ -60,7 +60,12 @@ class Turn:
                 self._prefill()
             try:
                 sequence = self._cache.admit(
-                    prompt.tokens, scope, chunk_tokens=chunk, reserve=budget, store=store
+                    prompt.tokens,
+                    scope,
+                    chunk_tokens=chunk,
+                    reserve=budget,
+                    store=store,
+                    boundaries=prompt.boundaries,
                 )
             except OutOfBlocks:
                 if not self._prompts:
@@ -113,16 +118,11 @@ class Turn:
         waiting = self._sequences[len(self._prompt_logits) :]
         if not waiting:
             return
-        self._prompt_logits.extend(self._compute(waiting))
+        self._prompt_logits.extend(self._runner.prefill(waiting))
         last, prompt, chunk = waiting[-1], self._prompts[-1].tokens, self._runner.chunk_tokens
         for start in range(last.num_tokens, len(prompt), chunk):
             self._cache.extend(last, prompt[start : start + chunk])
-            self._prompt_logits[-1] = self._compute([last])[0]
-
-    def _compute(self, sequences: list[SequenceHandle]) -> Tensor:
-        logits = self._runner.forward(sequences)
-        self._cache.commit_all(sequences)
-        return logits
+            self._prompt_logits[-1] = self._runner.prefill([last])[0]
 
     def _step(self, input_ids: Tensor, ended: Collection[int]) -> CausalLMOutput:
         """The next token's logits for each of transformers' rows."""
@@ -141,7 +141,7 @@ class Turn:
             self._sequences = self._cache.reorder(self._sequences, parents)
         self._rows = {row: index for index, row in enumerate(live)}
         self._cache.append(self._sequences, [row[-1] for row in live])
-        logits = self._compute(self._sequences)
+        logits = self._runner.prefill(self._sequences)
         # An ended row is given padding whatever its logits are, so any will do.
         return CausalLMOutput(logits=logits[[self._rows[row] if row else 0 for row in rows], None])
 

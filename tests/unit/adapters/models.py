@@ -38,9 +38,71 @@ FAMILIES = {
     "gpt_neox": {"intermediate_size": 48},
 }
 
+_EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+_DELTA_NET = {
+    **_GROUPED,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 6,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 5,
+}
+_MAMBA = {"intermediate_size": 48, "num_key_value_heads": 2, "mamba_d_state": 6}
+_MAMBA2 = {**_MAMBA, "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_chunk_size": 8}
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 16}
+HYBRIDS = {
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "nemotron_h": {
+        **_GROUPED,
+        "num_hidden_layers": 4,
+        "layers_block_type": ["linear_attention", "full_attention", "mlp", "linear_attention"],
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "n_groups": 2,
+        "ssm_state_size": 6,
+        "chunk_size": 8,
+    },
+    "granitemoehybrid": {
+        **_MAMBA2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 2,
+        "shared_intermediate_size": 16,
+    },
+    "lfm2": {"intermediate_size": 48, "num_key_value_heads": 2, "full_attn_idxs": [1]},
+    "falcon_h1": {**_MAMBA2, "mamba_d_ssm": 64, "head_dim": 8},
+    "jamba": {**_MAMBA, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1},
+}
+LATENT_AND_SHARED = {
+    "deepseek_v3": {
+        "intermediate_size": 48,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 2,
+        "kv_lora_rank": 12,
+        "q_lora_rank": 10,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 6,
+        "v_head_dim": 5,
+    },
+    "gemma3n_text": {
+        **_GROUPED,
+        "num_hidden_layers": 6,
+        "num_kv_shared_layers": 3,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"] * 2,
+        "activation_sparsity_pattern": [0.0] * 6,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 4,
+        "laurel_rank": 4,
+        "initializer_range": 0.1,
+    },
+}
+
 
 def build(family, seed=0, **changes):
-    settings = _COMMON | FAMILIES.get(family, {}) | changes
+    settings = _COMMON | (FAMILIES | HYBRIDS | LATENT_AND_SHARED).get(family, {}) | changes
     attention = settings.pop("attn_implementation", None)
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **settings)

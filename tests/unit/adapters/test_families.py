@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from kvstate import CacheConfig
 from kvstate.adapters.transformers import PagedModel, UnsupportedModel
-from tests.unit.adapters.models import FAMILIES, random_tokens
+from tests.unit.adapters.models import FAMILIES, HYBRIDS, LATENT_AND_SHARED, random_tokens
 
 VOCABULARY, LAYERS, THRESHOLD, MOST_PARAMETERS = 96, 4, 10, 30_000_000
 SIZES = {
@@ -30,8 +30,23 @@ SMALL |= dict.fromkeys(["num_attention_heads", "n_head", "n_heads", "num_heads"]
 SMALL |= dict.fromkeys(["decoder_attention_heads", "encoder_attention_heads"], 4)
 SMALL |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4)
 SMALL |= {"moe_num_experts": 4, "num_experts_per_tok": 2, "moe_k": 2, "moe_topk": 2}
+SMALL |= {"num_experts_per_token": 2, "num_expert_group": 1}
 SMALL |= {"rotary_dim": 8, "qk_rope_head_dim": 16, "n_shared_experts": 1, "index_num_heads": 2}
 SMALL |= {"n_group": 1, "topk_group": 1, "initializer_range": 0.2, "init_std": 0.2}
+SMALL |= dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "linear_head_dim"], 8)
+SMALL |= dict.fromkeys(["mamba_d_state", "ssm_state_size", "mamba_n_heads", "mamba_num_heads"], 8)
+SMALL |= dict.fromkeys(["mamba_d_head", "mamba_head_dim", "mamba_chunk_size", "chunk_size"], 16)
+SMALL |= {"mamba_d_ssm": 128, "num_kv_shared_layers": 2, "qk_nope_head_dim": 16, "v_head_dim": 16}
+# Defaults that have only one kind of layer, or that do not shrink with the rest.
+MIXED = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zamba2": {"hybrid_layer_ids": [1, 3], "attention_hidden_size": 128, "mamba_headdim": 16},
+}
+TESTED = FAMILIES | HYBRIDS | LATENT_AND_SHARED
 NEEDED = {"head_dim", "n_routed_experts", "n_shared_experts", "num_experts_per_tok"}  # even if None
 # Settings that are off by default, and that real checkpoints turn on.
 VARIANTS = {
@@ -88,7 +103,7 @@ def small_model(family, variant):
     settings = shrunk(default, variant)
     if variant != "default" and settings == shrunk(default, "default"):
         return None
-    config = AutoConfig.for_model(family, **settings)
+    config = AutoConfig.for_model(family, **settings | MIXED.get(family, {}))
     with torch.device("meta"):
         if (size := AutoModelForCausalLM.from_config(config).num_parameters()) > MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
@@ -120,7 +135,7 @@ def test_a_family_matches_plain_logits_after_reuse_or_is_refused(family, variant
     try:
         paged = PagedModel(model, CacheConfig(num_blocks=64, tokens_per_block=4), chunk_tokens=19)
     except UnsupportedModel as refusal:
-        if family in FAMILIES and variant == "default":
+        if family in TESTED and variant == "default":
             raise
         pytest.xfail(str(refusal))
     options = {"do_sample": False, "eos_token_id": None, "output_logits": True}

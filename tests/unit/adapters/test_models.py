@@ -30,7 +30,7 @@ SMALL = {"intermediate_size": 32, "num_key_value_heads": 4}
 
 def assert_plain_logits(paged, sequence, found):
     expected = paged.model(torch.tensor([sequence.tokens])).logits[0, -len(found) :]
-    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("shared_length", [3, WINDOW, 4 * WINDOW, 4 * WINDOW + 3])
@@ -46,6 +46,42 @@ def test_gemma_3_matches_plain_logits_with_reuse_past_its_window(shared_length):
         cache.commit(sequence)
         assert (sequence.block_table(1) >= 0).sum() <= 3
         cache.append([sequence], [token])
+
+
+@pytest.mark.parametrize(
+    ("family", "floats_per_token"), [("deepseek_v3", 2 * (12 + 4)), ("gemma3n_text", 3 * 2 * 2 * 8)]
+)
+def test_a_latent_or_shared_kv_is_cached_once_and_reused(family, floats_per_token):
+    paged = PagedModel(shared(family), CONFIG)
+    assert paged.pool.shape.bytes_per_token == 4 * floats_per_token
+    first = random_tokens(30)
+    paged.generate([first], max_new_tokens=1)
+    sequence = paged.cache.admit([*first[:22], 0, *random_tokens(9, seed=1)])
+    assert sequence.num_reused_tokens == 22
+    assert_plain_logits(paged, sequence, paged.forward([sequence], all_logits=True))
+    prompts, options = [first, first[:9], [3]], {"max_new_tokens": 5, "num_beams": 2}
+    found = tokens_of(paged.generate(prompts, **options))
+    assert found == plain_tokens(paged.model, prompts, **options)
+
+
+class WithLowRankTerm(torch.nn.Module):
+    """Like PEFT's layers, it shows the weight of its base, which is not all that it applies."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.weight = base, base.weight
+
+    def forward(self, inputs):
+        return self.base(inputs) + inputs[..., :1]
+
+
+def test_an_adapter_on_the_latents_projection_is_applied():
+    model = build("deepseek_v3")
+    for layer in model.model.layers:
+        layer.self_attn.kv_b_proj = WithLowRankTerm(layer.self_attn.kv_b_proj)
+    paged = PagedModel(model.eval(), CONFIG)
+    sequence = paged.cache.admit(random_tokens(9))
+    assert_plain_logits(paged, sequence, paged.forward([sequence], all_logits=True))
 
 
 def test_gemma_3_with_a_vision_tower_serves_text():
@@ -203,8 +239,8 @@ def test_an_effect_of_length_is_refused_however_late_it_begins(dtype):
 T5 = {"vocab_size": VOCABULARY, "d_model": 8, "d_ff": 8, "num_layers": 1}
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 REFUSED = {
-    "MambaForCausalLM .* recurrent": lambda: build("mamba"),
-    "Lfm2ForCausalLM .* conv": lambda: build("lfm2", full_attn_idxs=[1], **SMALL),
+    "MambaForCausalLM .* only recurrent": lambda: build("mamba"),
+    "RwkvForCausalLM .* unknown kind": lambda: build("rwkv"),
     "BloomForCausalLM .* interface": lambda: build("bloom"),
     "BertLMHeadModel .* not causal": lambda: build("bert", intermediate_size=8),
     "LlamaForCausalLM .* dynamic rope": lambda: build("llama", rope_parameters=DYNAMIC),

@@ -41,8 +41,7 @@ def test_layers_are_grouped_by_window_and_the_dtype_is_the_models():
     [
         ("mamba", "recurrent"),
         ("rwkv", "recurrent"),
-        ("jamba", "recurrent"),
-        ("qwen3_next", "linear_attention"),
+        ("minimax", "recurrent layers of an unknown kind"),
         ("llama4_text", "chunked"),
         ("t5", "cross-attention"),
     ],
@@ -50,6 +49,13 @@ def test_layers_are_grouped_by_window_and_the_dtype_is_the_models():
 def test_models_whose_state_is_not_paged_kv_are_refused_by_name(family, cause):
     with pytest.raises(ConfigError, match=f"{family} model.*{cause}"):
         KVShape.from_transformers(AutoConfig.for_model(family))
+
+
+def test_a_hybrid_model_has_a_shape_but_is_not_described_by_windows():
+    config = AutoConfig.for_model("qwen3_next")
+    assert KVShape.from_transformers(config).num_layers == 12
+    with pytest.raises(ConfigError, match="use cache_groups"):
+        attention_windows(config)
 
 
 @pytest.mark.parametrize(("limit", "free"), [("max", 4096 * 1024), ("9000", 9000 - 7000 + 300)])
