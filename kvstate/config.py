@@ -230,4 +230,5 @@ class CacheConfig(Settings):
         budgets = (self.memory_bytes, self.max_memory_bytes or self.memory_bytes, self.host_bytes)
         if max(budgets) // size * max(per_chunk) > MAX_BLOCKS:
             raise ConfigError(f"that is over {MAX_BLOCKS:,} blocks; raise tokens_per_block")
-        return ArenaLayout(size, *(budget // size for budget in budgets)), per_chunk
+        now, most, on_host = (budget // size for budget in budgets)
+        return ArenaLayout(size, now, most, on_host, not self.stable_tables), per_chunk

@@ -68,8 +68,8 @@ MEANING: dict[Rule, str] = {
     Rule.ONE_OWNER: "A chunk has at most one owner, and only that group's blocks are in use there.",
     Rule.WITHIN_BUDGET: "Every chunk that has an owner lies within the arena's present size.",
     Rule.HELD_STAYS_PUT: (
-        "A block is relocated only if it is idle, pinned, or being given to a sequence. A resize "
-        "may also move those of running sequences, but never those of a transfer."
+        "A block that a transfer holds or a stable table lists is never relocated, and one that a "
+        "sequence may write to only by a resize. A hit can move while it is being admitted."
     ),
     Rule.STATE_COVERS_TOKENS: (
         "A recurrent state is cached under the tokens that its sequence has committed, and serves "

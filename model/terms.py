@@ -145,6 +145,7 @@ class ArenaLayout(Struct, frozen=True, gc=False):
     num_chunks: int  # on the device, at the start
     max_chunks: int
     host_chunks: int
+    moves_running: bool  # whether running sequences' cached blocks may move to empty a chunk
 
 
 class GroupLayout(Struct, frozen=True, gc=False):

@@ -28,6 +28,7 @@ def test_the_readme_runs(tmp_path, monkeypatch, run_cli):
     [
         "concepts",
         "extending",
+        "hybrid",
         "integration",
         "log",
         "pool",

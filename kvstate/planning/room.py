@@ -7,8 +7,8 @@ while someone else still holds it, so it cannot be counted as shared:
 
     room = pool - firm blocks - claims
 
-In an arena the groups' needs are rounded up to chunks, and must fit together. A chunk into which a
-running sequence's table points cannot change hands, so it counts in full for its group:
+In an arena the groups' needs are rounded up to chunks, and must fit together. A chunk with a block
+that may not move is anchored: it cannot change hands, so it counts in full for its group.
 
     sum over groups of max(anchored chunks, chunks that the wanted blocks fill) <= all chunks
 
@@ -19,15 +19,16 @@ Lists of numbers here have one for each space.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from operator import add
+from operator import add, gt
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvstate.errors import OutOfBlocks, RequestTooLarge
-from kvstate.model.terms import Blocks
+from kvstate.model.terms import Blocks, block_list
 from kvstate.state import LiveState
-from kvstate.state.sequence import SequenceState
+from kvstate.state.arena import Anchors
+from kvstate.state.sequence import Actor, SequenceState
 from kvstate.state.space import BlockSpace
 from kvstate.state.tree import DEVICE
 
@@ -112,6 +113,26 @@ def room_in_each_group(state: LiveState, num_states: int = 0) -> int:
     return min((space.capacity - taken) // len(space.groups) for space, taken in rooms)
 
 
+def immovable(state: LiveState, but_for: Actor | None = None) -> Anchors:
+    """The anchors: blocks that a transfer holds, and those that slots may point into."""
+    anchors = Anchors(state.layout)
+    for group in state.groups:
+        blocks = block_list()
+        for sequence in state.sequences.values():
+            if sequence.kind != "pin" and sequence is not but_for:
+                table = sequence.tables[group.index]
+                start = table.first if sequence.kind == "hold" else group.first_writable(table)
+                blocks += table.blocks[start:]
+        anchors.add(group.index, blocks)
+    return anchors
+
+
+def is_held_back(state: LiveState, wanted: Iterable[int], anchored: Sequence[int]) -> bool:
+    """Whether chunks could be won by moving the cached blocks of running sequences."""
+    may_move = state.layout.arena is not None and state.layout.arena.moves_running
+    return may_move and any(map(gt, anchored, state.arenas[DEVICE].chunks_for(wanted)))
+
+
 def blocks_by_space(state: LiveState, in_each_group: int, num_states: int) -> list[int]:
     return [num_states if s.has_states else in_each_group * len(s.groups) for s in state.spaces]
 
@@ -148,9 +169,15 @@ def _held_blocks(state: LiveState) -> list[int]:
 def _check_chunks(
     state: LiveState, before: Sequence[int], after: Sequence[int], anchored: Sequence[int]
 ) -> OutOfBlocks | None:
-    """A refusal names the group that asks for the most chunks, and what the others leave it."""
+    """A refusal names the group that asks for the most chunks, and what the others leave it.
+
+    `anchored` counts every chunk that a running sequence uses, which mostly settles it at no cost.
+    """
     arena = state.arenas[DEVICE]
     chunks = arena.chunks_for(after, anchored)
+    is_close = sum(arena.chunks_for(after)) <= arena.num_chunks < sum(chunks)
+    if is_close and is_held_back(state, after, anchored):
+        chunks = arena.chunks_for(after, anchored := immovable(state).num_chunks)
     if (excess := sum(chunks) - arena.num_chunks) <= 0:
         return None
     now = arena.chunks_for(before, anchored)

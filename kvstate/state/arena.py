@@ -62,7 +62,7 @@ class Arena:
 
 
 class Anchors:
-    """The device chunks that cannot change hands, since a table that is in use points into them.
+    """The device chunks into which some entries of tables point.
 
     Nobody computes with a pin's table, so its blocks may move.
     """
@@ -71,6 +71,7 @@ class Anchors:
         assert layout.arena is not None
         self._groups = layout.groups
         self.entries = np.zeros(layout.arena.max_chunks, np.int32)  # of tables, by chunk
+        self._each_entry = self.entries.data
         self.num_chunks = [0] * len(layout.groups)  # of those that have any
 
     def count(self, sequence: SequenceState, group: int, span: range, sign: int) -> None:
@@ -78,10 +79,19 @@ class Anchors:
         table = sequence.tables[group]
         blocks = table.blocks[max(span.start, table.first) : span.stop]
         if blocks and sequence.kind != "pin":
-            chunks, counts = self._chunks_of(group, blocks)
-            before = self.entries[chunks]
-            self.entries[chunks] = after = before + sign * counts
-            self.num_chunks[group] += int(np.count_nonzero(after)) - int(np.count_nonzero(before))
+            self.add(group, blocks, sign)
+
+    def add(self, group: int, blocks: Blocks, sign: int = 1) -> None:
+        sizes = self._groups[group]
+        if len(blocks) == 1 and blocks[0] < sizes.num_blocks:  # as in a decode step
+            count = self._each_entry[chunk := blocks[0] // sizes.per_chunk]
+            self._each_entry[chunk] = count + sign
+            self.num_chunks[group] += bool(count + sign) - bool(count)
+            return
+        chunks, counts = self._chunks_of(group, blocks)
+        before = self.entries[chunks]
+        self.entries[chunks] = after = before + sign * counts
+        self.num_chunks[group] += int(np.count_nonzero(after)) - int(np.count_nonzero(before))
 
     def only_by(self, group: int, blocks: Blocks) -> NDArray[np.int32]:
         """The chunks that nothing anchors but one entry for each of these blocks."""
@@ -91,10 +101,7 @@ class Anchors:
 
     def _chunks_of(self, group: int, blocks: Blocks) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
         ids, sizes = np.frombuffer(blocks, np.int32), self._groups[group]
-        chunks = ids[ids < sizes.num_blocks] // sizes.per_chunk
-        if len(chunks) < 2:  # as in a decode step
-            return chunks, np.ones(len(chunks), np.intp)
-        return np.unique(chunks, return_counts=True)
+        return np.unique(ids[ids < sizes.num_blocks] // sizes.per_chunk, return_counts=True)
 
 
 class Renumbering:
@@ -104,14 +111,18 @@ class Renumbering:
         order = np.argsort(blocks)
         self._old, self._new = np.asarray(blocks)[order], np.asarray(targets)[order]
 
-    def __call__(self, blocks: Blocks) -> Blocks | None:
-        """The new list, or None if none of these has moved."""
+    def count(self, blocks: Blocks) -> int:
+        """How many of these have moved."""
+        return int(np.count_nonzero(self._find(blocks)[1]))
+
+    def __call__(self, blocks: Blocks) -> Blocks:
+        places, has_moved = self._find(blocks)
+        return as_blocks(np.where(has_moved, self._new.take(places, mode="clip"), blocks))
+
+    def _find(self, blocks: Blocks) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         ids = np.frombuffer(blocks, np.int32)
         places = self._old.searchsorted(ids)
-        has_moved = self._old.take(places, mode="clip") == ids
-        if not has_moved.any():
-            return None
-        return as_blocks(np.where(has_moved, self._new.take(places, mode="clip"), ids))
+        return places, self._old.take(places, mode="clip") == ids
 
 
 def as_blocks(ids: NDArray[np.integer]) -> Blocks:

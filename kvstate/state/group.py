@@ -67,6 +67,18 @@ class Group:
             return duplicates + table.blocks[table.num_stored : end]
         return table.blocks[start if start > table.num_stored else table.num_stored : end]
 
+    def num_idle_among(self, blocks: Blocks, moved: Renumbering) -> int:
+        return sum(moved.count(r.blocks) for r in self.tree.runs_among(blocks) if not r.holders)
+
+    def first_writable(self, table: Table) -> int:
+        """The index from which the table's blocks are private, partly filled or unwritten."""
+        index, run = table.num_stored, self.last_run(table)
+        if run is not None and self.end_in_tokens(run) % self.size:
+            index -= 1
+        while run is not None and not run.written:
+            index, run = run.start, run.parent
+        return max(index, table.first)
+
     def is_shared(self, private: Blocks) -> bool:
         return bool(self.listers) and not self.listers.keys().isdisjoint(private)
 
@@ -253,16 +265,13 @@ class Group:
         for run in self.tree.carve(event.blocks):
             self.tree.set_retention(run, event.priority, event.duration)
 
-    def relocated(self, event: ev.Relocated, listing: Iterable[Table]) -> None:
-        """`listing` has all the tables that may list one of the blocks."""
+    def relocated(self, event: ev.Relocated, moved: Renumbering, listing: Iterable[Table]) -> None:
+        """`listing` has the tables that list one of the blocks."""
         heirs = dict(zip(event.blocks, event.targets))
-        moved = Renumbering(event.blocks, event.targets)
         for run in self.tree.runs_among(event.blocks):
-            if (blocks := moved(run.blocks)) is not None:
-                self.tree.renumber(run, blocks)
+            self.tree.renumber(run, moved(run.blocks))
         for table in listing:
-            if (blocks := moved(table.blocks)) is not None:
-                table.blocks[:] = blocks
+            table.blocks[:] = moved(table.blocks)
         for block in self.listers.keys() & heirs.keys():
             self.listers[heirs[block]] = self.listers.pop(block)
         self.twins = {block: heirs.get(twin, twin) for block, twin in self.twins.items()}

@@ -21,7 +21,7 @@ from kvstate.model.snapshot import (
     add_canonical_runs,
 )
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Layout, Tier
-from kvstate.state.arena import Anchors, Arena, as_blocks
+from kvstate.state.arena import Anchors, Arena, Renumbering, as_blocks
 from kvstate.state.counters import Counters
 from kvstate.state.firm import FirmBlocks, count_all, table_entries_changed
 from kvstate.state.group import Group
@@ -115,13 +115,12 @@ class LiveState:
 
     def _relocated(self, event: ev.Relocated) -> None:
         group, span = self.groups[event.group], table_entries_changed(event)
-        if event.reason == "resize":
-            holders = list(self.sequences.values())
-        else:
-            own = self.sequences.get(event.sequence or 0)
-            holders = list(dict.fromkeys(filter(None, (own, *self.ledger.pins.values()))))
+        moved, holders = Renumbering(event.blocks, event.targets), []
+        if group.num_idle_among(event.blocks, moved) < len(event.blocks):
+            sequences = self.sequences.values()
+            holders = [s for s in sequences if moved.count(s.tables[group.index].blocks)]
         self._tally(holders, group, span, -1)
-        group.relocated(event, [holder.tables[group.index] for holder in holders])
+        group.relocated(event, moved, [holder.tables[group.index] for holder in holders])
         self._tally(holders, group, span, 1)
 
     def _admitted(self, number: int, event: ev.Admitted) -> None:

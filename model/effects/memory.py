@@ -43,7 +43,8 @@ def resized(state: ModelState, event: ev.Resized) -> None:
 def relocated(state: ModelState, event: ev.Relocated) -> None:
     """Requires: written blocks that no transfer holds, and as many blank targets of their tier.
 
-    Only a resize moves blocks that a running sequence lists, other than the one that causes it.
+    Of the blocks that other sequences than its cause list, it moves those of pins, and unless
+    tables are stable, whole cached ones. Only a resize moves private or partly filled ones.
 
     Effect: the targets take the blocks' phases, positions and holders; the blocks turn blank.
     """
@@ -93,16 +94,21 @@ def _tables_after(
     state: ModelState, event: ev.Relocated, heirs: dict[int, int], ids: np.ndarray
 ) -> dict[int, Blocks]:
     """The new table of each sequence that lists one of the blocks."""
-    listings = np.broadcast_to(state.groups[event.group].num_listings(ids), len(ids))
-    num_left, tables = int(listings.sum()), {}
+    group, tables = state.groups[event.group], {}
+    num_left = int(np.broadcast_to(group.num_listings(ids), len(ids)).sum())
+    positions = group.positions(ids)
+    writable = set(ids[(positions == NOWHERE) | (group.tree.many.missing[positions] > 0)].tolist())
+    tables_may_change = state.layout.arena is not None and state.layout.arena.moves_running
     for number in state.lineup.around(event.sequence) if num_left else ():
         sequence = state.sequences[number]
         table = sequence.tables[event.group]
-        if listed := heirs.keys() & table:
-            is_exempt = event.reason == "resize" or number == event.sequence
-            may_move = sequence.kind == "pin" or (is_exempt and sequence.kind != "hold")
-            need(may_move, Rule.HELD_STAYS_PUT, f"sequence {number} is using it", min(listed))
-            tables[number] = block_list(map(heirs.get, table, table))
-            if not (num_left := num_left - len(listed)):
-                break
+        if not (listed := heirs.keys() & table):
+            continue
+        is_safe = tables_may_change and (event.reason == "resize" or writable.isdisjoint(listed))
+        may_move = sequence.kind == "pin" or is_safe or number == event.sequence
+        detail = f"sequence {number} is using it"
+        need(may_move and sequence.kind != "hold", Rule.HELD_STAYS_PUT, detail, min(listed))
+        tables[number] = block_list(map(heirs.get, table, table))
+        if not (num_left := num_left - len(listed)):
+            break
     return tables

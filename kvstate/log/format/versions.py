@@ -120,7 +120,7 @@ FORMATS = {
             ev.Relocated: f"{_EVENT} blocks targets",
             ev.Resized: f"{_EVENT} num_chunks",
             ev.Checkpointed: f"{_EVENT} source target scope tokens media priority duration",
-            ArenaLayout: "chunk_bytes num_chunks max_chunks host_chunks",
+            ArenaLayout: "chunk_bytes num_chunks max_chunks host_chunks moves_running",
             StatePart: "shape dtype offset",
             ChunksView: "num_chunks owned",
         },

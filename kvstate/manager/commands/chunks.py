@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import Struct
 from numpy.typing import NDArray
 
 from kvstate.manager.journal import Journal
 from kvstate.model import Granted, Relocated, Surrendered
 from kvstate.model.events import Reason
 from kvstate.model.terms import Blocks
+from kvstate.planning.room import immovable
+from kvstate.state import LiveState
 from kvstate.state.arena import Anchors, Arena, as_blocks
 from kvstate.state.group import Group
 from kvstate.state.sequence import Actor
@@ -18,22 +19,25 @@ Chunks = NDArray[np.intp]
 _NONE: Chunks = np.empty(0, np.intp)
 
 
-class Fixed(Struct):
+class Fixed:
     """The chunks that may not change hands during one command."""
 
-    anchors: Anchors
-    counts: list[int]  # by group
-    exempt: Chunks
-
-    @classmethod
-    def of(cls, anchors: Anchors, movable: Sequence[Blocks] = ()) -> "Fixed":
-        """`movable` has, by group, the entries of a table that no engine has seen yet."""
-        counts, exempt = anchors.num_chunks[:], [_NONE]
+    def __init__(
+        self, anchors: Anchors, movable: Sequence[Blocks] = (), owner: Actor | None = None
+    ) -> None:
+        """`movable` has, by group, the entries of the `owner`'s table that no engine has seen."""
+        self.anchors, self.counts, self._owner = anchors, anchors.num_chunks[:], owner
+        exempt = [_NONE]
         for group, blocks in enumerate(movable):
             if blocks:
                 exempt.append(anchors.only_by(group, blocks).astype(np.intp))
-                counts[group] -= len(exempt[-1])
-        return cls(anchors, counts, np.concatenate(exempt))
+                self.counts[group] -= len(exempt[-1])
+        self.exempt = np.concatenate(exempt)
+
+    def narrow(self, state: LiveState) -> None:
+        """From all that running sequences use, to only what must not move."""
+        self.anchors = immovable(state, self._owner)
+        self.counts, self.exempt = self.anchors.num_chunks, _NONE
 
     def others_among(self, chunks: Chunks) -> NDArray[np.bool_]:
         is_loose: NDArray[np.bool_] = self.anchors.entries[chunks] == 0

@@ -9,7 +9,7 @@ from kvstate.manager.journal import Journal
 from kvstate.model import Evicted, Moved, Resized, SubtreeReleased
 from kvstate.model.events import Reason
 from kvstate.model.terms import Blocks, block_list
-from kvstate.planning.room import promised_blocks
+from kvstate.planning.room import is_held_back, promised_blocks
 from kvstate.state import LiveState
 from kvstate.state.arena import Anchors, Arena
 from kvstate.state.group import Group
@@ -49,7 +49,7 @@ def make_room_for_all(
         return
     arena, least = state.arenas[DEVICE], promised or promised_blocks(state)
     if any(map(gt, arena.chunks_for(map(max, _wanted(state, needed), least)), arena.num_owned)):
-        fixed = Fixed.of(state.anchors, movable)
+        fixed = Fixed(state.anchors, movable, cause if movable else None)
         required = _evict_until_fit(journal, needed, least, fixed, arena.num_chunks, cause)
         rearrange(journal, arena, required, cause, "pressure", fixed)
 
@@ -62,7 +62,7 @@ def secure_promises(journal: Journal, cause: Actor) -> None:
 
 def resize(journal: Journal, num_chunks: int, anchors: Anchors) -> None:
     """Evict what does not fit, and move the rest out of the chunks that go."""
-    state, fixed = journal.state, Fixed.of(anchors)
+    state, fixed = journal.state, Fixed(anchors)
     if num_chunks < (arena := state.arenas[DEVICE]).num_chunks:
         nothing, least = [0] * len(state.groups), promised_blocks(state)
         required = _evict_until_fit(journal, nothing, least, fixed, num_chunks, None)
@@ -169,9 +169,12 @@ def _evict_until_fit(
     arena, policy = state.arenas[DEVICE], state.policies[0]
     while True:
         wanted = _wanted(state, needed)
-        required = arena.chunks_for(map(max, wanted, least), fixed.counts)
+        required = arena.chunks_for(at_least := list(map(max, wanted, least)), fixed.counts)
         if (excess := sum(required) - num_chunks) <= 0:
             return required
+        if fixed.anchors is state.anchors and is_held_back(state, at_least, fixed.counts):
+            fixed.narrow(state)  # or the layout would choose the next victim
+            continue
         run = _victim(journal, policy)
         most = _blocks_to_free(arena, run.group, wanted[run.group], excess)
         _take_from(journal, policy, run, most, cause)

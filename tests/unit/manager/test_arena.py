@@ -1,6 +1,7 @@
 """One memory budget for all groups, and changing it."""
 
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -62,8 +63,8 @@ def test_running_sequences_can_use_all_but_three_percent_as_traffic_shifts(group
     cache, sizes = KVCacheManager(config), [group.block_bytes for group in config.layout.groups]
     for length in (1024, 65_536, 8192):
         running = []
-        with pytest.raises(OutOfBlocks):
-            while True:  # noqa: PT012 (the last request stays as far as it came)
+        with suppress(OutOfBlocks):  # the last request stays as far as it came
+            while True:
                 tokens = prompt(next(seeds), length)
                 running.append(sequence := cache.admit(tokens, chunk_tokens=1024))
                 for done in range(1024, length, 1024):
@@ -187,7 +188,7 @@ def test_a_blocked_resize_names_who_blocks_it_and_changes_nothing(obstacle):
 
 
 def test_sizes_outside_the_stated_range_are_refused():
-    with pytest.raises(InvalidArgument, match="from 96, .* to 480, which CacheConfig.max_memory"):
+    with pytest.raises(InvalidArgument, match=r"from 96, .* to 480, which CacheConfig.max_memory"):
         small(10).resize(48 * 11)
     with pytest.raises(InvalidArgument, match="configured with memory_bytes"):
         KVCacheManager(CacheConfig(num_blocks=4)).resize(1000)

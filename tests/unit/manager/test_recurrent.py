@@ -169,3 +169,15 @@ def test_capacity_counts_a_state_for_each_beam_and_draft():
 def test_bad_configs_name_the_cause(settings, cause):
     with pytest.raises(ConfigError, match=cause):
         CacheConfig(num_blocks=8, **settings)
+
+
+def test_cached_blocks_of_running_sequences_move_to_make_room_for_a_state():
+    engine = Engine(memory_bytes=64 * 15)  # a chunk holds one state, or four blocks
+    sequences = [engine.prefill([seed] * 4, store=not seed % 4) for seed in range(12)]
+    running = sequences[::4]  # one in each of three chunks
+    for sequence in sequences:
+        if sequence not in running:
+            engine.cache.release(sequence)
+    dummies = engine.cache.add_dummy_sequences([4], beam_width=11)
+    assert len({dummy.state for dummy in dummies}) == 11
+    assert len({sequence.block_ids[0] // 4 for sequence in running}) == 1
