@@ -11,14 +11,16 @@ def states_of(step: Step, group: int) -> tuple[NDArray[np.int64], NDArray[np.int
 
     A sequence's drafts are its last tokens, and have a state each. The others share the live one.
     """
-    before, written = [], [np.zeros(0, np.int32)]
-    for member, start, end in zip(step.sequences, step.starts.tolist(), step.ends.tolist()):
-        table = member.block_table(group)
-        held = table[table >= 0]
-        # For each length from `start` to `end`, which of them is the state after so many tokens.
-        after = held.take(
-            np.arange(start, end + 1) - (member.num_tokens - len(held) + 1), mode="clip"
-        )
-        before.append(after[0])
-        written.append(after[1:])
-    return np.array(before, np.int64), np.concatenate(written, dtype=np.int64)
+    tables = [member.block_table(group) for member in step.sequences]
+    if not tables:
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    ids, sizes = np.concatenate(tables, dtype=np.int64), np.array([len(t) for t in tables])
+    last = sizes.cumsum() - 1
+    live = last + 1 - np.add.reduceat(ids >= 0, last + 1 - sizes)  # a follower's begin with -1
+    # The state after n tokens is at `origin + n`, unless that lies before the live one.
+    origin = last - np.array([member.num_tokens for member in step.sequences])
+    counts = step.ends - step.starts
+    written = np.arange(counts.sum()) + (origin + step.ends - counts.cumsum() + 1).repeat(counts)
+    return ids[np.maximum(origin + step.starts, live)], ids[
+        np.maximum(written, live.repeat(counts))
+    ]

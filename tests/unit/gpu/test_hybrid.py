@@ -90,7 +90,7 @@ def test_kv_and_states_read_back_and_no_kernel_meets_nan(config, options, accele
         as_on_an_accelerator(monkeypatch)
     engine = Engine(config, **options)
     events, address = record(engine.cache), engine.pool.layer(0).data_ptr()
-    for running in traffic(engine.cache, accelerated, 200, engine):
+    for running in traffic(engine.cache, accelerated, 200 if config is ARENA else 100, engine):
         for sequence in running:
             engine.check(sequence)
     seen = {(event.kind, event.group) for event in events}

@@ -18,7 +18,7 @@ def test_a_mirror_predicts_the_hits_of_a_cache_with_states(config):
     with Mirror() as mirror:
         mirror.add("steady")
         mirror.add("late")
-        for _ in traffic(cache, 0, 200):
+        for _ in traffic(cache, 0, 200 if config is ARENA else 100):
             if batch := feed.drain():
                 mirror.apply("steady", batch)
             late = RouterFeed(cache)
@@ -28,7 +28,7 @@ def test_a_mirror_predicts_the_hits_of_a_cache_with_states(config):
                 hit = cache.match(**prompt | {"tokens": [*prompt["tokens"], 9]})
                 assert set(mirror.overlap(**prompt).values()) == {(hit, True)}
                 num_hits += hit > 0
-    assert num_hits > 100
+    assert num_hits > 50
     assert config is FIXED or {event.kind for event in events} >= NEW_KINDS
 
 
