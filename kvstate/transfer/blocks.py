@@ -1,8 +1,8 @@
 """Moving entries' KV out of a pool and into a cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -19,6 +19,8 @@ from kvstate.planning.hits import num_written_tokens
 from kvstate.planning.retention import Retention
 from kvstate.state.kinds import blocks_for, kind_of
 from kvstate.transfer.format import Contents, Entry
+
+Reader: TypeAlias = Callable[[NDArray[Any], int], torch.Tensor]  # as `BlockPool.read_blocks`
 
 _BYTES_AT_ONCE = 64 << 20  # bounds the memory that writing needs beside the file's
 
@@ -46,20 +48,29 @@ def refusing(what: str) -> Iterator[None]:
         raise type(error)(f"{what} was refused, since {error}") from None
 
 
-def collect(pool: BlockPool, entries: list[Entry]) -> Contents:
+def read_filled(
+    layout: Layout, read: Reader, group: int, blocks: NDArray[Any], filled: NDArray[Any]
+) -> torch.Tensor:
+    """A copy of the blocks, with only so many tokens in each."""
+    kv = read(blocks, group)
+    partly_filled = (filled < layout.tokens_per_block) & (group != layout.recurrent)
+    for index in partly_filled.nonzero()[0].tolist():
+        # The rest of the block may hold the KV of an earlier owner, such as another tenant.
+        kv.view(torch.uint8)[index, :, :, filled[index] :] = 0
+    return kv
+
+
+def collect(layout: Layout, read: Reader, entries: list[Entry]) -> Contents:
     """Copy out the blocks that the entries' tables name in the pool, each block once."""
-    size, blocks, tables = pool.layout.tokens_per_block, [], []
-    for group, layout in enumerate(pool.layout.groups):
-        filled = np.zeros(layout.num_ids + 1, np.int64)  # -1 is the last
+    size, blocks, tables = layout.tokens_per_block, [], []
+    for group, own in enumerate(layout.groups):
+        filled = np.zeros(own.num_ids + 1, np.int64)  # -1 is the last
         for entry in entries:
             table = entry.tables[group]
             counts = np.minimum(entry.num_written - np.arange(len(table)) * size, size)
             filled[table] = np.maximum(filled[table], counts)
         ids = filled[:-1].nonzero()[0]
-        kv = pool.read_blocks(ids, group)
-        for index in (filled[ids] < size).nonzero()[0].tolist():
-            # The rest of the block may hold the KV of an earlier owner, such as another tenant.
-            kv.view(torch.uint8)[index, :, :, filled[ids[index]] :] = 0
+        kv = read_filled(layout, read, group, ids, filled[ids])
         renumbered = np.full(len(filled), -1, np.int32)
         renumbered[ids] = np.arange(len(ids))
         blocks.append(kv)
@@ -88,10 +99,15 @@ def fill(
     start, size = sequence.num_committed_tokens, cache.layout.tokens_per_block
     span = slice(start // size, blocks_for(entry.num_written, size) * (start < entry.num_written))
     for group, kv in enumerate(blocks):
-        targets, sources = sequence.block_table(group)[span], entry.tables[group][span]
+        targets, sources = sequence.block_table(group), entry.tables[group][span]
+        if group == cache.layout.recurrent:
+            targets, sources = targets[: len(sources)], sources[-1:]
+        else:
+            targets = targets[span]
         both = (sources >= 0) & (targets >= 0)
         _write(pool_of(cache), group, kv, sources[both], targets[both])
-    stops = [(entry.num_written, True)] if loaded else _stops(cache.layout, entry, start)
+    at_once = loaded or cache.layout.recurrent is not None  # a state is right at one length only
+    stops = [(entry.num_written, True)] if at_once else _stops(cache.layout, entry, start)
     for end, crosses_gap in stops:
         cache.commit(sequence, end, within_windows=crosses_gap)
 
@@ -103,18 +119,25 @@ def terms_for_loading(
     scope: ReuseScope | None,
     media: tuple[Media, ...],
     reserve: Budget | None = None,
+    *,
+    end_only: bool = False,
 ) -> dict[str, Any]:
     """The arguments of `admit` for a prompt whose first `count` tokens' KV will be copied in.
 
     It reuses no scheduled block, since its commit would vouch for a step that has not run.
-    A window group takes all of the prompt if that fits, so that all is cached.
+    A window group takes all of the prompt if that fits, so that all is cached; with `end_only`,
+    it takes just what a hit of `count` tokens needs.
     """
     found = cache.lookup(tokens, scope, media=media)
     written = num_written_tokens(found)
     terms: dict[str, Any] = {"scope": scope, "media": media, "reserve": reserve}
     terms["max_reuse"] = written if written < found.num_tokens else None
     has_windows = any(group.window for group in cache.layout.groups)
-    terms["loaded_tokens"] = count if has_windows and not cache.can_admit(tokens, **terms) else 0
+    skips_ahead = has_windows and (end_only or not cache.can_admit(tokens, **terms))
+    terms["loaded_tokens"] = count if skips_ahead else 0
+    if end_only and cache.layout.recurrent is not None:
+        # The state is cached at release only if no token follows it, as the rest of an image may.
+        terms |= {"loaded_tokens": count, "chunk_tokens": 1}
     return terms
 
 
@@ -128,12 +151,15 @@ def admit_entry(
     store: bool = True,
     counted: bool = True,
     request_id: str | int | None = None,
+    end_only: bool = False,
 ) -> SequenceHandle:
     """A running sequence with the entry's tokens, whose written ones are committed."""
     tokens, scope, media = entry.tokens, entry.scope, entry.media
     if lacks_blocks(cache, entry, num_written_tokens(cache.lookup(tokens, scope, media=media))):
         raise UnreadableInput("it leaves out KV that this cache does not have; export all of it")
-    terms = terms_for_loading(cache, entry.num_written, tokens, scope, media, reserve)
+    terms = terms_for_loading(
+        cache, entry.num_written, tokens, scope, media, reserve, end_only=end_only
+    )
     sequence = cache.admit(
         tokens, retention=retention, store=store, counted=counted, request_id=request_id, **terms
     )
@@ -150,7 +176,10 @@ def _write(
 ) -> None:
     stride = max(1, _BYTES_AT_ONCE * len(kv) // max(1, kv.nbytes))
     for low in range(0, len(targets), stride):
-        chosen = kv.view(torch.uint8)[torch.from_numpy(sources[low : low + stride])]
+        rows = sources[low : low + stride]
+        in_order = (np.diff(rows) == 1).all()  # then they need no copy of their own
+        place = slice(rows[0], rows[-1] + 1) if in_order else torch.from_numpy(rows)
+        chosen = kv.view(torch.uint8)[place]
         pool.write_blocks(targets[low : low + stride], chosen.view(kv.dtype), group)
 
 

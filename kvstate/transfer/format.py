@@ -7,6 +7,7 @@ for each group, `kv.N` (its blocks, each once) and `table.N` (each entry's indic
 """
 
 from collections.abc import Callable
+from math import prod
 from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
 
 import msgspec
@@ -34,8 +35,11 @@ class WrongModel(UnreadableInput):
     """The KV is intact, but is of another model, dtype or shape than the cache's."""
 
 
-class Identity(Struct, frozen=True):
-    """All that must be equal for KV to mean the same in two pools."""
+class Identity(Struct, frozen=True, omit_defaults=True):
+    """All that must be equal for KV to mean the same in two pools.
+
+    A store's keys are made of it, so a new field needs a default, which leaves them as they were.
+    """
 
     model: str
     dtype: str
@@ -47,11 +51,13 @@ class Identity(Struct, frozen=True):
     windows: tuple[int | None, ...]
     layer_groups: tuple[int, ...]
     scales: tuple[tuple[float, float], ...]
+    state_parts: tuple[tuple[tuple[int, ...], str, int], ...] = ()  # shape, dtype and offset
+    state_bytes: int = 0
 
     @classmethod
     def of(cls, pool: BlockPool, model: str) -> Self:
         check_name("model", model)
-        shape = pool.shape
+        shape, last = pool.shape, pool.layout.groups[-1]
         return cls(
             model,
             str(shape.dtype).removeprefix("torch."),
@@ -63,11 +69,28 @@ class Identity(Struct, frozen=True):
             tuple(group.window for group in pool.layout.groups),
             tuple(shape.layer_groups),
             pool.scales,
+            tuple((part.shape, part.dtype, part.offset) for part in last.state),
+            last.block_bytes if last.state else 0,
         )
+
+    def block_form(self, group: int) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and dtype of one of the group's blocks, as it leaves a pool."""
+        if group not in self.layer_groups:
+            return (self.state_bytes,), torch.uint8
+        parts = (self.layer_groups.count(group), 1 if self.is_latent else 2)
+        shape = (*parts, self.tokens_per_block, self.num_kv_heads, self.head_dim)
+        return shape, getattr(torch, self.dtype)
+
+    def block_bytes(self, group: int) -> int:
+        shape, dtype = self.block_form(group)
+        return prod(shape) * dtype.itemsize
 
 
 class Entry(NamedTuple):
-    """A sequence or a prefix. Its first `num_written` tokens have KV."""
+    """A sequence or a prefix. Its first `num_written` tokens have KV.
+
+    A recurrent group's table ends with the state after exactly those tokens.
+    """
 
     tokens: NDArray[np.int32]
     num_written: int
@@ -188,10 +211,8 @@ def _contents(manifest: _Manifest, tensors: Tensors) -> Contents:
     widths = [-(-item.num_written // size) for item in listed]
     blocks, tables = [], []
     for group in range(len(identity.windows)):
-        parts = (identity.layer_groups.count(group), 1 if identity.is_latent else 2)
-        shape = (*parts, size, identity.num_kv_heads, identity.head_dim)
         kv = tensors.get(f"kv.{group}")
-        if kv is None or (kv.shape[1:], kv.dtype) != (shape, getattr(torch, identity.dtype)):
+        if kv is None or (kv.shape[1:], kv.dtype) != identity.block_form(group):
             raise _damaged(f"the tensor 'kv.{group}' is not as its manifest says")
         blocks.append(kv)
         tables.append(_cut(tensors, f"table.{group}", widths, -1, len(kv)))

@@ -4,22 +4,19 @@ import logging
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from kvstate.arguments import Tokens, check_media, check_scope, pack_prompt
+from kvstate.arguments import Tokens, check_media, pack_prompt
 from kvstate.diagnostics import report
 from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.manager.handles import Handle, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.model import Media, ReuseScope, Snapshot, unpack_tokens
-from kvstate.model.terms import TOKEN_BYTES
-from kvstate.planning.hits import find_hit, num_written_tokens
-from kvstate.planning.prompt import prompt_of
+from kvstate.model import Snapshot, unpack_tokens
+from kvstate.planning.hits import num_written_tokens
 from kvstate.planning.retention import Retention
-from kvstate.state import LiveState
 from kvstate.state.kinds import blocks_for
 from kvstate.transfer.blocks import (
     admit_entry,
@@ -29,16 +26,9 @@ from kvstate.transfer.blocks import (
     refusing,
     terms_for_loading,
 )
+from kvstate.transfer.cached import Prefix, locate, shortened
 from kvstate.transfer.files import check_path, read_file, write_file
 from kvstate.transfer.format import Entry, Identity, pack
-
-
-class Prefix(NamedTuple):
-    """Tokens with what keeps them apart from equal ones."""
-
-    tokens: Tokens
-    scope: ReuseScope | None = None
-    media: tuple[Media, ...] = ()
 
 
 def save_prefixes(
@@ -59,11 +49,12 @@ def save_prefixes(
         raise InvalidArgument(f"expected a list of prefixes, not {prefixes!r:.60}")
     listed = None if prefixes is None else list(prefixes)  # a generator may use the cache
     cache.can_admit([0])  # raises if it is closed, and so empty: that must not replace a good file
-    snapshot = cache.snapshot()
-    state = LiveState.restore(snapshot)
-    chosen = _branches(snapshot) if listed is None else listed
-    entries = [_locate(cache, state, prefix) for prefix in chosen]
-    contents = collect(pool, [entry for entry in entries if entry.num_written])
+    chosen = _branches(cache.snapshot()) if listed is None else listed
+    entries = [locate(cache, prefix) for prefix in chosen]
+    found = [entry for entry in entries if entry.num_written]
+    if cache.layout.recurrent is not None:
+        found = _one_for_each_state(cache, found)
+    contents = collect(cache.layout, pool.read_blocks, found)
     write_file(target, *pack("prefixes", identity, contents))
     return [entry.num_written for entry in entries if entry.num_written or listed is not None]
 
@@ -94,9 +85,10 @@ def load_prefixes(
 
 def _branches(snapshot: Snapshot) -> Iterator[Prefix]:
     """Each path from a root to the end of a stretch of blocks: without windows, to a leaf."""
-    runs, groups = snapshot.runs, snapshot.layout.groups
-    group = next((index for index, layout in enumerate(groups) if layout.window), 0)
-    continued = {run.parent for run in runs if run.blocks and run.written}
+    runs, groups, recurrent = snapshot.runs, snapshot.layout.groups, snapshot.layout.recurrent
+    group = recurrent or next((index for index, layout in enumerate(groups) if layout.window), 0)
+    # A state's KV may be cached where that of the next state is not.
+    continued = set() if recurrent else {run.parent for run in runs if run.blocks and run.written}
     for index, run in enumerate(runs):
         if run.group == group and run.blocks and run.written and index not in continued:
             path = [run]
@@ -107,26 +99,16 @@ def _branches(snapshot: Snapshot) -> Iterator[Prefix]:
             yield Prefix(tokens, run.scope, media)
 
 
-def _locate(cache: KVCacheManager, state: LiveState, item: Tokens | Prefix | Handle) -> Entry:
-    """The cached part of a prefix, with the pool's ids in its tables."""
-    prefix = item if isinstance(item, (Prefix, Handle)) else Prefix(item)
-    packed, scope = pack_prompt(prefix.tokens, cache.config.max_tokens), check_scope(prefix.scope)
-    length, size = len(packed) // TOKEN_BYTES, cache.layout.tokens_per_block
-    reach = max((m.end for m in prefix.media if isinstance(m, Media)), default=0)
-    packed = packed.ljust(min(reach, cache.config.max_tokens) * TOKEN_BYTES, b"\0")
-    whole = Entry(
-        np.frombuffer(packed, "<i4"), length, scope, check_media(prefix.media, packed), ()
-    )
-    prompt = prompt_of(cache.layout, packed, scope, whole.media)
-    hit = find_hit(state, prompt, length, written_only=True)
-    tables = []
-    for path in hit.paths if hit.num_tokens else ():
-        table = np.full(blocks_for(hit.num_tokens, size), -1, np.int32)
-        for run in path:
-            if run.blocks:
-                table[run.start : run.end] = run.blocks[: len(table) - run.start]
-        tables.append(table)
-    return _shortened(whole, hit.num_tokens)._replace(tables=tuple(tables))
+def _one_for_each_state(cache: KVCacheManager, entries: list[Entry]) -> list[Entry]:
+    """A prefix is loaded with one state, so each state on the way is a prefix of its own."""
+    size, by_state = cache.layout.tokens_per_block, {}
+    for entry in entries:
+        for index in (entry.tables[-1] >= 0).nonzero()[0].tolist():
+            part = shortened(entry, min(entry.num_written, index * size + size), index + 1)
+            states = np.append(np.full(index, -1, np.int32), part.tables[-1][-1:])
+            if not lacks_blocks(cache, part, 0):
+                by_state[states[-1]] = part._replace(tables=(*part.tables[:-1], states))
+    return list(by_state.values())
 
 
 def _num_cached(cache: KVCacheManager, entry: Entry) -> int:
@@ -134,13 +116,6 @@ def _num_cached(cache: KVCacheManager, entry: Entry) -> int:
     tokens = np.append(entry.tokens, np.int32(0))[: cache.config.max_tokens]
     found = cache.lookup(tokens, entry.scope, media=entry.media)
     return min(entry.num_written, num_written_tokens(found))
-
-
-def _shortened(entry: Entry, count: int, width: int | None = None) -> Entry:
-    """The first `count` tokens. A media item that they cut keeps its end, which is in its key."""
-    media = tuple(item for item in entry.media if item.start < count)
-    tokens = entry.tokens[: max([count, *(item.end for item in media)])]
-    return Entry(tokens, count, entry.scope, media, tuple(t[:width] for t in entry.tables))
 
 
 def _check_entry(cache: KVCacheManager, entry: Entry) -> None:
@@ -160,6 +135,7 @@ def _load_all(
 ) -> None:
     """Loaded prefixes stay held while there is room, or a similar one would take their leaves."""
     held: deque[SequenceHandle] = deque()
+    has_states = cache.layout.recurrent is not None
     try:
         for entry in entries:
             if _num_cached(cache, entry) == entry.num_written:
@@ -167,10 +143,12 @@ def _load_all(
             while held and not _fits(cache, entry, behind_windows=True):
                 cache.release(held.popleft())
             if (part := _part_that_fits(cache, entry)) is not None:
-                loaded = admit_entry(
-                    cache, part, blocks, retention=retention, counted=False, request_id="load"
+                terms: dict[str, Any] = {"retention": retention, "end_only": has_states}
+                held.append(
+                    admit_entry(cache, part, blocks, counted=False, request_id="load", **terms)
                 )
-                held.append(loaded)
+                if has_states:  # its state is cached only by its release
+                    cache.release(held.pop())
     finally:
         for sequence in held:
             cache.release(sequence)
@@ -178,7 +156,8 @@ def _load_all(
 
 def _fits(cache: KVCacheManager, entry: Entry, *, behind_windows: bool = False) -> bool:
     """With `behind_windows`, there must be room for the blocks that lie there too."""
-    terms = terms_for_loading(cache, entry.num_written, entry.tokens, entry.scope, entry.media)
+    prefix, end_only = (entry.tokens, entry.scope, entry.media), cache.layout.recurrent is not None
+    terms = terms_for_loading(cache, entry.num_written, *prefix, end_only=end_only)
     return not (behind_windows and terms["loaded_tokens"]) and cache.can_admit(
         entry.tokens, **terms
     )
@@ -187,12 +166,14 @@ def _fits(cache: KVCacheManager, entry: Entry, *, behind_windows: bool = False) 
 def _part_that_fits(cache: KVCacheManager, entry: Entry) -> Entry | None:
     if _fits(cache, entry):
         return entry
+    if cache.layout.recurrent is not None:  # no shorter part has this state
+        return None
     count = min(entry.num_written, cache.available_tokens())
-    part = _shortened(entry, count, blocks_for(count, cache.layout.tokens_per_block))
+    part = shortened(entry, count, blocks_for(count, cache.layout.tokens_per_block))
     return part if count and _fits(cache, part) and not lacks_blocks(cache, part, 0) else None
 
 
 def _as_prefix(entry: Entry, count: int) -> Prefix:
     """One that `pin` and `match` take as it is."""
-    part = _shortened(entry, count)
+    part = shortened(entry, count)
     return Prefix(unpack_tokens(part.tokens.tobytes()), part.scope, part.media)

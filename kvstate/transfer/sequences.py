@@ -6,11 +6,12 @@ The sender reads bytes from an `Export`, and carries them by any means. The rece
 
 from collections.abc import Iterable
 from io import BytesIO
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 
 from kvstate.arguments import Tokens, check_media, pack_prompt
 from kvstate.errors import InvalidArgument, KVStateError, OutOfBlocks, UnreadableInput
@@ -66,8 +67,13 @@ class Export(_Transfer):
         self.hold = hold = cache.hold(sequence)
         count = hold.num_committed_tokens
         width = blocks_for(count, cache.layout.tokens_per_block)
-        tables = tuple(hold.block_table(g)[:width] for g in range(len(cache.layout.groups)))
-        self._entry = Entry(np.array(hold.tokens, np.int32), count, hold.scope, hold.media, tables)
+        tables = [hold.block_table(g)[:width] for g in range(len(cache.layout.groups))]
+        self._copies: dict[int, tuple[NDArray[np.int32], torch.Tensor]] = {}
+        if (group := cache.layout.recurrent) is not None:
+            tables[group] = np.append(np.full(width, -1, np.int32), tables[group][:1])[1:]
+            self._copy_now(group, tables[group])  # the sequence's next step changes it in place
+        tokens = np.array(hold.tokens, np.int32)
+        self._entry = Entry(tokens, count, hold.scope, hold.media, tuple(tables))
 
     def read(self, *, skip_tokens: int = 0) -> bytes:
         """All tokens, and the committed ones' KV. This alone may run on another thread.
@@ -77,9 +83,19 @@ class Export(_Transfer):
         skipped = check_count("skip_tokens", skip_tokens) // self._identity.tokens_per_block
         tables = tuple(np.where(np.arange(len(t)) < skipped, -1, t) for t in self._entry.tables)
         self._require_held()
-        contents = collect(self._pool, [self._entry._replace(tables=tables)])
+        contents = collect(self._cache.layout, self._read, [self._entry._replace(tables=tables)])
         self._require_held()  # so they were held all through the copy
         return safetensors.torch.save(*pack("sequence", self._identity, contents))
+
+    def _copy_now(self, group: int, table: NDArray[np.int32]) -> None:
+        ids = np.unique(table[table >= 0])
+        self._copies[group] = ids, self._pool.read_blocks(ids, group)
+
+    def _read(self, blocks: NDArray[Any], group: int) -> torch.Tensor:
+        if group not in self._copies:
+            return self._pool.read_blocks(blocks, group)
+        ids, kv = self._copies[group]
+        return kv.view(torch.uint8)[torch.from_numpy(ids.searchsorted(blocks))].view(kv.dtype)
 
     def _require_held(self) -> None:
         if self.hold.is_released:
