@@ -25,6 +25,8 @@ class Cause(StrEnum):
     MAX_REUSE = "max_reuse"
     PARTIAL_MEDIA = "partial_media"
     RETRACTED = "retracted"
+    NO_STATE = "no_state"
+    STATE_EVICTED = "state_evicted"
 
 
 MEANINGS = {
@@ -43,6 +45,8 @@ MEANINGS = {
     Cause.MAX_REUSE: "past the limit that the request set with max_reuse",
     Cause.PARTIAL_MEDIA: "part of a media item that can be reused only whole",
     Cause.RETRACTED: "scheduled for a step that did not run",
+    Cause.NO_STATE: "its KV matched, but no recurrent state was saved after it",
+    Cause.STATE_EVICTED: "its KV matched, but the recurrent state after it was evicted",
 }
 _SENTENCES = {
     Cause.DIFFERS: "differs at token {differs_at:,} from {who} (event {event})",
@@ -55,6 +59,10 @@ _SENTENCES = {
     Cause.TAKEN_OVER: "its block was taken over at event {event} by {who}",
     Cause.UNKNOWN: "left the cache in the gap that ends with event {event}",
     Cause.RETRACTED: "scheduled by {who}, and retracted at event {event}",
+    Cause.NO_STATE: "its KV matched, but the recurrent state after it left at event {event}{cost}",
+    Cause.STATE_EVICTED: (
+        "its KV matched, but the recurrent state after it was evicted at event {event}{cost}"
+    ),
 }
 
 
@@ -111,6 +119,13 @@ class Explanation(Struct, frozen=True):
 def scope_text(scope: ReuseScope) -> str:
     parts = [f"{name}={value}" for name in ("lora", "salt") if (value := getattr(scope, name))]
     return " ".join(parts) or "unscoped"
+
+
+def bytes_text(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} B"
 
 
 def duration_text(seconds: float) -> str:

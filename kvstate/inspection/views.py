@@ -7,7 +7,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kvstate.inspection.misses import MEANINGS, Cause, Explanation, duration_text, scope_text
+from kvstate.inspection.misses import (
+    MEANINGS,
+    Cause,
+    Explanation,
+    bytes_text,
+    duration_text,
+    scope_text,
+)
 from kvstate.inspection.questions.holders import Holder, Holdings
 from kvstate.inspection.questions.summary import Period, Summary, Tally
 from kvstate.inspection.questions.timelines import BlockStep, RequestLife
@@ -44,7 +51,8 @@ def of_tree(tree: Tree, limit: int) -> View:
         depths.append(0 if run.parent is None else depths[run.parent] + 1)
         indent = "  " * min(depths[-1], _DEEPEST_INDENT)
         holders = _names(run.holders) or "-"
-        rows.append((indent + _span(run.start, run.end), *_place(run), run.priority, holders))
+        place = _place(run, "no state" if run.group == tree.recurrent_group else "gone")
+        rows.append((indent + _span(run.start, run.end), *place, run.priority, holders))
     if rows:
         yield Table(("tokens", *_PLACE_COLUMNS, "priority", "held by"), rows)
     yield from _more(len(tree.runs), limit, "runs")
@@ -103,23 +111,28 @@ def of_explanation(answer: Explanation) -> View:
 
 
 def of_holdings(holdings: Holdings, limit: int) -> View:
-    holders = holdings.holders
+    holders, in_bytes = holdings.holders, holdings.num_bytes is not None
+    held = f"{holdings.num_held_blocks:,} of {holdings.num_blocks:,} blocks"
+    if in_bytes:
+        held = f"{_bytes(holdings.num_held_bytes)} of {_bytes(holdings.num_bytes)}"
     yield (
-        f"after event {holdings.event}: {holdings.num_held_blocks:,} of {holdings.num_blocks:,} "
-        f"blocks held by {len(holders):,} sequences, of which the log never releases "
+        f"after event {holdings.event}: {held} held by {len(holders):,} sequences, "
+        "of which the log never releases "
         f"{sum(holder.released_at is None for holder in holders):,}"
     )
     rows = [
         (
             *(h.request, h.sequence, h.kind, scope_text(h.scope), _moment(h, h.since_event)),
             *(_duration(h.age_seconds), f"{h.num_blocks:,}", f"{h.num_unshared_blocks:,}"),
+            *[_bytes(h.num_bytes), _bytes(h.num_unshared_bytes)] * in_bytes,
             *(_moment(h, h.last_event), "never" if h.released_at is None else h.released_at),
         )
         for h in holders[: limit or None]
     ]
     if rows:
         who = ("request", "sequence", "kind", "scope")
-        yield Table((*who, "since", "age", "blocks", "unshared", "last event", "released"), rows)
+        sizes = ("blocks", "unshared", *["bytes", "unshared bytes"] * in_bytes)
+        yield Table((*who, "since", "age", *sizes, "last event", "released"), rows)
     yield from _more(len(holders), limit, "holders")
 
 
@@ -150,6 +163,12 @@ def of_summary(summary: Summary) -> View:
 
 
 def _of_blocks(summary: Summary) -> View:
+    if m := summary.memory:
+        host = f"; host {_bytes(m.on_host)} of {_bytes(m.host_bytes)}" if m.host_bytes else ""
+        yield (
+            f"memory: {_bytes(m.held)} held (peak {_bytes(m.peak_held)}), {_bytes(m.idle)} idle "
+            f"and {_bytes(m.blank)} blank of {_bytes(m.num_bytes)}{host}"
+        )
     for g in summary.occupancy:
         host = f"; host {g.on_host:,} of {g.host_blocks:,}" if g.host_blocks else ""
         name = f"group{'s' * (g.num_groups > 1)} {_span(g.group, g.group + g.num_groups)}"
@@ -193,7 +212,7 @@ def _date(seconds: float) -> str:
 
 
 def _tally(tally: Tally) -> str:
-    return f"{tally.request} ({tally.num_tokens:,})"
+    return f"{tally.request or 'no request'} ({tally.num_tokens:,})"
 
 
 def _what(event: ev.Event) -> str:
@@ -203,7 +222,11 @@ def _what(event: ev.Event) -> str:
             terms = "" if event.max_reuse is None else f" of at most {event.max_reuse:,}"
             terms += f", {event.num_loaded_tokens:,} loaded" * bool(event.num_loaded_tokens)
             terms += ", not counted" * (event.reason == "request" and not event.counted)
+            if event.num_matched_tokens > event.num_reused_tokens:
+                terms += f", KV for {event.num_matched_tokens:,}"
             return f"{length:,} tokens, {event.num_reused_tokens:,} reused{terms}, {scope}"
+        case ev.Created() if arena := event.layout.arena:
+            return f"{arena.num_chunks:,} chunks of {bytes_text(arena.chunk_bytes)}"
         case ev.Created():
             groups = event.layout.groups
             sizes = " + ".join(f"{groups[space[0]].num_blocks:,}" for space in event.layout.spaces)
@@ -213,7 +236,18 @@ def _what(event: ev.Event) -> str:
         case ev.Finished() | ev.Detached():
             return f"sequence {event.sequence}"
         case ev.Copied():
-            return f"{event.num_tokens} tokens from block {event.source} to {event.target}"
+            what = f"{event.num_tokens} tokens" if event.num_tokens else "the state"
+            return f"{what} from block {event.source} to {event.target}"
+        case ev.Checkpointed():
+            copy = f", a copy of {event.source}" * (event.source != event.target)
+            length = len(event.tokens) // TOKEN_BYTES
+            return f"the state after {length:,} tokens in block {event.target}{copy}"
+        case ev.Relocated():
+            return f"{_blocks(event.blocks)} to {_blocks(event.targets)}"
+        case ev.Granted() | ev.Surrendered():
+            return f"chunks {_blocks(event.chunks)}" + " on the host" * (event.tier is Tier.HOST)
+        case ev.Resized():
+            return f"to {event.num_chunks:,} chunks"
         case ev.Moved():
             return f"{_blocks(event.blocks)} to {event.tier.name.lower()} {_blocks(event.targets)}"
         case ev.Deduplicated() | ev.Advanced() | ev.Promoted():
@@ -232,9 +266,9 @@ def _what(event: ev.Event) -> str:
     return f"{blocks} on the host" if event.tier is Tier.HOST else blocks
 
 
-def _place(run: TreeRun | Change) -> tuple[object, ...]:
+def _place(run: TreeRun | Change, without_blocks: str = "gone") -> tuple[object, ...]:
     tokens = " ".join(map(str, run.first_tokens[:3])) + " +media" * bool(getattr(run, "media", 0))
-    tier = "gone" if run.tier is None else run.tier.name.lower()
+    tier = without_blocks if run.tier is None else run.tier.name.lower()
     tier = tier if getattr(run, "written", True) else "scheduled"
     return tokens, scope_text(run.scope), run.group, tier, _blocks(run.blocks)
 
@@ -257,6 +291,10 @@ def _span(start: int, end: int) -> str:
 def _names(names: Sequence[str], limit: int = _MOST_NAMES) -> str:
     rest = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _bytes(count: int | None) -> str:
+    return bytes_text(count or 0)
 
 
 def _duration(seconds: float | None) -> str:

@@ -10,6 +10,7 @@ from msgspec import Struct
 from kvstate.errors import UnreadableInput
 from kvstate.inspection.index.history import OFFERED, PASSED, SEEN, GrowingHistory, Origin
 from kvstate.inspection.index.miss_causes import Prompt, explain, servable_spans
+from kvstate.inspection.index.occupancy import Counts, counts_of
 from kvstate.inspection.index.pending_prompts import PendingPrompts
 from kvstate.inspection.index.schema import SCHEMA
 from kvstate.inspection.index.tree_tracker import TreeTracker
@@ -70,7 +71,7 @@ class _Builder:
         self._sequences: dict[int, _SequenceRow] = {}
         self._admissions: dict[int, int] = {}  # by running sequence; beams have none
         self._pending = PendingPrompts()
-        self._occupancy: dict[int, tuple[int, int, int]] = {}
+        self._occupancy: dict[int, Counts] = {}
         self._weight, self._next_weight = 0, _LEAST_WEIGHT
 
     def read(self, progress: Callable[[int], None]) -> None:
@@ -115,7 +116,7 @@ class _Builder:
             row.last = event.number
         match event:
             case ev.Released():
-                if event.reason == "window":
+                if event.reason in ("window", "checkpoint"):
                     self._tree.window_releases.add(event.number)
             case ev.Stored():
                 self._tree.stored(event)
@@ -126,7 +127,11 @@ class _Builder:
             case ev.Bridged():
                 self._tree.bridged(event)
             case ev.Promoted():
-                self._tree.promoted(event)
+                self._tree.renumbered(event.group, event.cached, event.blocks)
+            case ev.Relocated():
+                self._tree.renumbered(event.group, event.blocks, event.targets)
+            case ev.Checkpointed():
+                self._tree.checkpointed(event)
             case ev.Rematched() if sequence in self._admissions:
                 end = len(event.tokens) // TOKEN_BYTES
                 self._skipped(self._admissions[sequence], end - event.num_skipped_tokens, end)
@@ -162,8 +167,9 @@ class _Builder:
         row = (number, event.time, event.request, scope, length, num_reused)
         terms = (event.counted, event.num_loaded_tokens)
         self._database.execute("INSERT INTO requests VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row + terms)
-        rivals = self._pending.rivals_of(prompt, num_reused)
-        for miss in explain(history, self._layout, prompt, num_reused, rivals):
+        num_matched = max(num_reused, min(event.num_matched_tokens, limit))
+        rivals = self._pending.rivals_of(prompt, num_matched)
+        for miss in explain(history, self._layout, prompt, num_reused, num_matched, rivals):
             other = None if miss.scope is None else history.scope_id(miss.scope)
             facts = (
                 miss.event,
@@ -225,13 +231,11 @@ class _Builder:
         if facts.now < 0:
             facts.first_time = time
         facts.now, facts.last_time = number, time
-        for index, space in enumerate(self._replay.state.spaces):
-            available, on_host = space.num_available, sum(t.num_cached[1] for t in space.trees)
-            counts = (space.capacity - available, available - space.blanks[0].count, on_host)
+        for index, counts in counts_of(self._replay.state).items():
             if counts != self._occupancy.get(index):
                 self._occupancy[index] = counts
                 row = (number, index, time, *counts)
-                self._database.execute("INSERT INTO occupancy VALUES (?, ?, ?, ?, ?, ?)", row)
+                self._database.execute("INSERT INTO occupancy VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def _checkpoint(self) -> None:
         payload = encode_snapshot(self._replay.snapshot())

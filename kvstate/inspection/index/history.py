@@ -6,7 +6,7 @@ A media item always begins a strand, and is part of its key. Scopes share the tr
 own tracks along it:
 
 - one for each group, marked (how many cached blocks can serve the token, the loss that took the
-  last one);
+  last one), where a recurrent group marks only the last token of each state;
 - `SEEN`, marked (`OFFERED` or `PASSED`, the latest such admission).
 
 Tokens stay in the database, so memory follows the number of strands and not their length.

@@ -5,6 +5,9 @@ and has no media. So two places in the history can speak for a token, its "witne
 its block, and the token itself. That makes "evicted" mean that a larger pool would have served the
 token, and not merely that it was once in some block.
 
+With a recurrent group, all that is of the attention groups, from where their own hit would end. The
+tokens before that lack only a state.
+
 The cause can change only where a track, a strand or a block with a special role begins, so it is
 worked out once for each stretch between such places.
 """
@@ -12,11 +15,13 @@ worked out once for each stretch between such places.
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from kvstate.inspection.index.history import OFFERED, SEEN, History, Stretch
+from kvstate.inspection.index.tracks import UNMARKED
 from kvstate.inspection.misses import Cause, Miss
 from kvstate.model import Layout, Media
 
@@ -34,12 +39,17 @@ class Prompt(Struct, array_like=True):
 
 
 def explain(
-    history: History, layout: Layout, prompt: Prompt, num_reused: int, running: Iterable[Prompt]
+    history: History,
+    layout: Layout,
+    prompt: Prompt,
+    num_reused: int,
+    num_matched: int,
+    running: Iterable[Prompt],
 ) -> list[Miss]:
     """The prompt's misses. `running` are the prompts of the sequences that may yet store theirs."""
     last = max(0, prompt.length - max(1, layout.kv_lookahead))
-    misses: list[Miss] = []
-    for miss in _MissFinder(history, layout, prompt, num_reused, running).misses():
+    misses = _stateless(history, layout, prompt, num_reused, num_matched)
+    for miss in _MissFinder(history, layout, prompt, num_matched, running).misses():
         if misses and _go_together(misses[-1], miss):
             miss = replace(misses.pop(), end=miss.end)
         misses.append(miss)
@@ -64,6 +74,35 @@ def servable_spans(
     yield start, end
 
 
+def _stateless(
+    history: History, layout: Layout, prompt: Prompt, start: int, end: int
+) -> list[Miss]:
+    """The last state that these tokens ever had would have served all those before it."""
+    if start == end or layout.recurrent is None:
+        return []
+    path = [part for part in prompt.path if part.end > start]
+    states = history.along(path, prompt.scope, layout.recurrent)
+    reach, (is_cached, loss) = states.last_within(start, end, any)
+    if is_cached:  # so a window lacks a block just before it
+        windows = (g for g, group in enumerate(layout.groups) if group.window is not None)
+        tracks = (history.along(prompt.path, prompt.scope, group) for group in windows)
+        lacking = (track.last_within(0, reach, itemgetter(1)) for track in tracks)
+        _, (_, loss) = max(lacking, default=(0, UNMARKED))
+    if not loss:
+        return [Miss(start, end, Cause.NO_STATE)]
+    lost = _lost(history, start, reach, loss)
+    if not is_cached:
+        cause = Cause.STATE_EVICTED if lost.cause is Cause.EVICTED else Cause.NO_STATE
+        lost = replace(lost, cause=cause)
+    return [lost, *[Miss(reach, end, Cause.NO_STATE)] * (reach < end)]
+
+
+def _lost(history: History, start: int, end: int, loss: int) -> Miss:
+    query = "SELECT cause, event, request, grp, idle FROM losses WHERE id = ?"
+    cause, *facts = history.database.execute(query, (loss,)).fetchone()
+    return Miss(start, end, Cause.TAKEN_OVER if cause == "regrown" else Cause(cause), *facts)
+
+
 class _MissFinder:
     def __init__(
         self,
@@ -82,7 +121,7 @@ class _MissFinder:
         self._seen = history.along(path, prompt.scope, SEEN)
         tracks = [
             (group.window is not None, history.along(path, prompt.scope, index))
-            for index, group in enumerate(layout.groups)
+            for index, group in enumerate(layout.groups[: layout.recurrent])
         ]
         self._tracks = [track for _, track in sorted(tracks, key=lambda pair: pair[0])]
         self._num_full = sum(not windowed for windowed, _ in tracks)
@@ -102,7 +141,7 @@ class _MissFinder:
             if index < num_stranded or fate == _CACHED:
                 fate = blame or fate
             if fate > 0:
-                misses.append(self._lost(start, end, fate))
+                misses.append(_lost(self._history, start, end, fate))
             elif fate == _CACHED:
                 in_item = any(item.start <= start < item.end for item in self._whole_items)
                 cause = Cause.PARTIAL_MEDIA if in_item else Cause.PARTIAL_BLOCK
@@ -155,11 +194,6 @@ class _MissFinder:
         whole = [fates for _, end, fates in stretches[:count] if end <= reach]
         losses = (fate for fates in reversed(whole) for fate in fates if fate)
         return len(whole), next(losses, _CACHED)
-
-    def _lost(self, start: int, end: int, loss: int) -> Miss:
-        query = "SELECT cause, event, request, grp, idle FROM losses WHERE id = ?"
-        cause, *facts = self._history.database.execute(query, (loss,)).fetchone()
-        return Miss(start, end, Cause.TAKEN_OVER if cause == "regrown" else Cause(cause), *facts)
 
     def _never_cached(self, start: int, end: int) -> Miss:
         history, witnesses = self._history, self._witnesses(start)

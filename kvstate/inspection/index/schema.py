@@ -1,6 +1,6 @@
 """What an index holds. `VERSION` changes whenever that, or its meaning, does."""
 
-VERSION = 3
+VERSION = 4
 
 SCHEMA = """
 CREATE TABLE facts (json BLOB);
@@ -27,8 +27,10 @@ CREATE TABLE losses (
     is_eviction INT  -- as `stats()` counts them
 );
 CREATE INDEX losses_by_event ON losses (event);
+-- See occupancy.py.
 CREATE TABLE occupancy (
-    event INT, space INT, time REAL, held INT, idle INT, host INT, PRIMARY KEY (space, event)
+    event INT, space INT, time REAL, held INT, idle INT, host INT, size INT, host_size INT,
+    PRIMARY KEY (space, event)
 ) WITHOUT ROWID;
 
 CREATE TABLE requests (

@@ -23,6 +23,14 @@ class Track(Struct, array_like=True, gc=False):
     def at(self, position: int) -> Mark:
         return self.marks[bisect_right(self.starts, position) - 1]
 
+    def last_within(self, start: int, end: int, test: Callable[[Mark], object]) -> tuple[int, Mark]:
+        """The last mark among tokens `[start, end)` that passes the test, and where it ends."""
+        for index in range(bisect_right(self.starts, end - 1) - 1, -1, -1):
+            if self.starts[index] < end > start and test(self.marks[index]):
+                return end, self.marks[index]
+            end = self.starts[index]
+        return start, UNMARKED
+
     def paint(self, start: int, end: int, change: Callable[[Mark], Mark]) -> None:
         first, last = self._cut(start), self._cut(end)
         self.marks[first:last] = map(change, self.marks[first:last])

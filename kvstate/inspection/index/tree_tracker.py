@@ -1,6 +1,6 @@
 """Keeping the history's tracks in step with what the tree holds, while an index is built."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from kvstate.inspection.index.miss_causes import servable_spans
 from kvstate.inspection.index.tracks import Mark
 from kvstate.inspection.misses import Cause
 from kvstate.model import Layout, Media, RunView, Snapshot, Tier
-from kvstate.model.events import Bridged, Event, Moved, Promoted, Stored, SubtreeReleased
+from kvstate.model.events import Bridged, Checkpointed, Event, Moved, Stored, SubtreeReleased
 from kvstate.model.terms import TOKEN_BYTES, Blocks
 from kvstate.state import LiveState
 from kvstate.state.counters import FOR_LACK_OF_ROOM
@@ -25,7 +25,7 @@ class TreeTracker:
 
     def __init__(self, history: GrowingHistory, layout: Layout) -> None:
         self._history, self._database = history, history.database
-        self._size = layout.tokens_per_block
+        self._size, self._recurrent = layout.tokens_per_block, layout.recurrent
         # By group and cached block: the strand of its last token.
         self._strands = [np.zeros(group.num_ids, np.int32) for group in layout.groups]
         self._bridge = ROOT  # the strand on which the latest `Bridged` ended
@@ -41,7 +41,7 @@ class TreeTracker:
         if event.replaced:
             self._record(event.number, event.group, scope, path, Tier.HOST, -1)
         else:
-            self._enter(event, path, event.number, "stored")
+            self._enter(event, len(event.blocks), path, event.number, "stored")
         self._record(event.number, event.group, scope, path, Tier.DEVICE, 1)
 
     def bridged(self, event: Bridged) -> None:
@@ -58,9 +58,20 @@ class TreeTracker:
                 history.paint(part, scope, event.group, lambda mark: mark if mark[0] else lost)
         self._bridge = last.strand
 
-    def promoted(self, event: Promoted) -> None:
-        strands = self._strands[event.group]
-        strands[_ids(event.blocks)] = strands[_ids(event.cached)]
+    def checkpointed(self, event: Checkpointed) -> None:
+        history, scope = self._history, self._history.scope_id(event.scope)
+        path = history.follow(event.tokens, event.media)
+        origin = Origin(event.number, event.request, scope)
+        strand, _, end = history.complete(path, event.tokens, event.media, origin)[-1]
+        path = list(history.ending_in(strand, (end - 1) // self._size * self._size, end))
+        for part in path:
+            history.paint(part, scope, SEEN, lambda mark: max(mark, (PASSED, 0)))
+        self._strands[event.group][event.target] = strand
+        self._enter(event, 1, path, event.number, "stored")
+        self._record(event.number, event.group, scope, path, Tier.DEVICE, 1)
+
+    def renumbered(self, group: int, old: Blocks, new: Blocks) -> None:
+        self._strands[group][_ids(new)] = self._strands[group][_ids(old)]
 
     def moved(self, event: Moved) -> None:
         strands, scope = self._strands[event.group], self._history.scope_id(event.scope)
@@ -93,7 +104,7 @@ class TreeTracker:
             for part in path:
                 self._history.paint(part, scope, SEEN, lambda mark: max(mark, (PASSED, 0)))
             if view.tier is not None:
-                self._enter(view, path, number, "checkpoint")
+                self._enter(view, len(view.blocks), path, number, "checkpoint")
                 self._record(number, view.group, scope, path, view.tier, 1)
 
     def _cause(self, event: Event, run: Run) -> str:
@@ -124,11 +135,18 @@ class TreeTracker:
         strand, start = int(self._strands[group][run.blocks[-1]]), run.start * self._size
         return list(self._history.ending_in(strand, start, start + len(run.tokens) // TOKEN_BYTES))
 
-    def _enter(self, run: Stored | RunView, path: list[Stretch], number: int, origin: str) -> None:
-        row = (number, origin, len(run.blocks))
+    def _enter(
+        self,
+        run: Stored | Checkpointed | RunView,
+        num_blocks: int,
+        path: list[Stretch],
+        number: int,
+        origin: str,
+    ) -> None:
+        row = (number, origin, num_blocks)
         self._database.execute("INSERT INTO stores VALUES (?, ?, ?)", row)
         scope = self._history.scope_id(run.scope)
-        for part in _servable(path, run.media):
+        for part in self._served(run.group, path, run.media):
             self._history.paint(part, scope, run.group, lambda mark: (mark[0] + 1, 0))
 
     def _loss(self, number: int, cause: str, *rest: object) -> Mark:
@@ -139,7 +157,7 @@ class TreeTracker:
     def _leave(self, run: Run, number: int, lost: Mark) -> None:
         group = run.group
         path, scope = self._path_of(run, group), self._history.scope_id(run.scope)
-        for part in _servable(path, run.media):
+        for part in self._served(group, path, run.media):
             self._history.paint(part, scope, group, lambda m: (m[0] - 1, 0) if m[0] > 1 else lost)
         assert run.tier is not None
         self._record(number, group, scope, path, run.tier, -1)
@@ -150,10 +168,18 @@ class TreeTracker:
         for part in path:
             self._database.execute(_CHANGE, (number, group, scope, *part, int(tier), delta))
 
-
-def _servable(path: list[Stretch], media: Sequence[Media]) -> Iterable[Stretch]:
-    """A block with media serves no partial match, so the tokens before the item do not count."""
-    return [part for part in path if part.start >= media[0].start] if media else path
+    def _served(self, group: int, path: list[Stretch], media: Sequence[Media]) -> list[Stretch]:
+        """The tokens on which a hit can end, thanks to the blocks along this path."""
+        if group == self._recurrent:
+            size, last = self._size, max(part.end for part in path)
+            return [
+                Stretch(strand, end - 1, end)
+                for strand, start, stop in path
+                for end in {*range(start - start % size + size, stop + 1, size), last}
+                if start < end <= stop
+            ]
+        # A block with media serves no partial match, so the tokens before the item do not count.
+        return [part for part in path if part.start >= media[0].start] if media else path
 
 
 def _ids(blocks: Blocks) -> NDArray[np.int32]:

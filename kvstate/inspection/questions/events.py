@@ -48,7 +48,7 @@ def kinds_named(names: Iterable[str]) -> frozenset[type[ev.Event]]:
 
 def blocks_named(event: ev.Event) -> bytes:
     """Every block that the event lists, packed."""
-    if isinstance(event, ev.Copied):
+    if isinstance(event, ev.Copied | ev.Checkpointed):
         return block_list([event.source, event.target]).tobytes()
     return b"".join([getattr(event, name, b"") for name in _BLOCK_LISTS])
 

@@ -4,6 +4,7 @@ import numpy as np
 from msgspec import Struct
 
 from kvstate.inspection.index.file import Index
+from kvstate.inspection.index.occupancy import ARENA, bytes_per_block, counts_of
 from kvstate.model import ReuseScope
 from kvstate.state import LiveState
 
@@ -19,19 +20,24 @@ class Holder(Struct, frozen=True):
     num_unshared_blocks: int  # those that releasing it would make available
     last_event: int  # its last one in the whole log
     released_at: int | None  # None if it was never released, or only by closing the cache
+    num_bytes: int | None = None  # of an arena, in which blocks differ in size
+    num_unshared_bytes: int | None = None
 
 
 class Holdings(Struct, frozen=True):
     event: int
-    num_blocks: int  # on the device, over all groups
+    num_blocks: int  # on the device, over all groups; in an arena, of the chunks that they own
     num_held_blocks: int
     holders: tuple[Holder, ...]  # oldest first
+    num_bytes: int | None = None  # of an arena
+    num_held_bytes: int | None = None
 
 
 def holdings(index: Index, state: LiveState) -> Holdings:
     event = state.last_event
     time = index.time_of(event)
-    held, unshared = dict.fromkeys(state.sequences, 0), dict.fromkeys(state.sequences, 0)
+    # By sequence and group: its blocks, and those that it alone lists.
+    sizes = {sequence: np.zeros((2, len(state.groups)), np.int64) for sequence in state.sequences}
     for group in state.groups if state.sequences else ():
         tables = {
             sequence: np.array(table.blocks[table.first :], np.int32)
@@ -40,15 +46,23 @@ def holdings(index: Index, state: LiveState) -> Holdings:
         }
         counts = np.bincount(np.concatenate(list(tables.values())))
         for sequence, blocks in tables.items():
-            held[sequence] += len(blocks)
-            unshared[sequence] += int((counts[blocks] == 1).sum())
-    holders = []
+            sizes[sequence][:, group.index] = len(blocks), (counts[blocks] == 1).sum()
+    holders, weights = [], bytes_per_block(state.layout)
     for sequence, holder in sorted(state.sequences.items()):  # sequences are numbered as they begin
         query = "SELECT first, began, last, ended FROM sequences WHERE id = ?"
         first, began, last, ended = index.one(query, sequence)
         age = None if began is None else time - began
         who = (sequence, holder.request, holder.kind, holder.scope)
-        holders.append(Holder(*who, first, age, held[sequence], unshared[sequence], last, ended))
-    total = state.layout.num_device_blocks
-    available = sum(space.num_available for space in state.spaces)
-    return Holdings(event, total, total - available, tuple(holders))
+        held, unshared = sizes[sequence].sum(axis=1).tolist()
+        in_bytes = (sizes[sequence] @ weights).tolist() if state.arenas else ()
+        holders.append(Holder(*who, first, age, held, unshared, last, ended, *in_bytes))
+    spaces = counts_of(state)
+    arena = spaces.pop(ARENA, None)
+    return Holdings(
+        event,
+        num_blocks=sum(space.size for space in spaces.values()),
+        num_held_blocks=sum(space.held for space in spaces.values()),
+        holders=tuple(holders),
+        num_bytes=arena.size if arena else None,
+        num_held_bytes=arena.held if arena else None,
+    )

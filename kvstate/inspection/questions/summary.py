@@ -1,14 +1,17 @@
 """A log, or a range of its events, in figures."""
 
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
 
 from kvstate.inspection.index.file import Index
+from kvstate.inspection.index.occupancy import ARENA, Counts, pools_of
 from kvstate.inspection.misses import Cause
 
 _NUM_NAMED = 5
 _AVOIDABLE = "cause NOT IN ('never_seen', 'differs', 'last_token', 'max_reuse')"
-_FOR_ROOM = "cause IN ('evicted', 'window')"
+_FOR_ROOM = "cause IN ('evicted', 'window', 'state_evicted')"
 
 
 class Period(Struct, frozen=True):
@@ -22,7 +25,7 @@ class Period(Struct, frozen=True):
     reused_tokens: int
     hit_rate: float
     misses: dict[str, int]
-    peak_held_share: float  # of the fullest space of ids
+    peak_held_share: float  # of the arena, or else of the fullest space of ids
     median_eviction_age: float | None
 
 
@@ -30,7 +33,7 @@ class Occupancy(Struct, frozen=True):
     """One space of ids after the last event of the range: a group's, unless groups share theirs."""
 
     group: int  # the first that draws from it
-    num_blocks: int  # without the reserved ones
+    num_blocks: int  # without the reserved ones; in an arena, those of the chunks that it owns
     held: int
     idle: int
     blank: int
@@ -38,6 +41,18 @@ class Occupancy(Struct, frozen=True):
     host_blocks: int
     on_host: int
     num_groups: int = 1
+
+
+class Memory(Struct, frozen=True):
+    """An arena after the last event of the range, in bytes."""
+
+    num_bytes: int
+    held: int
+    idle: int
+    blank: int  # whether a group owns them or not
+    peak_held: int
+    host_bytes: int
+    on_host: int
 
 
 class Ages(Struct, frozen=True):
@@ -77,6 +92,7 @@ class Summary(Struct, frozen=True):
     costliest_misses: tuple[Tally, ...]  # who missed the most tokens that had been seen before
     costliest_evictors: tuple[Tally, ...]  # for whom the most of the missed tokens were evicted
     evicted_blocks: int = 0  # those removed for lack of room, as in `stats()`
+    memory: Memory | None = None
 
 
 def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
@@ -106,6 +122,7 @@ def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
         costliest_evictors=_largest(index, evictors, first, last),
         evicted_blocks=index.one(f"SELECT sum(blocks) {losses} AND is_eviction", first, last)[0]
         or 0,
+        memory=Memory(*_fill(index, ARENA, first, last)) if index.layout.arena else None,
     )
 
 
@@ -132,30 +149,37 @@ def _period(index: Index, first: int, last: int, time: float) -> Period:
         *(first, last, time, requests, num_tokens, num_reused),
         hit_rate=num_reused / max(1, num_tokens),
         misses={cause.value: found.get(cause, 0) for cause in Cause},
-        peak_held_share=max(g.peak_held / g.num_blocks for g in _occupancy(index, first, last)),
+        peak_held_share=max(
+            _peak(index, pool, first, last, "1.0 * held / size") for pool in pools_of(index.layout)
+        ),
         median_eviction_age=ages.median if ages else None,
     )
 
 
-def _counts_at(index: Index, space: int, event: int) -> tuple[int, int, int]:
-    """Held, idle and host blocks after the last command that ends by this event."""
-    query = """SELECT held, idle, host FROM occupancy WHERE space = ? AND event <= ?
-        ORDER BY event DESC LIMIT 1"""
-    return index.one(query, space, event) or (0, 0, 0)
+def _peak(index: Index, space: int, first: int, last: int, of: str) -> Any:
+    """Counts are those after a command, and hold until the next ones."""
+    since = "SELECT ifnull(max(event), ?2) FROM occupancy WHERE space = ?1 AND event <= ?2"
+    query = f"""SELECT ifnull(max({of}), 0) FROM occupancy
+        WHERE space = ?1 AND event BETWEEN ({since}) AND ?3"""
+    return index.one(query, space, first, last)[0]
+
+
+def _fill(
+    index: Index, space: int, first: int, last: int
+) -> tuple[int, int, int, int, int, int, int]:
+    """The fields that `Occupancy` and `Memory` have in common."""
+    query = """SELECT held, idle, host, size, host_size FROM occupancy
+        WHERE space = ? AND event <= ? ORDER BY event DESC LIMIT 1"""
+    held, idle, on_host, size, host_size = Counts(*index.one(query, space, last) or ())
+    peak = _peak(index, space, first, last, "held")
+    return size, held, idle, size - held - idle, peak, host_size, on_host
 
 
 def _occupancy(index: Index, first: int, last: int) -> tuple[Occupancy, ...]:
-    spaces, layout = [], index.layout
-    for number, groups in enumerate(layout.spaces):
-        held, idle, on_host = _counts_at(index, number, last)
-        query = """SELECT ifnull(max(held), 0) FROM occupancy
-            WHERE space = ? AND event BETWEEN ? AND ?"""
-        peak = max(*index.one(query, number, first, last), _counts_at(index, number, first)[0])
-        sizes = layout.groups[groups[0]]
-        size = sizes.num_blocks - layout.reserved_blocks
-        device = (size, held, idle, size - held - idle, peak)
-        spaces.append(Occupancy(groups[0], *device, sizes.host_blocks, on_host, len(groups)))
-    return tuple(spaces)
+    return tuple(
+        Occupancy(groups[0], *_fill(index, number, first, last), len(groups))
+        for number, groups in enumerate(index.layout.spaces)
+    )
 
 
 def _ages(index: Index, first: int, last: int) -> Ages | None:

@@ -18,7 +18,7 @@ from kvstate.inspection.questions.events import (
 from kvstate.inspection.questions.why import admissions_of, explanation_at
 from kvstate.inspection.readable_log import Warn, replayed
 from kvstate.log import LogReader
-from kvstate.model import Deduplicated, Event, Forked, Phase
+from kvstate.model import Deduplicated, Event, Forked, Phase, Relocated
 from kvstate.state.group import Group
 
 
@@ -49,7 +49,7 @@ def block_life(reader: LogReader, block: int, group: int, warn: Warn) -> Iterato
         if not touched:
             continue
         part = state.groups[touched[0]]
-        if state is not counted or isinstance(event, Deduplicated):  # it changes others' tables
+        if state is not counted or isinstance(event, Deduplicated | Relocated):  # others' tables
             holders, counted = {one for one in part.tables if _holds(part, one, block)}, state
         elif _holds(part, event.sequence, block):
             holders.add(event.sequence)

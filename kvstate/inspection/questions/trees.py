@@ -33,6 +33,7 @@ class TreeRun(Struct, frozen=True):
 class Tree(Struct, frozen=True):
     event: int
     runs: tuple[TreeRun, ...]  # depth first
+    recurrent_group: int | None = None  # its blocks are states, each after its position's tokens
 
 
 class Change(Struct, frozen=True):
@@ -79,7 +80,7 @@ def tree_of(state: LiveState) -> Tree:
         )
         for run, names, lead in zip(snapshot.runs, holders, _leads(snapshot))
     )
-    return Tree(snapshot.last_event, tuple(runs))
+    return Tree(snapshot.last_event, tuple(runs), state.layout.recurrent)
 
 
 def difference(before: LiveState, after: LiveState) -> Difference:

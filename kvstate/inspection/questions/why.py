@@ -55,9 +55,12 @@ def why_prompt(
 ) -> Explanation:
     asked = prompt_of(index.layout, pack_prompt(tokens, MAX_TOKEN), scope, media)
     history, now, length = index.history, index.facts.now, asked.length
-    num_reused = find_hit(index.state_at(now), asked, asked.reusable).num_tokens
+    hit = find_hit(index.state_at(now), asked, asked.reusable)
+    num_reused, num_matched = hit.num_tokens, max(hit.num_tokens, hit.num_matched)
     path = history.follow(asked.keys[: asked.num_keys * TOKEN_BYTES], asked.key_media)
     scope_id = history.scope_ids.get(asked.scope, -1)
     prompt = Prompt(now, None, scope_id, length, asked.reusable, asked.key_media, path)
-    misses = explain(history, index.layout, prompt, num_reused, index.facts.pending_prompts)
+    misses = explain(
+        history, index.layout, prompt, num_reused, num_matched, index.facts.pending_prompts
+    )
     return Explanation(None, now, asked.scope, length, num_reused, tuple(misses))

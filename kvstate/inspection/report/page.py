@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 
 from kvstate.errors import InvalidArgument
 from kvstate.inspection.index.file import Index
+from kvstate.inspection.index.occupancy import pools_of
 from kvstate.inspection.misses import MEANINGS, Cause, scope_text
 from kvstate.inspection.questions.events import blocks_named
 from kvstate.inspection.questions.summary import summarize
@@ -89,7 +90,7 @@ def _facts(index: Index, names: dict[str | None, int]) -> dict[str, Any]:
         "seconds": facts.last_time - facts.first_time,
         "gaps": facts.gaps,
         "summary": to_json(summarize(index, 0, facts.now, num_periods)),
-        "occupancy": [_occupancy(index, space) for space in range(len(header.layout.spaces))],
+        "occupancy": [_occupancy(index, space) for space in pools_of(header.layout)],
         "causes": [[cause, MEANINGS[cause]] for cause in Cause],
         "kinds": [kind.__name__ for kind in EVENT_TYPES],
         "reasons": _REASONS,
@@ -114,13 +115,15 @@ def _requests(index: Index, names: dict[str | None, int]) -> list[list[Any]]:
 
 
 def _occupancy(index: Index, space: int) -> list[list[float]]:
-    """Held, idle and host blocks at the fullest moment of each step, by seconds or else events."""
+    """The counts at the fullest moment of each step, by seconds or else events."""
     facts = index.facts
     seconds = facts.last_time - facts.first_time
     axis, start, reach = (
         ("time", facts.first_time, seconds) if seconds > 0 else ("event", 0, facts.now)
     )
-    query = f"SELECT {axis} - ?, held, idle, host FROM occupancy WHERE space = ? ORDER BY event"
+    query = (
+        f"SELECT {axis} - ?, held, idle, host, size FROM occupancy WHERE space = ? ORDER BY event"
+    )
     points: list[list[float]] = []
     rows = index.database.execute(query, (start, space))
     for _, step in groupby(rows, key=lambda row: int(row[0] / (reach or 1) * _NUM_POINTS)):

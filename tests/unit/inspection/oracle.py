@@ -86,7 +86,7 @@ class Oracle:
     def _describe_loss(self, block, event):
         release = None if block in self.held else self.last_release[block]
         if event.reason == "pressure":
-            is_behind = isinstance(release, Released) and release.reason == "window"
+            is_behind = isinstance(release, Released) and release.reason in ("window", "checkpoint")
             cause = "window" if is_behind else "evicted"
         elif event.reason == "retract" and isinstance(event, SubtreeReleased):
             cause = "retracted"

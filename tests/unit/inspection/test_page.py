@@ -8,6 +8,7 @@ from kvstate import ReuseScope
 from kvstate.inspection import Inspector
 from tests.unit.inspection.browser import CHROMIUM, Browser
 from tests.unit.inspection.oracle import cached_blocks
+from tests.unit.inspection.test_hybrid import CHUNK, FULL, STATES, serve
 from tests.unit.inspection.workload import Recorded
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
@@ -102,6 +103,16 @@ def test_long_lists_are_paged_and_limits_are_told(show, begin, monkeypatch):
     assert "distinct tokens" in page.text("#tree-figures")
     page.run("byId('event').value = 0; byId('event').dispatchEvent(new Event('input'))")
     assert "The log lacks events 0 to" in page.text("#tree-figures")
+
+
+def test_an_arena_is_drawn_in_bytes_and_a_missing_state_is_a_cause(show, begin):
+    story = begin(num_blocks=None, memory_bytes=32 * CHUNK, groups=(FULL, STATES))
+    serve(story, "first", range(22))
+    story.cache.resize(16 * CHUNK)
+    serve(story, "branch", [*range(14), 91, 92])
+    page = show(story.log)
+    assert "2.0 KiB" in page.text("#occupancy")
+    assert re.search(r"no_state\s+14", page.text("#causes"))
 
 
 def test_a_log_without_requests_has_a_page(show, begin):

@@ -91,7 +91,7 @@ def check_causes(seed, log):
 def test_each_token_has_the_cause_that_brute_force_gives(tmp_path):
     totals = sum((check_causes(seed, tmp_path / str(seed)) for seed in SEEDS), Counter())
     rare = set() if IS_LONG else {Cause.PARTIAL_MEDIA, Cause.RETRACTED}  # stories have them too
-    assert set(totals) | rare == set(Cause) - {Cause.UNKNOWN}
+    assert set(totals) | rare == set(Cause) - {Cause.UNKNOWN, Cause.NO_STATE, Cause.STATE_EVICTED}
 
 
 @pytest.mark.parametrize("partial_reuse", [True, False])

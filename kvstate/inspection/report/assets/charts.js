@@ -5,6 +5,7 @@ const COLORS = {
   taken_over: "#e878a6", other_scope: "#8957d6", not_committed: "#e3b505", not_stored: "#2aa7b8",
   retracted: "#a39400", max_reuse: "#5f8a8b", partial_media: "#27408b",
   partial_block: "#3f6fd1", unknown: "#333a45", last_token: "#7d8796", differs: "#bcc4d0",
+  state_evicted: "#a8327d", no_state: "#c9a27e", blank: "#eef0f4",
   never_seen: "#dde2e9", held: "#1f4fa8", idle: "#8fb4ee", device: "#4a7fdb", host: "#e3a008",
 };
 const CHART = { width: 620, height: 190, left: 62, right: 8, top: 8, bottom: 20 };
@@ -73,11 +74,14 @@ function drawHits(data, goTo) {
 
 function drawOccupancy(data, group, goTo) {
   const points = data.occupancy[group];
-  const { num_blocks: size, host_blocks: hostSize } = data.summary.occupancy[group];
-  const layers = ["held", "idle", ...(hostSize ? ["host"] : [])]
-    .map((name, i) => ({ name, values: points.map((point) => point[i + 1]) }));
+  const { memory, occupancy } = data.summary;
+  const hostSize = memory ? memory.host_bytes : occupancy[group].host_blocks;
+  const size = Math.max(...points.map((point) => point[4]));
+  const columns = { held: (p) => p[1], idle: (p) => p[2], blank: (p) => p[4] - p[1] - p[2], host: (p) => p[3] };
+  const layers = ["held", "idle", ...(memory ? ["blank"] : []), ...(hostSize ? ["host"] : [])]
+    .map((name) => ({ name, values: points.map(columns[name]) }));
   const xs = [...points.map((point) => point[0]), data.seconds > 0 ? data.seconds : data.now];
-  const yLabel = (y) => count(Math.round(y));
+  const yLabel = (y) => (memory ? bytes : count)(Math.round(y));
   drawChart("occupancy", { xs, layers, top: size + hostSize, yLabel, ...axisOf(data, goTo) });
 }
 
@@ -87,8 +91,8 @@ function showFigures(data) {
   byId("title").textContent = visible(data.log);
   byId("subtitle").textContent =
     `Events ${count(summary.first_event)} to ${count(data.now)}, over ${duration(data.seconds)}; ` +
-    `${summary.occupancy.map((space) => count(space.num_blocks)).join(" + ")} blocks of ` +
-    `${layout.tokens_per_block} tokens. Click a chart to see the tree at that moment.`;
+    `${summary.memory ? `${bytes(summary.memory.num_bytes)} in` : summary.occupancy.map((space) => count(space.num_blocks)).join(" + ")} ` +
+    `blocks of ${layout.tokens_per_block} tokens. Click a chart to see the tree at that moment.`;
   byId("warnings").replaceChildren(...data.warnings.map((warning) => element("li", {}, warning)));
   const figures = {
     "hit rate": percent(summary.hit_rate),

@@ -50,6 +50,11 @@ const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 const span = (start, end) => (end === start + 1 ? count(start) : `${count(start)}–${count(end - 1)}`);
 
+function bytes(number) {
+  const [unit, size] = [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10]].find(([, size]) => number >= size) ?? [];
+  return unit ? `${(number / size).toFixed(1)} ${unit}` : `${number} B`;
+}
+
 function duration(seconds) {
   for (const [unit, size] of [["d", 86400], ["h", 3600], ["min", 60]]) {
     if (seconds >= 2 * size) return `${+(seconds / size).toFixed(1)} ${unit}`;
