@@ -1,15 +1,25 @@
 """Playing requests one at a time, prompts only."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvstate.config import CacheConfig
+from kvstate.errors import OutOfBlocks
+from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
+from kvstate.model import Event, Moved, Tier
 from kvstate.simulate.request import Request
+from kvstate.simulate.sizes import format_bytes, format_size
 
 if TYPE_CHECKING:
     from kvstate.simulate.tensors import CheckedPool
+
+BATCH_TOKENS = 8192  # prefilled in one step
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +38,7 @@ class Timings:
 @dataclass(frozen=True, slots=True)
 class Result:
     policy: str
-    pool_tokens: int
+    pool_tokens: int  # with a budget in bytes: if its widest group had all of it
     tokens_per_block: int
     hit_rate: float
     requests: int
@@ -38,7 +48,18 @@ class Result:
     evicted_blocks: int
     host_tokens: int
     tokens_from_host: int
+    memory_bytes: int | None
+    host_bytes: int
     timings: Timings | None = None
+
+    @property
+    def size(self) -> int:
+        """In the unit in which it was asked for."""
+        return self.memory_bytes or self.pool_tokens
+
+    @property
+    def label(self) -> str:
+        return format_bytes(self.size) if self.memory_bytes else format_size(self.size)
 
     def as_json(self) -> dict[str, object]:
         fields = asdict(self)
@@ -53,6 +74,7 @@ class Player:
         self,
         config: CacheConfig,
         *,
+        batch_tokens: int = BATCH_TOKENS,
         log: str | os.PathLike[str] | None = None,
         tensors: "CheckedPool | None" = None,
     ) -> None:
@@ -61,36 +83,79 @@ class Player:
         self.tensors = tensors
         pool = None if tensors is None else tensors.pool
         self.cache = KVCacheManager(config, pool, log, clock=lambda: self.now)
-        self._pool_tokens = config.num_blocks * config.tokens_per_block
-        self._longest = min(self._pool_tokens, config.max_tokens)
+        groups, size = self.cache.layout.groups, config.tokens_per_block
+        windows = [group.window or np.inf for group in groups if not group.state]
+        self._widest = windows.index(max(windows))  # the group that has most of a hit's tokens
+        # Only a window saves memory by taking a prompt's blocks a chunk at a time.
+        self._chunk = batch_tokens if min(windows) < np.inf else None
+        self._longest = config.max_tokens
+        if (widest := groups[self._widest]).window is None:
+            self._longest = min(self._longest, widest.num_blocks * size)
+        if widest.host_blocks:
+            self.cache.subscribe(self._count_onboarded)
         self._requests = self._too_large = self._prompt_tokens = self._reused_tokens = 0
+        self._tokens_from_host = 0
 
     def submit(self, request: Request) -> None:
         self.now = max(self.now, self._since_first(request))
         if self._accept(request, request.input_length):
-            prompt = request.prompt()
-            sequence = self.cache.admit(prompt, request_id=request.number)
-            self._reused_tokens += sequence.num_reused_tokens
-            if self.tensors is not None:
-                self.tensors.prefill(sequence, prompt)
-            self.cache.commit(sequence)
-            self.cache.release(sequence)
+            try:
+                self._reused_tokens += self._serve(request)
+            except OutOfBlocks:  # though it had the pool to itself
+                self._too_large += 1
 
     def finish(self) -> Result:
-        config, stats = self.cache.config, self.cache.stats()
+        config, widest = self.cache.config, self.cache.layout.groups[self._widest]
         return Result(
             config.policy,
-            self._pool_tokens,
+            widest.num_blocks * config.tokens_per_block,
             config.tokens_per_block,
             self._reused_tokens / max(1, self._prompt_tokens),
             self._requests,
             self._too_large,
             self._prompt_tokens,
             self._reused_tokens,
-            stats.evicted_blocks,
-            config.host_blocks * config.tokens_per_block,
-            stats.onboarded_blocks * config.tokens_per_block,
+            self.cache.stats().evicted_blocks,
+            widest.host_blocks * config.tokens_per_block,
+            self._tokens_from_host,
+            config.memory_bytes,
+            config.host_bytes,
         )
+
+    def _serve(self, request: Request) -> int:
+        """Returns the tokens reused."""
+        prompt = request.prompt()
+        sequence = self._admit(request, prompt)
+        try:
+            while sequence.num_committed_tokens < len(prompt):
+                self._prefill_some(sequence, prompt, self._chunk or len(prompt))
+        finally:
+            self.cache.release(sequence)
+        return sequence.num_reused_tokens
+
+    def _admit(self, request: Request, tokens: NDArray[np.int32]) -> SequenceHandle:
+        sequence = self.cache.admit(
+            tokens,
+            request_id=request.number,
+            chunk_tokens=self._chunk,
+            boundaries=request.boundaries,
+        )
+        if self.tensors is not None:
+            self.tensors.prefill(sequence, tokens[: request.input_length])
+        return sequence
+
+    def _prefill_some(self, sequence: SequenceHandle, tokens: NDArray[np.int32], most: int) -> None:
+        """Commit up to `most` more tokens, and stop at the next checkpoint."""
+        start = sequence.num_committed_tokens
+        if start == sequence.num_tokens:
+            self.cache.extend(sequence, tokens[start : start + most])
+        stops = (stop for stop in sequence.checkpoints if stop > start)
+        self.cache.commit(sequence, min(start + most, sequence.num_tokens, *stops))
+
+    def _count_onboarded(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if type(event) is Moved and (event.tier, event.group) == (Tier.DEVICE, self._widest):
+                self._tokens_from_host += len(event.blocks) * self.cache.config.tokens_per_block
 
     def _since_first(self, request: Request) -> float:
         """A trace's clock may begin anywhere, as in 1970."""
@@ -99,7 +164,7 @@ class Player:
         return request.arrival - self._origin
 
     def _accept(self, request: Request, num_tokens: int) -> bool:
-        """Count a request that grows to `num_tokens`, and say whether it can be served."""
+        """Count a request that grows to `num_tokens`, and say whether it is worth trying."""
         self._requests += 1
         self._prompt_tokens += request.input_length
         self._too_large += num_tokens > self._longest

@@ -4,7 +4,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kvstate.errors import InvalidArgument
-from kvstate.simulate.sizes import format_size
 from kvstate.simulate.sweep import Sweep
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -27,18 +26,20 @@ def plot(result: Sweep, path: Path, *, title: str) -> None:
     axes = figure.subplots()
     for index, policy in enumerate(dict.fromkeys(run.policy for run in result.runs)):
         runs = [run for run in result.runs if run.policy == policy]
-        sizes, rates = [run.pool_tokens for run in runs], [run.hit_rate for run in runs]
+        sizes, rates = [run.size for run in runs], [run.hit_rate for run in runs]
         axes.plot(sizes, rates, marker="osD^"[index % 4], label=policy)
     label = f"unlimited pool ({result.ceiling:.1%})"
     axes.axhline(result.ceiling, color="0.35", linestyle="--", linewidth=1, label=label)
     axes.set_xscale("log")
-    ticks = sorted({run.pool_tokens for run in result.runs})
+    labels = {run.size: run.label for run in result.runs}
+    ticks = sorted(labels)
     ticks = ticks[:: -(-len(ticks) // _MOST_LABELS)]
-    axes.set_xticks(ticks, [format_size(tick) for tick in ticks])
+    axes.set_xticks(ticks, [labels[tick] for tick in ticks])
     axes.minorticks_off()
     axes.set_ylim(0, max(result.ceiling, 0.01) * 1.08)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.set(xlabel="pool size (tokens)", ylabel="prompt tokens reused")
+    unit = "memory" if result.runs[0].memory_bytes else "pool size (tokens)"
+    axes.set(xlabel=unit, ylabel="prompt tokens reused")
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

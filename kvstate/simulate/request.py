@@ -18,6 +18,7 @@ class Request(NamedTuple):
     keys: list[int]
     lengths: list[int]  # of the pieces, in tokens
     output_length: int
+    boundaries: tuple[int, ...] = ()  # where messages end, in tokens
 
     @property
     def input_length(self) -> int:

@@ -1,4 +1,4 @@
-"""Numbers of tokens as people write and read them."""
+"""Numbers of tokens and bytes as people write and read them."""
 
 import re
 from decimal import Decimal
@@ -8,6 +8,11 @@ from kvstate.errors import InvalidArgument
 _SUFFIXES = {"G": 10**9, "M": 10**6, "k": 10**3}
 _MULTIPLES = {"": 1} | {suffix.lower(): value for suffix, value in _SUFFIXES.items()}
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,9})?(?:e\+?\d{1,2})?)([kmg]?)")
+_BYTE_UNITS = {"TiB": 1 << 40, "GiB": 1 << 30, "MiB": 1 << 20, "KiB": 1 << 10, "B": 1}
+_BYTE_MULTIPLES = {unit.lower(): value for unit, value in _BYTE_UNITS.items()} | {
+    f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)
+}
+_BYTES = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) ?([kmgt]i?b|b?)")
 _WITH_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
 
 
@@ -25,6 +30,21 @@ def parse_sizes(text: str) -> list[int]:
             )
         sizes.append(int(size))
     return sizes
+
+
+def parse_bytes(text: str) -> list[int]:
+    """`72GiB`, `80GB` or plain bytes, or several with commas between."""
+    sizes = []
+    for part in text.split(","):
+        if not (found := _BYTES.fullmatch(part.strip().lower())):
+            raise InvalidArgument(f"{part!r:.40} is not a size; write it as 72GiB, 80GB or 512MiB")
+        sizes.append(int(Decimal(found[1]) * _BYTE_MULTIPLES[found[2] or "b"]))
+    return sizes
+
+
+def format_bytes(num_bytes: int) -> str:
+    unit = next((unit for unit, value in _BYTE_UNITS.items() if num_bytes >= value), "B")
+    return f"{num_bytes / _BYTE_UNITS[unit]:.4g}{unit}"
 
 
 def format_size(num_tokens: float) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from kvstate.config import CacheConfig
 from kvstate.simulate.ceiling import Ceiling
-from kvstate.simulate.player import Player, Result
+from kvstate.simulate.player import BATCH_TOKENS, Player, Result
 from kvstate.simulate.request import Request
 from kvstate.simulate.timed import Engine, TimedPlayer
 
@@ -40,11 +40,12 @@ def sweep(
     *,
     log: str | os.PathLike[str] | None = None,
     engine: Engine | None = None,
+    batch_tokens: int = BATCH_TOKENS,
     real_pools: bool = False,
 ) -> Sweep:
     """The configs differ in size and policy only. A `log` is for a single one.
 
-    With an `engine`, requests arrive at their times and overlap.
+    With an `engine`, requests arrive at their times and overlap, and it has the `batch_tokens`.
     """
     rest = iter(requests)
     batch = _next_batch(rest)  # a file that is no trace is refused before a log is begun
@@ -53,7 +54,7 @@ def sweep(
         players = []
         for config, pool in zip(configs, pools, strict=True):
             if engine is None:
-                players.append(Player(config, log=log, tensors=pool))
+                players.append(Player(config, batch_tokens=batch_tokens, log=log, tensors=pool))
             else:
                 players.append(TimedPlayer(config, engine, log=log, tensors=pool))
             stack.enter_context(players[-1].cache)

@@ -1,7 +1,7 @@
 """A sweep in words and rows."""
 
 from kvstate.simulate.player import Result
-from kvstate.simulate.sizes import format_size
+from kvstate.simulate.sizes import format_bytes, format_size
 from kvstate.simulate.sweep import Sweep
 
 
@@ -13,7 +13,8 @@ def summary(result: Sweep) -> str:
         f"blocks of {run.tokens_per_block}",
     ]
     if run.host_tokens:
-        parts.append(f"a host tier of {format_size(run.host_tokens)}")
+        size = format_bytes(run.host_bytes) if run.host_bytes else format_size(run.host_tokens)
+        parts.append(f"a host tier of {size}")
     if result.wrong_tokens is not None:
         parts.append(f"{result.wrong_tokens:,} read back wrong from the real pool")
     return ", ".join(parts)
@@ -26,10 +27,10 @@ def table(result: Sweep) -> tuple[list[str], list[list[str]]]:
 
 
 def warnings(result: Sweep) -> list[str]:
-    too_large = {run.pool_tokens: run.too_large for run in result.runs if run.too_large}
+    too_large = {_pool(run): run.too_large for run in result.runs if run.too_large}
     found = [
-        f"requests too large for a pool of {size:,} tokens, counted as misses: {count:,}"
-        for size, count in too_large.items()
+        f"requests too large for a pool of {pool}, counted as misses: {count:,}"
+        for pool, count in too_large.items()
     ]
     if (timings := result.runs[0].timings) and timings.out_of_order:
         found.append(
@@ -39,9 +40,13 @@ def warnings(result: Sweep) -> list[str]:
     return found
 
 
+def _pool(run: Result) -> str:
+    return run.label if run.memory_bytes else f"{run.pool_tokens:,} tokens"
+
+
 def _cells(run: Result, ceiling: float) -> dict[str, str]:
     cells = {
-        "pool": format_size(run.pool_tokens),
+        "memory" if run.memory_bytes else "pool": run.label,
         "policy": run.policy,
         "hit rate": f"{run.hit_rate:.2%}",
         "of ceiling": f"{run.hit_rate / ceiling:.0%}" if ceiling else "",

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from kvstate.config import CacheConfig, Settings
-from kvstate.errors import OutOfBlocks
+from kvstate.errors import OutOfBlocks, RequestTooLarge
 from kvstate.manager.handles import SequenceHandle
-from kvstate.simulate.player import Player, Result, Timings
+from kvstate.simulate.player import BATCH_TOKENS, Player, Result, Timings
 from kvstate.simulate.request import Request
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Engine(Settings):
     step_ms: float = Field(default=20, ge=0.001, le=1e6)
     prefill_rate: float = Field(default=100_000, ge=1)  # tokens a second
     host_rate: float = Field(default=1_000_000, ge=1)
-    batch_tokens: int = Field(default=8192, ge=1)  # prefilled in one step
+    batch_tokens: int = Field(default=BATCH_TOKENS, ge=1)
     max_running: int = Field(default=256, ge=1)
     load: float = Field(default=1, ge=1e-6, le=1e6)  # how much faster than traced requests arrive
 
@@ -42,7 +42,7 @@ class _Job:
     arrival: float
     num_generated: int = 0  # when it was last preempted
     num_computed: int = 0  # the most tokens that it had when preempted
-    was_admitted: bool = False
+    num_reused: int | None = None  # at its first admission
     tokens: NDArray[np.int32] | None = None  # made only at the head of the queue
 
     def context(self) -> NDArray[np.int32]:
@@ -81,7 +81,7 @@ class TimedPlayer(Player):
         log: str | os.PathLike[str] | None = None,
         tensors: "CheckedPool | None" = None,
     ) -> None:
-        super().__init__(config, log=log, tensors=tensors)
+        super().__init__(config, batch_tokens=engine.batch_tokens, log=log, tensors=tensors)
         self._engine = engine
         self._waiting: deque[_Job] = deque()
         self._prefilling: tuple[_Job, SequenceHandle] | None = None
@@ -89,7 +89,7 @@ class TimedPlayer(Player):
         self._latest_arrival = 0.0
         self._first_token_times = array("d")
         self._steps = self._peak_running = self._preemptions = self._out_of_order = 0
-        self._recomputed_tokens = self._tokens_from_host = 0
+        self._recomputed_tokens = 0
 
     def submit(self, request: Request) -> None:
         arrival = self._since_first(request) / self._engine.load
@@ -149,9 +149,12 @@ class TimedPlayer(Player):
             except OutOfBlocks:
                 self._preempt_newest()
             else:
+                if self._chunk:  # windows move on only at a commit
+                    self.cache.commit_all(self._batch.sequences)
                 return
 
     def _preempt_newest(self) -> None:
+        is_alone = self._prefilling is None and len(self._batch.jobs) == 1
         if self._prefilling is not None:
             (job, sequence), self._prefilling = self._prefilling, None
         else:
@@ -161,8 +164,16 @@ class TimedPlayer(Player):
         job.num_computed = max(job.num_computed, sequence.num_committed_tokens)
         job.tokens = None
         self.cache.release(sequence)
-        self._waiting.appendleft(job)
-        self._preemptions += 1
+        if is_alone:
+            self._give_up(job)
+        else:
+            self._waiting.appendleft(job)
+            self._preemptions += 1
+
+    def _give_up(self, job: _Job) -> None:
+        """The whole pool is too small for it, so no later step would change the answer."""
+        self._too_large += 1
+        self._reused_tokens -= job.num_reused or 0
 
     def _prefill(self, *, may_admit: bool) -> tuple[int, list[tuple[_Job, SequenceHandle]]]:
         """Returns the tokens prefilled, and the requests whose next token that has produced."""
@@ -175,32 +186,35 @@ class TimedPlayer(Player):
                 break
             job, sequence = self._prefilling
             start = sequence.num_committed_tokens
-            end = min(sequence.num_tokens, start + budget)
-            self.cache.commit(sequence, end)
+            try:
+                self._prefill_some(sequence, job.context(), budget)
+            except OutOfBlocks:
+                if not (self._batch.jobs or ready):
+                    self._prefilling = None
+                    self.cache.release(sequence)
+                    self._give_up(job)
+                break
+            end = sequence.num_committed_tokens
             self._recomputed_tokens += max(0, min(end, job.num_computed) - start)
             budget -= end - start
-            if end == sequence.num_tokens:
+            if end == len(job.context()):
                 ready.append(self._prefilling)
-                self._prefilling = None
+                self._prefilling = job.tokens = None
         return self._engine.batch_tokens - budget, ready
 
     def _admit_next(self, num_running: int) -> tuple[_Job, SequenceHandle] | None:
         if not self._waiting or num_running >= self._engine.max_running:
             return None
-        job, cache = self._waiting[0], self.cache
+        job = self._waiting[0]
         try:
-            sequence = cache.admit(job.context(), request_id=job.request.number)
-        except OutOfBlocks:
-            if not num_running:
-                raise  # no later step would change the answer
+            sequence = self._admit(job.request, job.context())
+        except OutOfBlocks as refusal:
+            if not num_running or isinstance(refusal, RequestTooLarge):
+                self._give_up(self._waiting.popleft())
             return None
         self._waiting.popleft()
-        if self.tensors is not None:
-            self.tensors.prefill(sequence, job.context()[: job.request.input_length])
-        if not job.was_admitted:  # finding its own blocks again after a preemption is no hit
-            self._reused_tokens += sequence.num_reused_tokens
-        job.was_admitted, job.tokens = True, None
-        if cache.config.host_blocks:
-            self._tokens_from_host = cache.stats().onboarded_blocks * cache.config.tokens_per_block
+        if job.num_reused is None:  # finding its own blocks again after a preemption is no hit
+            job.num_reused = sequence.num_reused_tokens
+            self._reused_tokens += job.num_reused
         self._peak_running = max(self._peak_running, num_running + 1)
         return job, sequence

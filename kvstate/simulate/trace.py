@@ -38,7 +38,10 @@ def read_trace(
         keys, lengths = _pieces(record, line, tokens_per_id)
         is_dated = isinstance(line.timestamp, (int, float)) and 0 <= line.timestamp <= _LATEST_MS
         arrival = line.timestamp / 1000 if is_dated else 0.0
-        yield Request(record.number, arrival, keys, lengths, getattr(line, "output_length", 0))
+        # Ids show sharing only in whole steps, so a next turn can resume no later than the last.
+        boundary = (line.input_length - 1) // tokens_per_id * tokens_per_id
+        output_length, boundaries = getattr(line, "output_length", 0), (boundary,) * bool(boundary)
+        yield Request(record.number, arrival, keys, lengths, output_length, boundaries)
     if record is None:
         raise UnreadableInput(f"{source.name} has no requests")
 

@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import typer
 
 from kvstate.cli.output import EXIT_FAULT, JsonFlag, plain, print_json, print_table, say, warn
-from kvstate.config import MAX_BLOCKS, CacheConfig
 from kvstate.errors import InvalidArgument
 from kvstate.policies.builtin import BUILT_IN
+from kvstate.simulate.caches import CacheOptions
+from kvstate.simulate.player import BATCH_TOKENS
 from kvstate.simulate.request import TOKENS_PER_ID, Request
-from kvstate.simulate.sizes import parse_sizes
 from kvstate.simulate.timed import Engine
 
 _TRACE_POOL, _CHAT_POOL = "3M", "32k"
-_TIMED_PANEL = "Timed mode"
+_MODEL_PANEL, _TIMED_PANEL = "A model, and memory in bytes", "Timed mode"
 
 Trace = Annotated[
     str | None,
@@ -64,17 +64,29 @@ Timed = Annotated[
 ]
 
 
-def _engine_option(name: str, meaning: str) -> Any:
+def _model_option(metavar: str, meaning: str) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, rich_help_panel=_MODEL_PANEL)
+
+
+Model = Annotated[str | None, _model_option("NAME_OR_FOLDER", "Only its config.json is read.")]
+Memory = Annotated[
+    list[str] | None, _model_option("SIZE", "The cache's budget; several as 24GiB,72GiB.")
+]
+HostBytes = Annotated[str | None, _model_option("SIZE", "The size of a host tier.")]
+KvDtype = Annotated[str | None, _model_option("NAME", "Such as fp8; by default the model's.")]
+
+
+def _engine_option(name: str, meaning: str, least: int | None = None) -> Any:
     default = str(Engine.model_fields[name].default)
     return typer.Option(
-        metavar="N", help=meaning, show_default=default, rich_help_panel=_TIMED_PANEL
+        metavar="N", min=least, help=meaning, show_default=default, rich_help_panel=_TIMED_PANEL
     )
 
 
 StepMs = Annotated[float | None, _engine_option("step_ms", "The length of a decode step.")]
 PrefillRate = Annotated[float | None, _engine_option("prefill_rate", "Tokens prefilled a second.")]
 HostRate = Annotated[float | None, _engine_option("host_rate", "Host tokens fetched a second.")]
-BatchTokens = Annotated[int | None, _engine_option("batch_tokens", "Most prefill in one step.")]
+BatchTokens = Annotated[int | None, _engine_option("batch_tokens", "Most prefill in one step.", 1)]
 MaxRunning = Annotated[int | None, _engine_option("max_running", "Most requests at once.")]
 Load = Annotated[float | None, _engine_option("load", "Multiplies the rate of arrivals.")]
 
@@ -95,6 +107,10 @@ def simulate(
     tokens_per_id: TokensPerId = TOKENS_PER_ID,
     host_tokens: HostTokens = "0",
     plot: Plot = None,
+    model: Model = None,
+    memory: Memory = None,
+    host_bytes: HostBytes = None,
+    kv_dtype: KvDtype = None,
     timed: Timed = False,
     step_ms: StepMs = None,
     prefill_rate: PrefillRate = None,
@@ -108,31 +124,42 @@ def simulate(
     from kvstate.simulate import plots, tables
     from kvstate.simulate.sweep import sweep
 
-    sizes = pool_tokens or [_CHAT_POOL if trace is None else _TRACE_POOL]
-    configs = [
-        CacheConfig(
-            num_blocks=num_blocks,
-            tokens_per_block=tokens_per_block,
-            partial_reuse=not whole_blocks,
-            verify=not unchecked,
-            policy=name,
-            host_blocks=_host_blocks(host_tokens, tokens_per_block),
-        )
-        for num_blocks in _pool_blocks(sizes, tokens_per_block)
-        for name in _policies(policy or ["lru"])
-    ]
+    options = CacheOptions(
+        pool_tokens=pool_tokens,
+        host_tokens=host_tokens,
+        model=model,
+        kv_dtype=kv_dtype,
+        memory=memory,
+        host_bytes=host_bytes,
+        policy=policy,
+    )
+    configs = options.configs(
+        {
+            "tokens_per_block": tokens_per_block,
+            "partial_reuse": not whole_blocks,
+            "verify": not unchecked,
+        },
+        _CHAT_POOL if trace is None else _TRACE_POOL,
+    )
     engine = _engine(
         timed,
         step_ms=step_ms,
         prefill_rate=prefill_rate,
         host_rate=host_rate,
-        batch_tokens=batch_tokens,
+        batch_tokens=batch_tokens if timed or model is None else None,
         max_running=max_running,
         load=load,
     )
     _check_outputs(trace, log, plot, len(configs))
     with _requests(trace, tokens_per_id, timed) as requests:
-        result = sweep(requests, configs, log=log, engine=engine, real_pools=trace is None)
+        result = sweep(
+            requests,
+            configs,
+            log=log,
+            engine=engine,
+            batch_tokens=BATCH_TOKENS if batch_tokens is None else batch_tokens,
+            real_pools=trace is None and model is None,
+        )
     for warning in tables.warnings(result):
         warn(f"warning: {warning}")
     if json:
@@ -146,37 +173,11 @@ def simulate(
         raise typer.Exit(EXIT_FAULT)
 
 
-def _pool_blocks(options: list[str], tokens_per_block: int) -> list[int]:
-    sizes = [size for option in options for size in parse_sizes(option)]
-    for size in sizes:
-        if not 1 <= size // tokens_per_block <= MAX_BLOCKS:
-            raise InvalidArgument(
-                f"--pool-tokens {size} is {size // tokens_per_block:,} blocks of "
-                f"{tokens_per_block} tokens, and a pool has 1 to {MAX_BLOCKS:,}"
-            )
-    return sorted({size // tokens_per_block for size in sizes})
-
-
-def _host_blocks(option: str, tokens_per_block: int) -> int:
-    size, *others = parse_sizes(option)
-    if others or 0 < size < tokens_per_block:
-        raise InvalidArgument(f"--host-tokens takes one size, of a block or more, not {option}")
-    return size // tokens_per_block
-
-
 def _engine(timed: bool, **options: float | None) -> Engine | None:
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if given and not timed:
         raise InvalidArgument(f"--{min(given).replace('_', '-')} has no effect without --timed")
     return Engine(**given) if timed else None
-
-
-def _policies(options: list[str]) -> list[str]:
-    names = [name.strip().lower() for option in options for name in option.split(",")]
-    for name in names:
-        if name not in BUILT_IN:
-            raise InvalidArgument(f"there is no policy {name!r}; choose {' or '.join(BUILT_IN)}")
-    return list(dict.fromkeys(names))
 
 
 def _check_outputs(trace: str | None, log: Path | None, plot: Path | None, num_runs: int) -> None:
