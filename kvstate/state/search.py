@@ -101,3 +101,13 @@ def subtree(runs: Iterable[Run]) -> list[Run]:
     for run in found:
         found.extend(run.children.values())
     return found
+
+
+def prefix_of(run: Run) -> tuple[bytes, tuple[Media, ...]]:
+    """The tokens and media from the root to the run's end."""
+    path = [run]
+    while path[-1].parent is not None:
+        path.append(path[-1].parent)
+    path.reverse()
+    media = tuple(item for each in path for item in each.media)
+    return b"".join([each.tokens for each in path]), media

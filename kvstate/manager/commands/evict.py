@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from operator import gt
 
 from kvstate.manager.commands.chunks import Fixed, rearrange
+from kvstate.manager.commands.orphans import Loss, orphans
 from kvstate.manager.commands.retain import expire_if_due, expire_priorities
 from kvstate.manager.journal import Journal
 from kvstate.model import Evicted, Moved, Resized, SubtreeReleased
@@ -15,7 +16,7 @@ from kvstate.state.arena import Anchors, Arena
 from kvstate.state.group import Group
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
-from kvstate.state.search import subtree
+from kvstate.state.search import prefix_of, subtree
 from kvstate.state.sequence import Actor
 from kvstate.state.space import BlockSpace
 from kvstate.state.tree import DEVICE, HOST
@@ -145,11 +146,27 @@ def _take_from(
 ) -> None:
     count, group = min(most, policy.portion(run)), journal.state.groups[run.group]
     if run.device_children and not group.kind.evicts_interior:
+        losses = _losses(journal.state, run)
         release_subtrees(journal, group, [run], run.start, cause, "pressure")
     elif group.space.has_host:
-        _vacate(journal, group, run, count, cause)
+        losses = _vacate(journal, group, run, count, cause)
     else:
-        _evict(journal, run, count, cause)
+        losses = _evict(journal, run, count, cause)
+    for loss in losses:
+        for other, top, depth in orphans(journal.state, loss):
+            release_subtrees(journal, other, [top], depth, cause, "pressure")
+
+
+def _losses(state: LiveState, run: Run) -> list[Loss]:
+    """What may leave orphans, if the run's end goes.
+
+    Groups with spaces of their own are left alone: a command holds its hit one space at a time.
+    """
+    if not state.has_checkpoints or len(state.rivals) > 1:
+        return []
+    if run.children and state.groups[run.group].kind.evicts_interior:
+        return []
+    return [Loss(run.scope, run.priority, *prefix_of(run))]
 
 
 def _wanted(state: LiveState, needed: Sequence[int]) -> list[int]:
@@ -186,9 +203,11 @@ def _blocks_to_free(arena: Arena, group: int, num_blocks: int, num_chunks: int) 
     return (num_blocks - 1) % per_chunk + 1 + (num_chunks - 1) * per_chunk
 
 
-def _evict(journal: Journal, run: Run, count: int, cause: Actor | None) -> None:
+def _evict(journal: Journal, run: Run, count: int, cause: Actor | None) -> list[Loss]:
     assert run.tier is not None
+    losses = _losses(journal.state, run)
     journal.emit(Evicted, cause, "pressure", run.group, run.tier, run.blocks[-count:])
+    return losses
 
 
 def _has_dependants(group: Group, run: Run) -> bool:
@@ -202,9 +221,9 @@ def _goes_to_host(journal: Journal, group: Group, run: Run) -> bool:
 
 def _make_host_room(
     journal: Journal, group: Group, run: Run, count: int, cause: Actor | None
-) -> None:
+) -> list[Loss]:
     """Evict from the host for `count` blocks of the run, as far as its priority allows."""
-    state, space = journal.state, group.space
+    state, space, losses = journal.state, group.space, []
     rivals = [each.tree for each in state.groups] if state.arenas else space.trees
     while (shortfall := count - _host_room(state, group)) > 0:
         if not any(tree.num_idle[HOST] for tree in rivals):
@@ -216,11 +235,12 @@ def _make_host_room(
             num_chunks = -(-shortfall // state.arenas[HOST].per_chunk[group.index])
             in_use = state.groups[victim.group].num_in_use[HOST]
             shortfall = _blocks_to_free(state.arenas[HOST], victim.group, in_use, num_chunks)
-        _evict(journal, victim, min(shortfall, len(victim.blocks)), cause)
+        losses += _evict(journal, victim, min(shortfall, len(victim.blocks)), cause)
     if state.arenas and space.blanks[HOST].count < (count := min(count, _host_room(state, group))):
         wanted = [each.num_in_use[HOST] + count * (each is group) for each in state.groups]
         arena = state.arenas[HOST]
         rearrange(journal, arena, arena.chunks_for(wanted), cause, "pressure")
+    return losses
 
 
 def _host_room(state: LiveState, group: Group) -> int:
@@ -233,14 +253,16 @@ def _host_room(state: LiveState, group: Group) -> int:
     return own * arena.per_chunk[group.index] - group.num_in_use[HOST]
 
 
-def _vacate(journal: Journal, group: Group, run: Run, count: int, cause: Actor | None) -> None:
+def _vacate(
+    journal: Journal, group: Group, run: Run, count: int, cause: Actor | None
+) -> list[Loss]:
     """Move the run's last `count` blocks to the host; drop from the end what finds no room."""
     if not _goes_to_host(journal, group, run):
-        _evict(journal, run, count, cause)
-        return
-    _make_host_room(journal, group, run, count, cause)
+        return _evict(journal, run, count, cause)
+    losses = _make_host_room(journal, group, run, count, cause)
     start, kept = run.end - count, run.blocks[-count:][: group.space.blanks[HOST].count]
     if len(kept) < count:
-        _evict(journal, run, count - len(kept), cause)
+        losses += _evict(journal, run, count - len(kept), cause)
     if kept:
         move(journal, group, group.tree.run_of(kept[0]), start, kept, cause, "pressure")
+    return losses
