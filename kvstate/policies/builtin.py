@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from kvstate.config import CacheConfig
 from kvstate.model.terms import GroupLayout, Layout
 from kvstate.policies.adaptive import Adaptive
+from kvstate.policies.adaptive.hybrid import HybridAdaptive
 from kvstate.policies.guard import GuardedPolicy
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state.policy import EvictionPolicy, PolicyFactory
@@ -26,11 +27,14 @@ def policies_for(
     layout = config.layout
     policies: list[tuple[EvictionPolicy, EvictionPolicy]] = []
     for groups in [range(len(layout.groups))] if layout.arena else layout.spaces:
-        device = (factory or BUILT_IN[config.policy])(
-            _positions(layout, groups), layout.tokens_per_block
-        )
+        sizes = _positions(layout, groups), layout.tokens_per_block
+        device: EvictionPolicy
         if factory is not None:
-            device = GuardedPolicy(device, on_failure)
+            device = GuardedPolicy(factory(*sizes), on_failure)
+        elif config.policy == "adaptive" and (layout.sparse_windows or layout.recurrent):
+            device = HybridAdaptive(layout, groups)
+        else:
+            device = BUILT_IN[config.policy](*sizes)
         device.attached(layout)
         policies.append((device, LeastRecentlyUsed()))
     return policies * len(layout.groups) if layout.arena else policies

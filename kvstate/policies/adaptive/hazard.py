@@ -30,25 +30,26 @@ _DOUBT = 8  # the power of a surprise by which the past shrinks
 
 
 class Hazards:
-    def __init__(self) -> None:
+    def __init__(self, num_kinds: int = NUM_KINDS) -> None:
         self.now = 0
-        self._worth = [[0.0]] * NUM_KINDS  # by kind and age bin
-        self._waiting: dict[int, int] = {}  # weight, by start * NUM_KINDS + kind
+        self._num_kinds = num_kinds
+        self._worth = [[0.0]] * num_kinds  # by kind and age bin
+        self._waiting: dict[int, int] = {}  # weight, by start * num_kinds + kind
         self._ended: list[int] = []  # since the last fit: kind, start, end, weight, hit, kind, ...
-        self._hits = np.zeros((NUM_KINDS, len(_WIDTHS)))
+        self._hits = np.zeros((num_kinds, len(_WIDTHS)))
         self._waited = np.zeros_like(self._hits)
         self._rates = np.zeros_like(self._hits)
         self._last_fit = 0
         self._next_fit = _FEWEST_BETWEEN_FITS
 
     def begin_wait(self, kind: int, weight: int) -> None:
-        key = self.now * NUM_KINDS + kind
+        key = self.now * self._num_kinds + kind
         self._waiting[key] = self._waiting.get(key, 0) + weight
 
     def end_wait(self, kind: int, start: int, weight: int, *, hit: bool) -> None:
         """End all or part of a wait."""
         if weight:
-            key = start * NUM_KINDS + kind
+            key = start * self._num_kinds + kind
             if left := self._waiting.pop(key) - weight:
                 self._waiting[key] = left
             self._ended += (kind, start, self.now, weight, hit)
@@ -66,12 +67,12 @@ class Hazards:
 
     def _fit(self) -> None:
         count = len(self._waiting)
-        starts, kinds = np.divmod(np.fromiter(self._waiting, np.int64, count), NUM_KINDS)
+        starts, kinds = np.divmod(np.fromiter(self._waiting, np.int64, count), self._num_kinds)
         weights = np.fromiter(self._waiting.values(), np.int64, count)
         still = np.stack([kinds, starts, np.full(count, self.now), weights, np.zeros_like(kinds)])
         waits = np.hstack([still, np.array(self._ended, np.int64).reshape(-1, 5).T])
         unit = weights.mean()  # so that the priors count in prefixes, whatever their lengths
-        hits, waited = (table / unit for table in _observed(waits, self._last_fit))
+        hits, waited = (table / unit for table in _observed(waits, self._last_fit, self._num_kinds))
         kept = self._share_kept(hits, waited)
         self._hits = self._hits * kept + hits
         self._waited = self._waited * kept + waited
@@ -94,13 +95,13 @@ class Hazards:
         return share
 
 
-def _observed(waits: NDArray[np.int64], since: int) -> tuple[Table, Table]:
+def _observed(waits: NDArray[np.int64], since: int, num_kinds: int) -> tuple[Table, Table]:
     """The hits, and the time waited, that these waits have shown since then."""
     kinds, starts, ends, weights, were_hits = waits
     ages, hit = ends - starts, np.flatnonzero(were_hits)
-    hits = _totals(kinds[hit], _bins(np.maximum(ages[hit] - 1, 0)), weights[hit])
-    known = _time_waited(kinds, np.maximum(since - starts, 0), weights)
-    return hits, _time_waited(kinds, ages, weights) - known
+    hits = _totals(kinds[hit], _bins(np.maximum(ages[hit] - 1, 0)), weights[hit], num_kinds)
+    known = _time_waited(kinds, np.maximum(since - starts, 0), weights, num_kinds)
+    return hits, _time_waited(kinds, ages, weights, num_kinds) - known
 
 
 def _by_family(table: Table) -> Table:
@@ -112,19 +113,23 @@ def _bins(ages: NDArray[np.int64]) -> NDArray[np.intp]:
     return _EDGES.searchsorted(ages, "right") - 1
 
 
-def _totals(kinds: NDArray[np.int64], bins: NDArray[np.intp], values: NDArray[np.int64]) -> Table:
-    cells = np.bincount(kinds * len(_WIDTHS) + bins, values, NUM_KINDS * len(_WIDTHS))
-    return cells.astype(np.float64, copy=False).reshape(NUM_KINDS, -1)
+def _totals(
+    kinds: NDArray[np.int64], bins: NDArray[np.intp], values: NDArray[np.int64], num_kinds: int
+) -> Table:
+    cells = np.bincount(kinds * len(_WIDTHS) + bins, values, num_kinds * len(_WIDTHS))
+    return cells.astype(np.float64, copy=False).reshape(num_kinds, -1)
 
 
 def _time_waited(
-    kinds: NDArray[np.int64], ages: NDArray[np.int64], weights: NDArray[np.int64]
+    kinds: NDArray[np.int64], ages: NDArray[np.int64], weights: NDArray[np.int64], num_kinds: int
 ) -> Table:
     """A wait has spent part of the bin of its age, and all of each bin before."""
     bins = _bins(ages)
-    inside = _totals(kinds, bins, weights)
+    inside = _totals(kinds, bins, weights, num_kinds)
     beyond = inside.sum(axis=1, keepdims=True) - inside.cumsum(axis=1)
-    waited: Table = beyond * _WIDTHS + _totals(kinds, bins, weights * (ages - _EDGES[bins]))
+    waited: Table = beyond * _WIDTHS + _totals(
+        kinds, bins, weights * (ages - _EDGES[bins]), num_kinds
+    )
     return waited
 
 

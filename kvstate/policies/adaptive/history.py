@@ -9,6 +9,8 @@ from math import isqrt
 from sys import maxsize
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from kvstate.model.terms import ReuseScope
 from kvstate.policies.adaptive import kinds
 from kvstate.policies.adaptive.fingerprints import PRINT_BYTES
@@ -20,6 +22,16 @@ _POOLS_REMEMBERED = 16
 _FEWEST_SEGMENTS, _MOST_SEGMENTS = 1 << 12, 1 << 18
 
 Key: TypeAlias = bytes | tuple[ReuseScope, bytes]  # the first print; at the top, with the scope
+
+
+class Stop(Struct, eq=False, gc=False):
+    """A position at which a hit can end in a hybrid cache, if its state or window is kept."""
+
+    kind: int
+    since: int  # when it began to wait
+    turn: int
+    ways: int  # in how many ways prompts have gone on from it
+    state_at: int = 0  # in tokens, if its recurrent state is known to be cached
 
 
 class Segment:
@@ -34,6 +46,7 @@ class Segment:
         "parent",
         "prints",
         "start",
+        "stop",
         "turn",
         "visits",
         "weight",
@@ -51,6 +64,7 @@ class Segment:
         self.kind = kinds.TAIL
         self.last_use = 0
         self.weight = 0  # of its wait; 0 while it is in use
+        self.stop: Stop | None = None  # at its end, in a hybrid cache
 
     def at(self, depth: int) -> "Segment":
         """This segment or the one above it that has the block at `depth`."""

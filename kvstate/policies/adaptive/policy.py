@@ -2,16 +2,13 @@
 
 from kvstate.model.terms import TOKEN_BYTES, GroupLayout, Media, ReuseScope
 from kvstate.policies.adaptive import kinds
-from kvstate.policies.adaptive.candidates import TICKET_BITS, KindQueue
+from kvstate.policies.adaptive.candidates import Candidates
 from kvstate.policies.adaptive.fingerprints import Fingerprinter
 from kvstate.policies.adaptive.hazard import Hazards
 from kvstate.policies.adaptive.history import History, Segment
-from kvstate.policies.adaptive.shadow import ShadowLRU, Trust
+from kvstate.policies.adaptive.shadow import ShadowLRU
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
-
-# Estimates are noisy, so LRU's victim is spared only for one that is clearly worth less.
-_MARGIN = 0.85
 
 
 class Adaptive(EvictionPolicy):
@@ -20,15 +17,11 @@ class Adaptive(EvictionPolicy):
     def __init__(self, group: GroupLayout, tokens_per_block: int) -> None:
         self._hazards = Hazards()
         self._tokens_per_block = tokens_per_block
-        self._shadow = ShadowLRU(group.num_blocks + group.host_blocks)
-        self._trust = Trust()
-        self._last_departure = -1  # when it last chose a victim other than LRU's
-        self._history = History(group.num_blocks, tokens_per_block, self._hazards, self._shadow)
+        shadow = ShadowLRU(group.num_blocks + group.host_blocks)
+        self._history = History(group.num_blocks, tokens_per_block, self._hazards, shadow)
         self._prints = Fingerprinter(tokens_per_block)
-        self._queues: dict[int, dict[int, KindQueue]] = {}  # by priority, then kind
-        self._offers: dict[Run, tuple[int, int, int]] = {}  # kind, rank, start of the segment
-        self._by_rank: dict[int, Run] = {}
-        self._tickets = 0
+        self._candidates = Candidates(self._hazards, shadow)
+        self._offers: dict[Run, int] = {}  # with the start of the run's segment
         self._last_victim: Run | None = None
         self._last_prompt: tuple[tuple[object, ...], list[Segment]] | None = None
         self._last_release: tuple[int, tuple[object, ...], Segment] | None = None
@@ -41,9 +34,7 @@ class Adaptive(EvictionPolicy):
         self._last_prompt, self._last_release = ((tokens, media, scope), path), None
         size = self._tokens_per_block
         most = (len(tokens) // TOKEN_BYTES - 1) // size  # one token is always left to compute
-        lead = num_reused // size - min(self._history.lru_hit, most)
-        # The shadow is rough. Were its errors held against LRU order too, trust could never return.
-        self._trust.note(most, lead if self._last_departure >= self._shadow.horizon else 0)
+        self._candidates.note_hit(most, num_reused // size - min(self._history.lru_hit, most))
 
     def releasing(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
@@ -72,50 +63,23 @@ class Adaptive(EvictionPolicy):
             kind, last_use, start = kinds.TAIL, self._hazards.now, 0
         else:
             kind, last_use, start = segment.kind, segment.last_use, segment.start
-        self._tickets += 1
-        rank = last_use << TICKET_BITS | self._tickets
-        self._offers[run] = kind, rank, start
-        self._by_rank[rank] = run
-        queues = self._queues.setdefault(run.priority, {})
-        if kind not in queues:
-            queues[kind] = KindQueue(kind)
-        queues[kind].add(rank)
+        self._offers[run] = start
+        self._candidates.add(run, kind, last_use)
 
     def withdraw(self, run: Run) -> None:
-        kind, rank, _ = self._offers.pop(run)
-        del self._by_rank[rank]
-        queues = self._queues[run.priority]
-        queues[kind].remove(rank)
-        if not queues[kind].ranks:
-            del queues[kind]
-            if not queues:
-                del self._queues[run.priority]
+        del self._offers[run]
+        self._candidates.remove(run)
 
     def victim(self) -> Run:
         run = self._last_victim
-        if run is not None and run in self._offers and run.end <= self._offers[run][2]:
+        if run is not None and run in self._offers and run.end <= self._offers[run]:
             self._offer_again(run)  # it has been trimmed back into another segment
-        hazards, queues = self._hazards, self._queues[min(self._queues)]
-        now = hazards.now
-        oldest = least = next(iter(queues.values()))
-        for queue in queues.values():
-            if queue.stale_at <= now:
-                queue.appraise(hazards)
-            if queue.oldest < oldest.oldest:
-                oldest = queue
-            if queue.least < least.least:
-                least = queue
-        worth, rank = least.least
-        if worth < _MARGIN * self._trust.level * oldest.oldest_worth:
-            self._last_departure = now
-        else:
-            rank = oldest.oldest
-        self._last_victim = run = self._by_rank[rank]
+        self._last_victim = run = self._candidates.choose()
         return run
 
     def portion(self, run: Run) -> int:
         """A run may span a prefix that is worth keeping and a tail that is not."""
-        return max(1, run.end - max(run.start, self._offers[run][2]))
+        return max(1, run.end - max(run.start, self._offers[run]))
 
     def _offer_again(self, run: Run) -> None:
         self.withdraw(run)
