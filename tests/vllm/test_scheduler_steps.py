@@ -164,6 +164,19 @@ def test_a_window_lets_a_prompt_run_that_is_longer_than_the_pool():
     assert engine.requests["long"].num_preemptions == 0
 
 
+@pytest.mark.parametrize("policy", ["lru", "adaptive"])
+def test_windows_are_kept_only_where_chats_resume_so_more_chats_fit(policy):
+    def hits(options):
+        """Six chats take 240 blocks with every window block, and under 150 with the last ones."""
+        config = make_config(max_num_batched_tokens=64)
+        engine = engine_of(config, options, windows=(None, 32), num_blocks=180)
+        turns = [text(320, chat) + text(20 * turn) for turn in range(2) for chat in range(6)]
+        return [hit_of(engine, tokens) for tokens in turns][6:]
+
+    assert hits({"policy": policy}) == [320] * 6
+    assert sum(hits(STOCK)) < 320 * 3
+
+
 def test_a_load_may_be_longer_than_the_pool_of_a_window():
     config = connect(make_config(max_num_batched_tokens=32))
     engine = engine_of(config, windows=(32,), num_blocks=8)

@@ -56,7 +56,7 @@ class Manager:
             hollow_out(manager, group, self.block_pool, self._running)
         self._windows = [
             (group.window, manager.max_admission_blocks_per_request)
-            for group, manager in zip(config.groups, managers)
+            for group, manager in zip(config.layout.groups, managers)
         ]
         self.coordinator = SimpleNamespace(
             single_type_managers=managers, get_num_blocks_to_allocate=self._num_blocks_to_allocate

@@ -72,6 +72,7 @@ class Sync(Scheduler):
             partial_reuse=can_copy and options.partial_reuse is not False,
             stable_tables=True,
             shared_blocks=True,
+            sparse_windows=True,
             reserved_blocks=1,
             whole_media=self.vllm_config.model_config.is_mm_prefix_lm,
             kv_lookahead=releases.kv_lookahead(self.vllm_config),
