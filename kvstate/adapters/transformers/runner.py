@@ -7,7 +7,6 @@ a row, so each sequence then gets its own, and pieces of equal length share a pa
 import os
 from collections.abc import Sequence
 from itertools import zip_longest
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from transformers import PreTrainedModel
 
 from kvstate.adapters.transformers.attention import Attend, LayerCall, PackedModel, attend_to_latent
 from kvstate.adapters.transformers.pass_cache import PassCache
+from kvstate.adapters.transformers.states import Piece, RecurrentCache
 from kvstate.adapters.transformers.support import num_positions
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens
@@ -24,18 +24,6 @@ from kvstate.log import LogConfig
 from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model.terms import check_count
-
-_DAMAGED = 1 << 62  # the position of a state that is partly written
-
-
-class _Piece(NamedTuple):
-    """Tokens that take a sequence's recurrent state from one block to the same or another."""
-
-    sequence: SequenceHandle
-    start: int
-    end: int
-    source: int
-    target: int
 
 
 class Runner:
@@ -57,9 +45,11 @@ class Runner:
         self._max_length = num_positions(model)
         shape = KVShape.from_transformers(model.config, layers.dtype)
         self.pool = BlockPool.from_shape(config, shape, device=model.device)
-        self.cache = KVCacheManager(config, self.pool, log)
+        self._states = RecurrentCache(config, self.pool, log) if layers.state else None
+        self.cache = (
+            KVCacheManager(config, self.pool, log) if self._states is None else self._states
+        )
         self._tables: BatchTables | None = None
-        self._ahead: dict[SequenceHandle, int] = {}  # the positions of states past their commits
 
     def check_tokens(self, tokens: Sequence[int], length: int) -> None:
         """Refuse the last tokens of a sequence of `length` if the model cannot embed them."""
@@ -113,14 +103,9 @@ class Runner:
         for sequence, start, end in zip(sequences, starts, ends, strict=True):
             tokens[sequence] = sequence.last_tokens(sequence.num_tokens - start)[: end - start]
             self.check_tokens(tokens[sequence], sequence.num_tokens)
-        if self._layers.state:
-            self._ahead = {
-                each: position
-                for each, position in self._ahead.items()
-                if not each.is_released and position > each.num_committed_tokens
-            }
-            pieces = list(map(self._pieces, sequences, starts, ends))
-            return self._compute_pieces(pieces, all_logits)
+        if (states := self._states) is not None:
+            pieces = list(map(states.pieces, sequences, starts, ends))
+            return self._compute_pieces(states, pieces, all_logits)
         batch = self._batch(sequences, starts, ends)
         packed = torch.tensor(
             [[t for row in tokens.values() for t in row]], device=self.pool.device
@@ -133,37 +118,24 @@ class Runner:
         attend = self._attention(batch, cache)
         return self._packed(packed, batch.positions[None].clone(), wanted, attend, cache)[0]
 
-    def _pieces(self, sequence: SequenceHandle, start: int, end: int) -> list[_Piece]:
-        """The plain tokens advance the live state, and each draft token writes one of its own."""
-        states = sequence.block_table(len(self.cache.layout.groups) - 1).tolist()
-        drafts = sequence.num_tokens - (len(states) - 1)  # where they begin
-        position = self._ahead.get(sequence, sequence.num_committed_tokens)
-        if position != min(start, drafts):
-            where = "damaged" if position == _DAMAGED else f"the one after {position} tokens"
-            raise InvalidArgument(
-                f"sequence {sequence.id} cannot start at token {start}: its recurrent state is "
-                f"{where}, and takes each token once, in order"
-            )
-        plain = _Piece(sequence, start, min(end, drafts), states[0], states[0])
-        return [plain] * (start < drafts) + [
-            _Piece(sequence, at, at + 1, states[at - drafts], states[at - drafts + 1])
-            for at in range(max(start, drafts), end)
-        ]
-
-    def _compute_pieces(self, pieces: list[list[_Piece]], all_logits: bool) -> Tensor:
+    def _compute_pieces(
+        self, states: RecurrentCache, pieces: list[list[Piece]], all_logits: bool
+    ) -> Tensor:
         found: dict[SequenceHandle, list[Tensor]] = {own[0].sequence: [] for own in pieces}
         for wave in zip_longest(*pieces):
-            by_length: dict[int, list[_Piece]] = {}
+            by_length: dict[int, list[Piece]] = {}
             for piece in filter(None, wave):
                 by_length.setdefault(piece.end - piece.start, []).append(piece)
             for rows in by_length.values():
-                for piece, logits in zip(rows, self._compute_rows(rows, all_logits), strict=True):
+                for piece, logits in zip(
+                    rows, self._compute_rows(states, rows, all_logits), strict=True
+                ):
                     found[piece.sequence].append(logits)
         return torch.cat(
             [part for own in found.values() for part in own[0 if all_logits else -1 :]]
         )
 
-    def _compute_rows(self, rows: list[_Piece], all_logits: bool) -> Tensor:
+    def _compute_rows(self, states: RecurrentCache, rows: list[Piece], all_logits: bool) -> Tensor:
         sequences, starts, ends, sources, targets = map(list, zip(*rows, strict=True))
         length, pool = ends[0] - starts[0], self.pool
         batch = self._batch(sequences, starts, ends)
@@ -175,10 +147,8 @@ class Runner:
             cache.load(pool, sources, steps_singly=self._steps_singly)
         positions = batch.positions.view(tokens.shape).clone()
         logits = self._packed(tokens, positions, wanted, self._attention(batch, cache), cache)
-        advanced = {row.sequence: row.end for row in rows if row.source == row.target}
-        self._ahead |= dict.fromkeys(advanced, _DAMAGED)
-        cache.save(pool, targets)
-        self._ahead |= advanced
+        with states.advancing(rows):
+            cache.save(pool, targets)
         return logits
 
     def _attention(self, batch: Batch, cache: PassCache | None) -> Attend:

@@ -147,6 +147,8 @@ def test_a_state_takes_each_token_once_and_in_order():
     for again in (paged.forward, paged.prefill):
         with pytest.raises(InvalidArgument, match=r"at token 0: .* after 24 tokens"):
             again([sequence])
+    with pytest.raises(InvalidArgument, match=r"commit only 20 tokens: .* after 24 tokens"):
+        paged.cache.commit(sequence, *sequence.checkpoints)
     paged.cache.extend(sequence, [1])
     assert gap(paged, sequence.tokens, paged.forward([sequence], num_tokens=1)) < TOLERANCE
 
