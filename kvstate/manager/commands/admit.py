@@ -66,13 +66,12 @@ def _take_blocks(
     journal: Journal, groups: list[Group], sequence: SequenceState, plan: AdmissionPlan
 ) -> None:
     """A partly matching block, or a state, is copied. It is in the way if both do not fit."""
-    state, in_the_way = journal.state, []
-    is_tight = plan.hit.num_tokens and _is_tight(state, groups, plan)
+    state = journal.state
+    in_the_way = _in_the_way(state, groups, plan) if plan.hit.num_tokens else []
     for group in groups:
         hit = plan.hits[group.index]
         stretches = hit.stretches
-        if is_tight and _needs_both(hit):
-            in_the_way.append(group)
+        if group in in_the_way:
             stretches = [
                 (at, blocks[: hit.end - at], tier) for at, blocks, tier in stretches if at < hit.end
             ]
@@ -107,12 +106,19 @@ def _needs_both(hit: GroupHit) -> bool:
     return hit.partial is not None and hit.partial.tier is DEVICE and not hit.partial.holders
 
 
-def _is_tight(state: LiveState, groups: list[Group], plan: AdmissionPlan) -> bool:
-    if not state.arenas:  # where one copy's source makes room for the next copy
-        is_copied = plan.hits[groups[0].index].partial or len(groups) > 1
-        return bool(is_copied) and num_taken(groups, plan) == groups[0].space.num_available
-    needed = [num_taken([group], plan) + _needs_both(plan.hits[group.index]) for group in groups]
-    return check_available(state, needed, plan.promised) is not None
+def _in_the_way(state: LiveState, groups: list[Group], plan: AdmissionPlan) -> list[Group]:
+    """The groups that have no room for a copy beside its source."""
+    copying = [group for group in groups if _needs_both(plan.hits[group.index])]
+    if not (copying and state.arenas):  # where one copy's source makes room for the next copy
+        is_tight = copying and num_taken(groups, plan) == groups[0].space.num_available
+        return copying if is_tight else []
+    needed, found = [num_taken([group], plan) for group in groups], []
+    for group in reversed(copying):  # a state first, since the whole hit rests on it
+        needed[group.index] += 1
+        if check_available(state, needed, plan.promised):
+            needed[group.index] -= 1
+            found.append(group)
+    return found
 
 
 def _make_room_at_once(
