@@ -29,7 +29,11 @@ REQUIRED = {
     *("Copied grow", "Copied partial", "LeafFreed commit", "LeafFreed partial"),
     *("SubtreeReleased pressure", "Stored over host copies", "Stored with media"),
     *("Evicted commit", "Copied fork", "Stored schedule", "SubtreeReleased retract"),
-    *("Finished retract", "refused grow", "refused release"),
+    *("Finished retract", "refused grow", "refused release", "refused resize"),
+    *("Relocated pressure", "Relocated resize", "Granted HOST", "Surrendered pressure"),
+    *("Checkpointed checkpoint", "Checkpointed release", "Released checkpoint"),
+    *(f"state {what}" for what in ("Copied partial", "Copied grow", "Moved pressure")),
+    *(f"state Released {reason}" for reason in ("commit", "truncate")),
 }
 
 
@@ -46,6 +50,8 @@ class Coverage:
         self.num_events += len(driver.events)
         for event in driver.events:
             self._events.add((type(event), event.reason, event.tier))
+            if event.group == driver.layout.recurrent:
+                self._rare.add(f"state {event.kind} {event.reason}")
             if isinstance(event, Stored) and event.replaced:
                 self._rare.add("Stored over host copies")
             if isinstance(event, Stored) and event.media:

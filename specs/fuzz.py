@@ -8,6 +8,7 @@ import typer
 
 from specs.coverage import Coverage
 from specs.driver import Case, CheckFailed
+from specs.hybrids import HybridWorkload
 from specs.memory import is_flat, resident_megabytes
 from specs.shrink import shrink
 from specs.workload import Workload
@@ -20,9 +21,12 @@ class Outcome(NamedTuple):
     failure: CheckFailed | None
 
 
-def play(seed: int, coverage: Coverage | None = None, *, light: bool = False) -> Outcome:
+def play(
+    seed: int, coverage: Coverage | None = None, *, light: bool = False, hybrid: bool = False
+) -> Outcome:
     """One run, from a new cache to its close."""
-    workload, failure = Workload(seed, light=light, overlapped=seed % 3 != 0), None
+    kind = HybridWorkload if hybrid else Workload
+    workload, failure = kind(seed, light=light, overlapped=seed % 3 != 0), None
     if coverage is not None:
         workload.on_step = coverage.note
     try:
@@ -42,7 +46,7 @@ def main(
 ) -> None:
     coverage, done, memory = Coverage(), 0, list[float]()
     for seed in count(first_seed):
-        case, failure = play(seed, coverage, light=seed % full_every != 0)
+        case, failure = play(seed, coverage, light=seed % full_every != 0, hybrid=seed % 7 < 3)
         if failure is not None:
             print(f"# seed {seed} fails {failure.name}; shrinking", flush=True)
             print(shrink(case, failure))

@@ -27,11 +27,13 @@ from specs.plants.planting import code_named
 ROOT = Path(__file__).parents[1]
 TARGETS = {
     "model": "blocks columns invariants lineup lookup reference state tree",
-    "model.effects": "common removal sequences storing",
-    "state": "group kinds ledger queue search space tree",
-    "planning": "admission capacity growth hits pins room",
+    "model.effects": "common memory removal sequences storing",
+    "state": "arena group kinds ledger queue recurrent search space tree",
+    "planning": "admission capacity checkpoints growth hits pins resizing room",
     "manager": "decoding progress",
-    "manager.commands": "admit branch commit drop evict grow pin retain schedule skip store tables",
+    "manager.commands": (
+        "admit branch chunks commit drop evict grow pin retain schedule skip states store tables"
+    ),
 }
 # Rewording a message proves nothing, and a missing argument or a `None` merely crashes.
 _SETTINGS = """[mutmut]
@@ -104,7 +106,7 @@ def _all_pass(module: str) -> bool:
     """The cheapest first. The fuzzer gives the model only legal events, so it gets fewer runs."""
 
     def fuzz(seeds: range, *, light: bool = True) -> bool:
-        return all(play(seed, light=light).failure is None for seed in seeds)
+        return all(play(seed, light=light, hybrid=seed % 2 == 1).failure is None for seed in seeds)
 
     in_model = ".model." in module
     tests = [str(ROOT / path) for path in _TESTS[: 3 if in_model else None]]

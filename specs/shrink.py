@@ -1,21 +1,23 @@
 """How the plain fuzzer's failing runs may be simplified. The search is the test kit's."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from kvstate import AttentionGroup
+from kvstate import AttentionGroup, CacheConfig, ConfigError
 from kvstate.testing.shrinking import shorter, smallest
 from specs.driver import Case, CheckFailed, Step
 
 _OPTIONAL = (
     *("scope", "media", "chunk_tokens", "reserve", "retention", "store", "num_tokens", "late"),
     *("max_reuse", "unnamed_tokens", "loaded_tokens", "headroom", "looked_up", "keep_blocks"),
+    *("exact_chunk", "boundaries", "draft"),
 )
 _PLAIN = {
-    "groups": (AttentionGroup(),),
+    "sparse_windows": None,
     "policy": "lru",
-    **dict.fromkeys(("host_blocks", "reserved_blocks", "kv_lookahead"), 0),
+    **dict.fromkeys(("host_blocks", "host_bytes", "reserved_blocks", "kv_lookahead"), 0),
     **dict.fromkeys(("stable_tables", "shared_blocks", "whole_media"), False),
 }
 
@@ -50,9 +52,13 @@ def _simpler(case: Case) -> Iterator[Case]:
             yield replace(case, steps=(*steps[:index], plainer, *steps[index + 1 :]))
     yield replace(case, interior=False)
     yield replace(case, bulk=False)
-    fewer = max(case.config.reserved_blocks + 1, case.config.num_blocks - 1)
-    for change in (*_PLAIN.items(), ("num_blocks", fewer)):
-        yield replace(case, config=case.config.model_copy(update=dict([change])))
+    changes = {**_PLAIN, "groups": case.config.groups[:1]}
+    if case.config.num_blocks is not None:
+        changes["groups"] = (AttentionGroup(),)
+        changes["num_blocks"] = max(case.config.reserved_blocks + 1, case.config.num_blocks - 1)
+    for change in changes.items():
+        with suppress(ConfigError):
+            yield replace(case, config=CacheConfig(**dict(case.config) | dict([change])))
 
 
 def _without(step: Step, gone: int) -> Step:

@@ -11,7 +11,7 @@ With `overlapped=True` it also draws the settings and makes the calls of an engi
 ahead: slots before tokens, steps that share unwritten blocks, stable tables, shared ids and so on.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -76,16 +76,21 @@ class Workload:
     ) -> None:
         """`without` names `FEATURES` to leave out. The options are the driver's."""
         self.random = Random(seed)
-        self._setup = draw_setup(self.random) if config is None else Case(config)
-        if overlapped and config is None:
-            self._setup = draw_engine_settings(self.random, self._setup)
         self.overlapped = overlapped
+        self._setup = self.draw() if config is None else Case(config)
         self.driver = self._setup.start(**options)
         self.steps: list[Step] = []
         self.known: list[Prompt] = []
         self.on_step: Callable[[Driver, Step], None] = lambda driver, step: None
         # Half of the runs leave each feature out, so that the others go deep.
         self.features = {name for name in FEATURES if self.chance(2) and name not in without}
+
+    def draw(self) -> Case:
+        setup = draw_setup(self.random)
+        return draw_engine_settings(self.random, setup) if self.overlapped else setup
+
+    def moves(self, family: str) -> Sequence[Callable[[Any], None]]:
+        return FAMILIES[family]
 
     def run(self, num_moves: int) -> None:
         mix = _MIX + self.random.choice([["disturb"], ["branch", "decode"], ["disturb", "retain"]])
@@ -103,9 +108,9 @@ class Workload:
 
     def play(self, family: str) -> None:
         """One move, which is one step or a few that belong together."""
-        move = self.random.choice(FAMILIES[family])
+        move = self.random.choice(self.moves(family))
         if not self.driver.sequences and move not in _NEED_NO_SEQUENCE:
-            move = Workload.admit
+            move = type(self).admit
         elif len(self.driver.sequences) >= MOST_SEQUENCES and move in _ADD_SEQUENCES:
             move = Workload.release
         move(self)

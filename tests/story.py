@@ -1,6 +1,6 @@
-"""A short history that, told to both of these caches, has every kind of event."""
+"""A short history that, told to all three of these caches, has every kind of event."""
 
-from kvstate import AttentionGroup, Budget, CacheConfig, Media, ReuseScope
+from kvstate import AttentionGroup, Budget, CacheConfig, Media, RecurrentGroup, ReuseScope
 from tests.helpers import keep, run, span, start
 
 _GROUPS = [AttentionGroup(), AttentionGroup(window=4)]
@@ -15,11 +15,26 @@ STABLE = CacheConfig(  # as under vLLM
     reserved_blocks=1,
     whole_media=True,
 )
+HYBRID = CacheConfig(  # in chunks of 128 bytes
+    memory_bytes=12 * 128,
+    max_memory_bytes=16 * 128,
+    host_bytes=4 * 128,
+    tokens_per_block=4,
+    groups=[
+        AttentionGroup(bytes_per_token=16),
+        AttentionGroup(window=4, bytes_per_token=16),
+        RecurrentGroup(shapes=[(8, 4)], dtypes="float32"),
+    ],
+)
 PROMPT = span(1, 13)
 
 
 def tell(cache):
     """Pauses between its steps."""
+    return _tell_of_attention(cache) if cache.layout.recurrent is None else _tell_of_states(cache)
+
+
+def _tell_of_attention(cache):
     first, twin = (cache.admit(PROMPT[:9], request_id=name) for name in ("first", "twin"))
     for sequence in (first, twin):
         cache.commit(sequence)
@@ -60,5 +75,30 @@ def tell(cache):
     cache.release(loaded)
     run(cache, span(100, 147), request_id="flood")
     yield
+    run(cache, PROMPT, request_id="again")
+    yield
+
+
+def _tell_of_states(cache):
+    running = cache.admit(PROMPT[:9], boundaries=[4], request_id="first")
+    for stop in (*running.checkpoints, 9):
+        cache.commit(running, stop)
+        yield
+    cache.extend(running, PROMPT[9:12], draft=True)
+    cache.truncate(running, 11)
+    cache.commit(running)
+    beam = cache.fork(running)
+    cache.append([running, beam], [12, 50])
+    yield
+    cache.commit_all([running, beam])
+    cache.release(beam)
+    run(cache, span(100, 111), request_id="flood")
+    last = start(cache, span(60, 62), request_id="last")
+    cache.release(running)
+    yield
+    cache.resize(HYBRID.memory_bytes // 3)
+    yield
+    cache.resize(HYBRID.max_memory_bytes)
+    cache.release(last)
     run(cache, PROMPT, request_id="again")
     yield

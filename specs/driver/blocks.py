@@ -30,8 +30,11 @@ def phase(model: ModelState, group: int, block: int) -> Phase:
 
 
 def phases(model: ModelState, group: int, tier: Tier = Tier.DEVICE) -> list[Phase]:
-    """Of each of `ids`."""
-    return list(map(model.groups[group].phase.__getitem__, ids(model.layout, group, tier)))
+    """Of each of `ids`. In an arena, of those in the group's own chunks."""
+    own: Sequence[int] = ids(model.layout, group, tier)
+    if per_chunk := model.layout.groups[group].per_chunk:
+        own = [block for block in own if model.owners[block // per_chunk] == group]
+    return list(map(model.groups[group].phase.__getitem__, own))
 
 
 def num_available(model: ModelState, group: int) -> int:
@@ -50,7 +53,8 @@ def hit_of(model: ModelState, prompt: Prompt, max_reuse: int | None = None) -> i
 
 
 def whole_blocks_of(model: ModelState, prompt: Prompt, hit: int) -> Sequence[list[int | None]]:
-    """By group, the hit's whole blocks. Behind a window there may be none."""
+    """By attention group, the hit's whole blocks. Behind a window there may be none."""
     keys, media = keyed(prompt[0], prompt[2], model.layout.kv_lookahead)
-    paths = whole_block_hit(model.layout, model.groups, prompt[1], keys[: hit * TOKEN_BYTES], media)
+    attention = model.groups[: model.layout.recurrent]
+    paths = whole_block_hit(model.layout, attention, prompt[1], keys[: hit * TOKEN_BYTES], media)
     return [list(map(group.block_at.get, path)) for group, path in zip(model.groups, paths)]

@@ -2,21 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from kvstate import Snapshot
 from kvstate.model import (
     NO_BLOCK,
     Detached,
-    Evicted,
-    Moved,
     Phase,
     Released,
     SubtreeReleased,
     Tier,
     check_state,
 )
-from kvstate.model.events import blocks_freed, blocks_taken
-from specs.driver import blocks, internals, needs
+from kvstate.model.state import NO_OWNER
+from specs.driver import blocks, checkpoints, internals, losses, needs, room, states
 from specs.driver.failures import Check, require
 from specs.driver.labels import LabelledRun, cached_labels, label_runs, unwritten_along
 from specs.driver.rig import Rig
@@ -38,13 +37,21 @@ def check_step(rig: Rig) -> None:
     _check_handles(rig)
     _check_sharing(rig, snapshot)
     _check_bytes(rig)
+    if rig.has_states:
+        states.check_all(rig)
     _check_new_labels(rig, before)
+    if rig.saving is not None and not rig.saving.stalled_at:
+        checkpoints.check_saved(rig, rig.saving)
+    if rig.layout.sparse_windows:
+        checkpoints.check_windows(rig)
     if rig.is_dropped is not None:
-        _check_drop(rig, before)
+        losses.check_drop(rig, before)
     elif rig.events:
-        _check_losses(rig, before)
+        losses.check_losses(rig, before)
     if not rig.ended:  # `pin_prompts` evicts, and may then free blocks
-        _check_blank_first(rig)
+        losses.check_blank_first(rig)
+    if rig.layout.arena is not None:
+        rig.anchored = room.anchored(rig)
     for observer in rig.observers:
         observer.follow(rig.events, snapshot)
 
@@ -86,7 +93,7 @@ def check_empty(rig: Rig, snapshot: Snapshot) -> None:
     told = rig.cache.stats().groups
     for first, *_ in rig.layout.spaces:
         blank = [told[first].blank, told[first].host_blank]
-        sizes = [len(blocks.ids(rig.layout, first, tier)) for tier in Tier]
+        sizes = [len(blocks.phases(rig.model, first, tier)) for tier in Tier]
         require(blank == sizes, Check.ENDS_EMPTY, "{} blocks are blank", blank)
     litter = [*internals.indexes(rig.cache), *(group.edge_of for group in rig.model.groups)]
     require(not any(litter), Check.ENDS_EMPTY, "indexes keep {}", litter)
@@ -107,16 +114,21 @@ def _check_counts(rig: Rig) -> None:
         require(shown == counted, Check.BLOCKS_ADD_UP, "{}, and the model has {}", shown, counted)
     available = sum(told.blank + told.idle for told in groups)
     cached = sum(told.active + told.idle + told.host_idle for told in groups)
+    if arena := rig.layout.arena:
+        told = rig.cache.stats()
+        unowned = rig.model.owners[: rig.model.num_chunks].count(NO_OWNER)
+        sizes = [rig.cache.memory_bytes, told.memory_bytes, told.unassigned_bytes]
+        agree = sizes == [n * arena.chunk_bytes for n in (*[rig.model.num_chunks] * 2, unowned)]
+        require(agree, Check.BLOCKS_ADD_UP, "the sizes are {}", sizes)
+        available = room.most_blocks(rig) * len(rig.attention)
     totals = (rig.cache.num_available_blocks, rig.cache.num_cached_blocks)
     agree = totals == (available, cached)
     require(agree, Check.BLOCKS_ADD_UP, "available and cached are {}", totals)
 
 
 def _check_claims(rig: Rig) -> None:
-    owed = needs.blocks_owed(rig)
-    for space in rig.layout.spaces if owed else ():
-        num_full = sum(rig.layout.groups[index].window is None for index in space)
-        kept = owed * num_full <= blocks.num_available(rig.model, space[0])
+    if owed := needs.blocks_owed(rig):
+        kept = not room.is_short(rig, lambda group: owed * rig.keeps_all(group))
         require(kept, Check.RESERVATION_HOLDS, "the {} blocks owed are not available", owed)
 
 
@@ -133,10 +145,10 @@ def _check_pins(rig: Rig) -> None:
         padding = [0] * max([1, *(item.end - len(pin.tokens) for item in media)])
         hit = rig.cache.match(pin.tokens + padding, pin.scope, media=media)
         require(hit >= pin.num_committed, Check.HOLDS_STAY, "{} hits {} tokens", pin.handle, hit)
-    for space in rig.layout.spaces if rig.pins else ():
-        held = {b for pin in rig.pins for g in space for b in rig.tables(pin)[g]} - {NO_BLOCK}
-        within = len(held) <= len(blocks.ids(rig.layout, space[0])) * rig.config.pin_budget
-        require(within, Check.PINS_WITHIN_BUDGET, "pins hold {} of group {}", held, space[0])
+    if any(event.reason == "pin" for event in rig.events):  # a later shrink ends no pin
+        held = [{*chain(*tables)} - {NO_BLOCK} for tables in zip(*map(rig.tables, rig.pins))]
+        over = held and room.exceeds_share(rig, lambda g: len(held[g]), rig.config.pin_budget)
+        require(not over, Check.PINS_WITHIN_BUDGET, "pins hold {}", held)
 
 
 def _lost_a_block(rig: Rig, shadow: Shadow) -> bool:
@@ -162,7 +174,7 @@ def _check_handles(rig: Rig) -> None:
         require(same, check, "{} shows {}", handle, shown)
         length = shadow.num_committed if shadow in rig.pins else shadow.length
         num_blocks = max(-(-length // size), shadow.num_kept_blocks)
-        for group, (layout, table) in enumerate(zip(rig.layout.groups, tables, strict=True)):
+        for group, layout, table in zip(rig.attention, rig.layout.groups, tables):
             first = layout.first_needed_block(max(shadow.num_committed, shadow.num_loaded), size)
             shape = (table.count(NO_BLOCK), len(table)) == (first, num_blocks)
             usable = all(map(blocks.ids(rig.layout, group).__contains__, table[first:]))
@@ -170,7 +182,7 @@ def _check_handles(rig: Rig) -> None:
         if shadow in rig.holds:
             in_place = shadow.fixed_tables == tables
             require(in_place, Check.HOLDS_STAY, "{} moved to {}", handle, tables)
-        elif rig.config.stable_tables:
+        elif rig.config.stable_tables and shadow not in rig.pins:
             for old, new in zip(shadow.fixed_tables or (), tables):
                 same = all(now in (given, NO_BLOCK) for given, now in zip(old, new))
                 require(same, Check.TABLES_ARE_STABLE, "{} has become {}", old, new)
@@ -199,7 +211,7 @@ def _check_bytes(rig: Rig) -> None:
         for shadow in rig.shadows
         if all(leader.num_written >= end * size for leader, end in shadow.awaited.items())
     ]
-    for group in range(len(rig.layout.groups)):
+    for group in rig.attention:
         wanted: list[tuple[Sequence[int], list[int]]] = [
             (run.blocks, own)
             for run, _, own in rig.runs
@@ -241,7 +253,7 @@ def _check_new_labels(rig: Rig, before: list[LabelledRun]) -> None:
             last = shadow.labels[whole - 1]
             stored = all(
                 (group, last) in cached or whole < shadow.num_loaded  # it holds no such block
-                for group in range(len(rig.layout.groups))
+                for group in rig.attention
             )
             require(stored, Check.COMMITTED_IS_CACHED, "{} is not cached", shadow.handle)
 
@@ -263,63 +275,3 @@ def _is_stalled(rig: Rig, shadow: Shadow, labels: list[int], before: list[Labell
     if in_the_way or (shadow.stalled_at and rig.has_windows and relatives > 1):
         shadow.stalled_at = len(labels)
     return shadow.stalled_at == len(labels)
-
-
-def _check_drop(rig: Rig, before: list[LabelledRun]) -> None:
-    assert rig.is_dropped is not None
-    for run, path, _ in rig.runs:
-        require(not rig.is_dropped(run.scope, path), Check.DROP_IS_EXACT, "{} is left", run)
-    size, cached = rig.layout.tokens_per_block, cached_labels(rig.runs)
-    for run, path, _ in before:
-        for index in range(run.start + 1, run.start + len(run.blocks) + 1):
-            prefix = path[: index * size]
-            spared = rig.is_dropped(run.scope, prefix) or (run.group, prefix[-1]) in cached
-            require(spared, Check.DROP_IS_EXACT, "block {} of {} went too", index - 1, run)
-
-
-def _check_losses(rig: Rig, before: list[LabelledRun]) -> None:
-    # A policy may name a whole subtree, and `load` replaces host copies by blocks that it discards.
-    excused = {
-        group
-        for event in rig.events
-        if (type(event), event.reason) in ((SubtreeReleased, "pressure"), (Evicted, "window"))
-        for group in blocks.space_of(rig.layout, event.group)
-    }
-    cached = cached_labels(rig.runs)
-    for run, _, own in before:
-        is_lost = run.blocks and run.written and (run.group, own[-1]) not in cached
-        if is_lost and run.group not in excused:
-            full = _tiers_filled(rig, run.group)
-            too_low = run.priority < rig.config.offload_min_priority
-            needed = Tier.DEVICE in full and (Tier.HOST in full or too_low)
-            require(needed, Check.LOSS_IS_NEEDED, "{} lost tokens; full were {}", run, full)
-
-
-def _tiers_filled(rig: Rig, index: int) -> set[Tier]:
-    """Those that had no blank block at some moment of the step."""
-    blank = {
-        block
-        for tier in Tier
-        for block in blocks.ids(rig.layout, index, tier)
-        if blocks.phase(rig.model, index, block) is Phase.BLANK
-    }
-    tier_of = rig.layout.groups[index].tier_of
-    always = set(map(tier_of, blank))
-    for event in reversed(rig.events):
-        if event.group in blocks.space_of(rig.layout, index):
-            blank = blank - set(blocks_freed(event)) | set(blocks_taken(event))
-            always &= set(map(tier_of, blank))
-    return set(Tier) - always
-
-
-def _check_blank_first(rig: Rig) -> None:
-    squeezed = {
-        event.group
-        for event in rig.events
-        if (isinstance(event, Evicted) and event.tier is Tier.DEVICE and event.reason == "pressure")
-        or (isinstance(event, Moved) and event.tier is Tier.HOST)
-    }
-    subtrees = [event.group for event in rig.events if isinstance(event, SubtreeReleased)]
-    for index in squeezed.difference(*(blocks.space_of(rig.layout, g) for g in subtrees)):
-        full = Phase.BLANK not in blocks.phases(rig.model, index)
-        require(full, Check.BLANK_FIRST, "group {} evicted and has blank blocks", index)

@@ -11,11 +11,12 @@ from kvstate import (
     OutOfBlocks,
     Pin,
     PinBudgetExceeded,
+    ResizeBlocked,
     ReuseScope,
     SequenceHandle,
 )
 from kvstate.model import SubtreeReleased
-from specs.driver import engine, needs
+from specs.driver import engine, needs, room, states
 from specs.driver.checks import check_empty, check_match, check_none_due
 from specs.driver.failures import Check, must_refuse, require
 from specs.driver.labels import labels_of, unwritten_along
@@ -61,6 +62,8 @@ def pin_prompts(
         shadow = Shadow(handle, shift, scope, may_store=True)
         shadow.add(handle.tokens)
         shadow.num_written = start = handle.num_committed_tokens
+        shadow.num_committed = start
+        states.begin(rig, shadow, start)
         engine.take_slots(rig, [(shadow, start)], engine.own_slots(rig, handle))
         shadow.num_committed = len(shadow.labels)
         rig.ended.append(shadow)
@@ -87,6 +90,7 @@ def pin_prompts(
 def _add_pin(rig: Rig, shadow: Shadow, tokens: Sequence[int], duration: float | None) -> None:
     shadow.add(tokens)
     shadow.num_committed = shadow.num_written = len(shadow.labels)
+    states.begin(rig, shadow, len(shadow.labels))
     shadow.deadline = None if duration is None else rig.clock.now + duration
     rig.pins.append(shadow)
 
@@ -118,6 +122,9 @@ def hold(rig: Rig, sequence: int) -> None:
     shadow.promise, shadow.may_store = None, False
     end = -(-owner.length // rig.layout.tokens_per_block)
     shadow.fixed_tables = [table[:end] for table in rig.tables(owner)]
+    if rig.has_states:  # drafts' states stay with their sequence
+        shadow.fixed_tables[-1] = rig.tables(owner)[-1][: -owner.num_drafts or None]
+        del shadow.states[1:]
     rig.holds.append(shadow)
 
 
@@ -153,6 +160,25 @@ def tick(rig: Rig) -> None:
 def expire(rig: Rig) -> None:
     rig.cache.expire()
     check_none_due(rig)
+
+
+def resize(rig: Rig, chunks: int) -> None:
+    arena = rig.layout.arena
+    assert arena is not None
+    call = partial(rig.cache.resize, chunks * arena.chunk_bytes + chunks % 2)  # it rounds down
+    if not len(rig.layout.groups) <= chunks <= arena.max_chunks:
+        engine.accepted(rig, call, invalid=True)
+        return
+    rig.cache.can_append([])  # deadlines take effect
+    rig.catch_up()
+    unmoved = room.unmoved(rig)
+    outcome = engine.as_foretold(rig, room.least_chunks(rig) <= chunks, call)
+    if isinstance(outcome, OutOfBlocks):
+        is_explained = isinstance(outcome, ResizeBlocked) and outcome.holders
+        require(is_explained, Check.RESIZE_IS_EXACT, "it raised {!r}", outcome)
+        return
+    require(rig.model.num_chunks == chunks, Check.RESIZE_IS_EXACT, "it has another size")
+    require(room.unmoved(rig) == unmoved, Check.RESIZE_IS_EXACT, "some of {} moved", unmoved)
 
 
 def rejoin(rig: Rig) -> None:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from kvstate import InvalidArgument, OutOfBlocks, RequestTooLarge
 from kvstate.model import NO_BLOCK
-from specs.driver import blocks
+from specs.driver import blocks, states
 from specs.driver.checks import check_none_due
 from specs.driver.failures import Check, must_refuse, require
 from specs.driver.labels import unwritten_along
@@ -60,7 +60,9 @@ def own_slots(rig: Rig, handle: Handle) -> list[list[int]]:
 def take_slots(rig: Rig, starts: list[tuple[Shadow, int]], given: list[list[int]]) -> None:
     """Use the slots that the manager gave for each sequence's tokens from its start on."""
     size = rig.layout.tokens_per_block
-    for group, found in enumerate(given):
+    if rig.has_states:
+        states.take_slots(rig, starts, given[-1])
+    for group, found in zip(rig.attention, given):
         slots = [
             slot
             for shadow, start in starts
@@ -81,6 +83,8 @@ def take_slots(rig: Rig, starts: list[tuple[Shadow, int]], given: list[list[int]
 def keep_up(rig: Rig, shadow: Shadow) -> None:
     if not shadow.late:
         write(rig, shadow, len(shadow.labels))
+        if rig.has_states:
+            states.compute(rig, shadow, shadow.length)
 
 
 def run_step(rig: Rig, shadow: Shadow, end: int) -> None:
@@ -90,11 +94,13 @@ def run_step(rig: Rig, shadow: Shadow, end: int) -> None:
             write(rig, leader, num_blocks * rig.layout.tokens_per_block)
     shadow.awaited = {}
     write(rig, shadow, end)
+    if rig.has_states:
+        states.compute(rig, shadow, end)
 
 
 def write(rig: Rig, shadow: Shadow, end: int) -> None:
     if (start := shadow.num_written) < end:
-        for group in range(len(rig.layout.groups)):
+        for group in rig.attention:
             put(rig, group, slots_of(rig, shadow, group, start, end), shadow.labels[start:end])
         shadow.num_written = end
 

@@ -33,6 +33,10 @@ class Check(StrEnum):
     TOO_LARGE_IS_EXACT = "too-large-is-exact"
     ASKING_AGREES = "asking-agrees"
     RESERVATION_HOLDS = "reservation-holds"
+    RESIZE_IS_EXACT = "resize-is-exact"
+    STOPS_AS_ASKED = "stops-as-asked"
+    STATE_IS_SAVED = "state-is-saved"
+    WINDOWS_ARE_KEPT = "windows-are-kept"
     CALLS_RETURN = "calls-return"
     ENDS_EMPTY = "ends-empty"
     LOG_REBUILDS_LIVE = "log-rebuilds-live"
@@ -57,7 +61,8 @@ MEANING: dict[Check, str] = {
     Check.BYTES_READ_BACK: (
         "Every written slot of every table and cached block, on either tier, has the value that "
         "was derived from its scope, media and whole prefix, and with `kv_lookahead` from the "
-        "tokens after it."
+        "tokens after it. Every recurrent state, whether live, a draft's or cached, has that of "
+        "its last token."
     ),
     Check.ONE_WRITER: (
         "A slot that is handed out for writing lies in a block with one holder. With stable "
@@ -98,7 +103,10 @@ MEANING: dict[Check, str] = {
         "Each cached block has the priority and duration that the requests asked for. It expires "
         "when the block has been idle for that long, and no sooner."
     ),
-    Check.BLANK_FIRST: "Blocks are evicted only for as many as are not blank.",
+    Check.BLANK_FIRST: (
+        "Blocks are evicted only for as many as are not blank. In an arena, the last victim would "
+        "not have fitted, however the others were moved."
+    ),
     Check.LOSS_IS_NEEDED: (
         "Unless it is dropped, a cached token is lost only when the device is full and the host "
         "is full too or may not take it."
@@ -113,10 +121,29 @@ MEANING: dict[Check, str] = {
         "whose beams are its forks, whatever the request ids. A call that no wait can help "
         "gets it."
     ),
-    Check.ASKING_AGREES: "`can_admit`, `can_append` and `available_tokens` foretell the calls.",
+    Check.ASKING_AGREES: (
+        "`can_admit`, `can_append` and `available_tokens` foretell the calls, and the driver's "
+        "count of chunks foretells `resize`."
+    ),
     Check.RESERVATION_HOLDS: (
         "The blocks that reserved requests may still ask for are available, and such a request "
         "is never refused within its `Budget`."
+    ),
+    Check.RESIZE_IS_EXACT: (
+        "`resize` gives the size that was asked for, and moves no block of a hold, of uncommitted "
+        "tokens or of a stable table. Or it raises `ResizeBlocked`, which names holders."
+    ),
+    Check.STOPS_AS_ASKED: (
+        "`checkpoints` are aligned, ascending and past the hit. With LRU they are the prompt's "
+        "end, its fork and the caller's boundaries."
+    ),
+    Check.STATE_IS_SAVED: (
+        "A storing sequence's recurrent state is cached by a commit at a checkpoint and by a "
+        "release with all tokens committed, if there is room and a hit could end there."
+    ),
+    Check.WINDOWS_ARE_KEPT: (
+        "A sparse window's blocks count as passed exactly if neither the hit nor a checkpoint "
+        "needs them. Passed blocks never go to the host."
     ),
     Check.CALLS_RETURN: "A call ends, and raises nothing but its documented refusals.",
     Check.ENDS_EMPTY: "Releasing everything and clearing, or closing, leaves only blank blocks.",

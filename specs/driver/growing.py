@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvstate import OutOfBlocks
-from specs.driver import blocks, needs
+from specs.driver import blocks, needs, states
 from specs.driver.engine import accepted, as_foretold, check_kind, keep_up, take_slots
 from specs.driver.failures import Check, require
 from specs.driver.rig import Rig
@@ -19,13 +19,14 @@ def append(rig: Rig, batch: Sequence[int], tokens: Sequence[int]) -> None:
     _grow(rig, batch, 1, [[token] for token in tokens], call)
 
 
-def extend(rig: Rig, sequence: int, tokens: Sequence[int]) -> None:
-    call = partial(rig.cache.extend, rig.handle(sequence), tokens)
-    _grow(rig, [sequence], len(tokens), [tokens], call)
+def extend(rig: Rig, sequence: int, tokens: Sequence[int], draft: bool = False) -> None:
+    call = partial(rig.cache.extend, rig.handle(sequence), tokens, draft=draft)
+    _grow(rig, [sequence], len(tokens), [tokens], call, draft)
 
 
-def grow(rig: Rig, batch: Sequence[int], count: int = 1) -> None:
-    _grow(rig, batch, count, [()] * len(batch), partial(rig.cache.grow, rig.handles(batch), count))
+def grow(rig: Rig, batch: Sequence[int], count: int = 1, draft: bool = False) -> None:
+    call = partial(rig.cache.grow, rig.handles(batch), count, draft=draft)
+    _grow(rig, batch, count, [()] * len(batch), call, draft)
 
 
 def resolve(rig: Rig, batch: Sequence[int], tokens: Sequence[int]) -> None:
@@ -57,7 +58,7 @@ def _owns_from(rig: Rig, shadow: Shadow, start: int) -> bool:
         blocks.holders(rig.model, group, block) == 1
         and blocks.num_cached_tokens(rig.model, group, block) <= max(0, start - index * size)
         and not rig.is_duplicate(group, block)
-        for group, table in enumerate(rig.tables(shadow))
+        for group, table in zip(rig.attention, rig.tables(shadow))
         for index, block in enumerate(table)
         if index >= start // size and block >= 0
     )
@@ -69,24 +70,27 @@ def _grow(
     count: int,
     named: Sequence[Sequence[int]],
     call: Callable[[], NDArray[np.int64]],
+    draft: bool = False,
 ) -> None:
     members = [rig.sequences[index] for index in batch]
-    if named[0] and any(member.num_unnamed for member in members):
+    after_drafts = count and not draft and any(member.num_drafts for member in members)
+    if after_drafts or (named[0] and any(member.num_unnamed for member in members)):
         accepted(rig, call, invalid=True)
         return
-    slots = as_foretold(rig, rig.cache.can_append(rig.handles(batch), count), call)
+    slots = as_foretold(rig, rig.cache.can_append(rig.handles(batch), count, draft=draft), call)
     if isinstance(slots, OutOfBlocks):
-        never_fits = needs.growth_never_fits(rig, members, count, slots.group)
+        never_fits = needs.growth_never_fits(rig, members, count, draft)
         check_kind(slots, may=never_fits, must=never_fits)
-        promised = needs.growth_is_promised(rig, members, count)
+        promised = needs.growth_is_promised(rig, members, count, draft)
         require(not promised, Check.RESERVATION_HOLDS, "it was refused within its budget")
-        justified = needs.has_reservations(rig) or needs.growth_is_short(rig, members, count)
+        justified = needs.has_reservations(rig) or needs.growth_is_short(rig, members, count, draft)
         require(justified, Check.REFUSAL_IS_NEEDED, "the tokens fit")
         return
     starts = [(member, member.length) for member in members]
     for member, tokens in zip(members, named, strict=True):
         member.add(tokens)
         member.num_unnamed += count - len(tokens)
+        member.states += [states.FRESH] * count * (draft and rig.has_states)
     take_slots(rig, starts, [slots.tolist()] if len(rig.layout.groups) == 1 else slots.tolist())
-    if count == 1:
+    if count == 1 and not draft:
         rig.appended = members, slots

@@ -33,7 +33,7 @@ class _Hashes(TypedDict, total=False):
 
 
 class StrictRouter:
-    """Fails on any breach of the publisher's rules. Window groups may have orphans."""
+    """Fails on any breach of the publisher's rules. Windows and states may have orphans."""
 
     def __init__(self, *, keep_contents: bool = True) -> None:
         """Without `keep_contents` it knows hashes alone, and its memory is bounded."""
@@ -126,7 +126,7 @@ class StrictRouter:
 def full_blocks(snapshot: Snapshot, *, whole_prefixes: bool = False) -> Blocks:
     """What a router should know. Each block has its own tokens, or those of its whole prefix.
 
-    In a window group it always has its own, since its ancestors may never have been announced.
+    In a window or recurrent group it always has its own, since ancestors may be unannounced.
     """
     size, shift = snapshot.layout.tokens_per_block, snapshot.layout.kv_lookahead
     paths: list[tuple[tuple[int, ...], tuple[Media, ...]]] = []
@@ -136,7 +136,8 @@ def full_blocks(snapshot: Snapshot, *, whole_prefixes: bool = False) -> Blocks:
         own, items = unkeyed(run, shift)
         prefix, media = (*above, *own), (*media, *items)
         paths.append((prefix, media))
-        whole = whole_prefixes and snapshot.layout.groups[run.group].window is None
+        group = snapshot.layout.groups[run.group]
+        whole = whole_prefixes and not (group.window or group.state)
         medium = "GPU" if run.tier is Tier.DEVICE else "CPU"
         last = len(prefix) - shift - size
         for start in range(run.start * size, last + 1, size) if run.blocks else ():
@@ -171,7 +172,7 @@ class Mirror:
 
 
 def _is_window(message: dict[str, Any]) -> bool:
-    return message.get("kv_cache_spec_kind") == "sliding_window"
+    return message.get("kv_cache_spec_kind") in ("sliding_window", "mamba")
 
 
 def _need(holds: object, detail: str, *facts: object) -> None:

@@ -12,9 +12,11 @@ from kvstate import Retention, Snapshot
 from kvstate.model import (
     Admitted,
     Advanced,
+    Checkpointed,
     Copied,
     Deduplicated,
     Event,
+    Evicted,
     Finished,
     Forked,
     Layout,
@@ -23,6 +25,7 @@ from kvstate.model import (
     Phase,
     Promoted,
     Released,
+    Relocated,
     Rematched,
     Reprioritized,
     Reused,
@@ -30,7 +33,7 @@ from kvstate.model import (
     unpack_tokens,
 )
 from specs.driver.blocks import phase
-from specs.driver.failures import Check, require
+from specs.driver.failures import Check, CheckFailed, require
 
 DEFAULT = 35
 Wish: TypeAlias = tuple[int | None, float | None]  # a priority, if one is named, and its duration
@@ -69,11 +72,13 @@ class Expected:
     priority: int
     duration: float | None = None
     released_at: float = inf
+    passed: bool = False  # of a sparse window, and so far let go only by windows that moved on
 
 
 class Priorities:
     def __init__(self, layout: Layout) -> None:
         self.next_retention: Retention | None = None  # of the `admit` that is being called
+        self.lost_passed_blocks: set[int] = set()  # the groups that did, in this step
         self._layout = layout
         self._requests: dict[int | None, Request] = {}  # by sequence
         self._blocks: list[dict[int, Expected]] = [{} for _ in layout.groups]  # stale if uncached
@@ -100,9 +105,15 @@ class Priorities:
                 for offset, block in enumerate(event.blocks):
                     index, priority = event.start + offset, before[offset] if before else DEFAULT
                     blocks[block] = Expected(index, end < (index + 1) * size, priority)
+                    blocks[block].passed = self._is_sparse(event.group) and not before
                     self._renew(event, block)
+            case Checkpointed():
+                index = (len(unpack_tokens(event.tokens)) - 1) // size
+                blocks[event.target] = Expected(index, False, DEFAULT, released_at=now)
+                self._renew(event, event.target)
             case Reused() if event.reason == "request":
                 whole = self._requests[event.sequence].num_reused_blocks
+                whole += event.group == self._layout.recurrent  # a state in mid-block too
                 for block in event.blocks[: max(0, whole - event.start)]:
                     self._renew(event, block)
             case Deduplicated() | Advanced():
@@ -112,10 +123,16 @@ class Priorities:
                 for block in event.blocks if isinstance(event, Released) else [event.source]:
                     if block in blocks:
                         blocks[block].released_at = now
+                        blocks[block].passed &= event.reason == "window"
+            case Evicted() if any(blocks[block].passed for block in event.blocks):
+                self.lost_passed_blocks.add(event.group)
+            case Moved() if any(blocks[block].passed for block in event.blocks):
+                raise CheckFailed(Check.WINDOWS_ARE_KEPT, f"passed blocks are offloaded: {event}")
             case Promoted():
                 blocks.update(zip(event.blocks, [blocks.pop(twin) for twin in event.cached]))
-            case Moved():
-                blocks.update(zip(event.targets, [blocks.pop(block) for block in event.blocks]))
+            case Moved() | Relocated():
+                pairs = zip(event.blocks, event.targets)
+                blocks.update({new: blocks.pop(old) for old, new in pairs if old in blocks})
             case Reprioritized() if event.reason == "expire":
                 for block in event.blocks:
                     due = self._is_due(model, event.group, block, now)
@@ -145,6 +162,9 @@ class Priorities:
             expected.index, layout.tokens_per_block, layout.groups[event.group].window
         )
         expected.priority = expected.priority if priority is None else priority
+
+    def _is_sparse(self, group: int) -> bool:
+        return self._layout.sparse_windows and self._layout.groups[group].window is not None
 
     def _is_due(self, model: ModelState, group: int, block: int, now: float) -> bool:
         expected = self._blocks[group][block]

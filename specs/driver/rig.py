@@ -71,6 +71,8 @@ class Rig:
         self.interior = interior
         self.layout = config.layout
         self.has_windows = any(group.window for group in self.layout.groups)
+        self.has_states = self.layout.recurrent is not None
+        self.attention = range(len(self.layout.groups) - self.has_states)  # the other groups
         self.clock = Clock()
         self.list_store = ListStore(self.layout)
         self.stores: list[Store] = [self.list_store]
@@ -99,12 +101,15 @@ class Rig:
         self.recent: list[Prompt] = []  # looked up after every step
         self.probes: list[Prompt] = []  # if there are any, looked up instead
         self.lookups: dict[tuple[Prompt, int | None], Lookup] = {}  # with `max_reuse`
+        self.anchored: list[int] = []  # the chunks that could not change hands, after the last step
         self.forget_step()
 
     def forget_step(self) -> None:
         self.events: list[Event] = []
         self.ended: list[Shadow] = []
         self.refused = False
+        self.saving: Shadow | None = None  # whose state the step should cache
+        self.priorities.lost_passed_blocks.clear()
         self.appended: tuple[list[Shadow], NDArray[np.int64]] | None = None  # who, and their slots
         self.is_dropped: Callable[[ReuseScope, Sequence[int]], bool] | None = None
 
@@ -120,6 +125,9 @@ class Rig:
 
     def tables(self, shadow: Shadow) -> list[list[int]]:
         return [table.tolist() for table in self.model.sequences[shadow.handle.id].tables]
+
+    def keeps_all(self, group: int) -> bool:
+        return group in self.attention and self.layout.groups[group].window is None
 
     def is_storing(self, shadow: Shadow) -> bool:
         return shadow.may_store and self.model.sequences[shadow.handle.id].storing

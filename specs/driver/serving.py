@@ -4,11 +4,12 @@ Each makes the call, checks its answer, and writes the labels of new tokens as a
 """
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from kvstate import Budget, Lookup, Media, OutOfBlocks, Retention, ReuseScope, SequenceHandle
-from specs.driver import blocks, engine, needs
+from specs.driver import blocks, checkpoints, engine, needs, room, states
 from specs.driver.checks import check_match, check_none_due
 from specs.driver.engine import accepted, followers
 from specs.driver.failures import Check, require
@@ -43,6 +44,7 @@ def admit(
     max_reuse: int | None = None,
     looked_up: bool = False,
     late: bool = False,
+    boundaries: Sequence[int] = (),
     **terms: Any,
 ) -> None:
     """`terms` are the other arguments of `can_admit`. A `late` sequence is written on commit."""
@@ -55,6 +57,7 @@ def admit(
     if looked_up:
         asked = {"tokens": rig.lookups.pop((prompt, max_reuse), None) or cache.lookup(**asked)}
     call = partial(cache.admit, **asked, **terms, retention=retention, store=store, **name)
+    call = partial(call, boundaries=boundaries) if boundaries else call
     chunk, loaded = terms.get("chunk_tokens"), terms.get("loaded_tokens", 0)
     if loaded > max(0, len(tokens) - shift):
         accepted(rig, call, invalid=True)
@@ -65,27 +68,31 @@ def admit(
     foretold = cache.can_admit(**asked, **terms)
     if looked_up:
         _check_lookup(rig, asked["tokens"], prompt, hit)
+    stops = checkpoints.expected(rig, prompt, hit, loaded, boundaries)
     handle = engine.as_foretold(rig, foretold, call)
     rig.priorities.next_retention = None
     if isinstance(handle, OutOfBlocks):
         _check_refusal(rig, handle, prompt, hit, length, terms)
         return
-    if chunk and rig.has_windows and len(handle.tokens) < length:
+    if chunk and rig.has_windows and len(handle.tokens) < length and not terms.get("exact_chunk"):
         length = max(least, hit + chunk - hit % chunk)  # as with no hit, for lack of room
     reused = handle.num_reused_tokens
     require(reused == hit, Check.HIT_EQUALS_MODEL, "it reused {} tokens, not {}", reused, hit)
-    left = min(blocks.num_available(rig.model, space[0]) for space in rig.layout.spaces)
-    require(left >= terms.get("headroom", 0), Check.HEADROOM_STAYS, "{} blocks are left", left)
+    checkpoints.check_offer(rig, handle, stops)
     reserve: Budget | None = terms.get("reserve")
     shadow = Shadow(
-        handle, shift, scope, media, prompt[0], max_reuse,
+        handle, shift, scope, media, prompt[0], max_reuse, handle.checkpoints,
         num_unnamed=terms.get("unnamed_tokens", 0), num_loaded=loaded, late=late,
         may_store=store and len(tokens) >= shift,
         promise=None if reserve is None else Promise(reserve, len(tokens), chunk),
     )  # fmt: skip
     shadow.add(tokens[:length])
     rig.sequences.append(shadow)
+    if "headroom" in terms:
+        short = room.is_short(rig, lambda group: needs.headroom_of(rig, group, terms))
+        require(not short, Check.HEADROOM_STAYS, "less is left")
     _resume(rig, shadow, hit)
+    states.begin(rig, shadow, hit)
     engine.take_slots(rig, [(shadow, hit)], engine.own_slots(rig, handle))
 
 
@@ -122,9 +129,11 @@ def reorder(rig: Rig, batch: Sequence[int], parents: Sequence[int]) -> None:
 
 def release(rig: Rig, sequence: int) -> None:
     call = partial(rig.cache.release, rig.handle(sequence))
-    if accepted(rig, call, invalid=followers(rig, rig.sequences[sequence])):
+    is_due = checkpoints.is_saved_at_release(rig, shadow := rig.sequences[sequence])
+    if accepted(rig, call, invalid=followers(rig, shadow)):
         rig.ended.append(rig.sequences.pop(sequence))
-        rig.ended[-1].num_scheduled = 0
+        shadow.num_scheduled = 0
+        rig.saving = shadow if is_due else None
 
 
 def add_dummies(
@@ -143,6 +152,7 @@ def add_dummies(
     check_none_due(rig)
     if excess is not None:
         lengths = [*lengths, max(1, longest + excess)]
+    is_short = needs.dummies_are_short(rig, lengths, beam_width, drafts)
     beams = cache.add_dummy_sequences(lengths, **shape)
     rig.catch_up()
     rig.refused = beams is None
@@ -150,10 +160,7 @@ def add_dummies(
         agrees = rig.refused == (lengths[-1] > longest)
         require(agrees, Check.ASKING_AGREES, "`available_tokens` said {}", longest)
     if beams is None:
-        short = needs.has_reservations(rig) or needs.dummies_are_short(
-            rig, lengths, beam_width, drafts
-        )
-        require(short, Check.REFUSAL_IS_NEEDED, "the dummies fit")
+        require(is_short, Check.REFUSAL_IS_NEEDED, "the dummies fit")
         return
     whole = len(beams) == len(lengths) * beam_width
     require(whole, Check.HANDLES_AGREE, "the dummies are {}", beams)
@@ -162,6 +169,7 @@ def add_dummies(
         family = -1 if is_first else rig.sequences[-1].family
         shadow = Shadow(beam, rig.layout.kv_lookahead, UNSCOPED, family=family)
         shadow.add([0] * (length + drafts))
+        shadow.states = [states.FRESH] * needs.num_states(1, drafts) * rig.has_states
         rig.sequences.append(shadow)
         shared = length - length % size
         own = [row[shared:] for row in engine.own_slots(rig, beam)]
@@ -169,7 +177,7 @@ def add_dummies(
 
 
 def _resume(rig: Rig, shadow: Shadow, hit: int) -> None:
-    shadow.num_committed = shadow.num_written = hit
+    shadow.num_committed = shadow.num_written = shadow.num_reused = hit
     engine.await_writers(rig, shadow)
 
 
@@ -178,6 +186,8 @@ def _check_lookup(rig: Rig, found: Lookup, prompt: Prompt, hit: int) -> None:
     for group, path in zip(rig.layout.groups, blocks.whole_blocks_of(rig.model, prompt, hit)):
         needed = range(group.first_needed_block(hit, size), len(path))
         on_host |= {index for index in needed if (path[index] or 0) >= group.num_blocks}
+    if states.is_on_host(rig, prompt, hit) and not hit % size:
+        on_host.add(hit // size - 1)
     told = (found.num_tokens, found.num_host_tokens)
     right = told[0] == hit and told[1] - len(on_host) * size in (0, hit % size)
     require(right, Check.HIT_EQUALS_MODEL, "the lookup says {}, and the model {}", told, hit)
@@ -188,7 +198,12 @@ def _check_refusal(
 ) -> None:
     admitted, finished = needs.in_an_empty_pool(rig, prompt, terms)
     helped = hit and rig.has_windows  # it may fit by its hit
-    engine.check_kind(refusal, may=not finished, must=not admitted and not helped)
+    shifted = helped and terms.get("exact_chunk", False)  # or no longer fit, as the manual warns
+    engine.check_kind(refusal, may=shifted or not finished, must=not admitted and not helped)
+    if (budget := terms.get("reserve")) and not hit and set(terms) == {"reserve"}:
+        needed = rig.cache.blocks_needed(len(prompt[0]), **asdict(budget))
+        too_large = room.overflows(rig, needed.__getitem__)
+        engine.check_kind(refusal, may=too_large, must=too_large)
     if not (terms.get("reserve") or needs.has_reservations(rig)):
         short = needs.admission_is_short(rig, prompt, hit, length, terms)
         require(short, Check.REFUSAL_IS_NEEDED, "the prompt fits")
@@ -201,7 +216,7 @@ def _branch(rig: Rig, old: list[Shadow], parents: Sequence[int], call: Any) -> l
     pruned = [shadow for index, shadow in enumerate(old) if index not in parents]
     if any(followers(rig, shadow) for shadow in pruned) or any(
         s.shift or s.is_scheduled or s.num_unnamed
-        or (stable and s.length % size and s.num_committed < s.length)
+        or ((rig.has_states or (stable and s.length % size)) and s.num_committed < s.length)
         for s in forked
     ):  # fmt: skip
         accepted(rig, call, invalid=True)

@@ -49,14 +49,18 @@ class Shadow:
     media: tuple[Media, ...] = ()
     prompt: tuple[int, ...] = ()
     max_reuse: int | None = None
+    stops: tuple[int, ...] = ()  # its checkpoints
     tokens: list[int] = field(default_factory=list)  # the named ones
     labels: list[int] = field(default_factory=list)  # as many as can be committed
+    states: list[int] = field(default_factory=list)  # what its live state and its drafts' hold
     num_unnamed: int = 0
+    num_reused: int = 0
     num_loaded: int = 0
     num_scheduled: int = 0
     num_written: int = 0  # by the engine, or reused
     num_committed: int = 0
     num_kept_blocks: int = 0  # the length of its table when it last kept rejected drafts' blocks
+    has_gaps: bool = False  # a commit left out blocks behind its windows
     late: bool = False  # its KV is written only just before a commit
     awaited: dict["Shadow", int] = field(default_factory=dict)  # by writer: the blocks it reused
     stalled_at: int = 0  # the committed blocks when another's unwritten block was in their way
@@ -78,6 +82,11 @@ class Shadow:
         return len(self.tokens) + self.num_unnamed
 
     @property
+    def num_drafts(self) -> int:
+        """The last tokens, which have states of their own."""
+        return len(self.states[1:])
+
+    @property
     def is_scheduled(self) -> bool:
         return self.num_scheduled > self.num_committed
 
@@ -85,6 +94,8 @@ class Shadow:
     def shortest(self) -> int:
         """The least length that it may be truncated to."""
         settled = max(self.num_committed, self.num_scheduled, self.num_loaded) + self.shift
+        if self.states:
+            settled = max(settled, self.length - self.num_drafts)
         return min(self.length, max(1, settled, self.promise.prompt_length if self.promise else 0))
 
     def extent(self, added: int = 0) -> tuple[int, int]:
@@ -96,10 +107,12 @@ class Shadow:
         self.labels = labels_of(self.scope, self.tokens, self.media, self.shift)
 
     def cut_to(self, length: int) -> None:
+        del self.states[max(0, len(self.states) - self.length + length) :]
         del self.tokens[length:], self.labels[max(0, length - self.shift) :]
         self.num_unnamed = length - len(self.tokens)
         self.num_written = min(self.num_written, len(self.labels))
 
     def twin(self, handle: Handle) -> "Shadow":
         lists = {"tokens": self.tokens[:], "labels": self.labels[:], "awaited": {**self.awaited}}
+        lists["states"] = self.states[:]
         return replace(self, handle=handle, num_kept_blocks=0, fixed_tables=None, **lists)  # type: ignore[arg-type]

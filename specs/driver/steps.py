@@ -21,7 +21,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     *(control.pin, control.pin_prompts, control.unpin, control.hold, control.release_hold),
     *(control.release_subtree, control.release_scopes, control.clear, control.tick),
     *(control.expire, control.rejoin, control.mistake, control.release_twice),
-    *(control.drain, control.close),
+    *(control.resize, control.drain, control.close),
 )
 COMMANDS = {command.__name__: command for command in _ALL}
 CPU_SECONDS_PER_STEP = 3.0  # a step takes about a millisecond

@@ -7,6 +7,7 @@ from typing import Any, cast
 from kvstate import KVCacheManager, SequenceHandle
 from kvstate.gpu import Batch, BatchTables
 from kvstate.model import NO_BLOCK
+from specs.driver import states
 from specs.driver.failures import Check, require
 from specs.driver.rig import Rig
 from specs.driver.shadow import Shadow
@@ -64,9 +65,9 @@ class TableWatcher:
         spans = list(map(range, starts, ends))
         tables = [  # where no block is held, the pool's block of zeros
             [[group.num_blocks if b == NO_BLOCK else b for b in rig.tables(m)[g]] for m in members]
-            for g, group in enumerate(rig.layout.groups)
+            for g, group in zip(rig.attention, rig.layout.groups)
         ]
-        expected: dict[str, object] = {
+        expected: dict[str, list[Any]] = {
             "seq_lens": ends,
             "query_starts": [0, *accumulate(map(len, spans))],
             "positions": [at for span in spans for at in span],
@@ -85,6 +86,12 @@ class TableWatcher:
                 for rows, group in zip(tables, rig.layout.groups)
             ],
         }
+        if rig.has_states:
+            after = [
+                states.after(rig, m, range(at, m.length + 1)) for m, at in zip(members, starts)
+            ]
+            expected["states"] = [row[0] for row in after]
+            expected["slot_mapping"].append([state for row in after for state in row[1:]])
         if ragged:
             counts = [-(-end // size) for end in ends]  # without spare blocks
             expected["indptr"] = indptr = [0, *accumulate(counts)]

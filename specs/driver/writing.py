@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from kvstate.model import NO_BLOCK
-from specs.driver import blocks
+from specs.driver import blocks, checkpoints
 from specs.driver.engine import NONSENSE, accepted, followers, leaders, put, run_step
 from specs.driver.failures import Check, require
 from specs.driver.labels import cached_labels, label_runs
@@ -22,7 +22,7 @@ def schedule(rig: Rig, sequence: int, num_tokens: int | None = None) -> None:
     shadow.num_scheduled, shadow.late = max(shadow.num_scheduled, count), True
     if is_first:
         cached, last = cached_labels(label_runs(rig.cache.snapshot())), count - count % size - 1
-        shared = all((g, shadow.labels[last]) in cached for g in range(len(rig.layout.groups)))
+        shared = all((g, shadow.labels[last]) in cached for g in rig.attention)
         require(shared, Check.SCHEDULED_IS_SHARED, "{} is not in the tree", shadow)
 
 
@@ -39,9 +39,12 @@ def retract(rig: Rig, sequence: int) -> None:
 def commit(rig: Rig, sequence: int, num_tokens: int | None = None) -> None:
     shadow = rig.sequences[sequence]
     count = len(shadow.labels) if num_tokens is None else num_tokens
+    is_news = count > shadow.num_committed
     if not (invalid := _cannot_commit(rig, shadow, count)):
         _compute(rig, shadow, count)
-    accepted(rig, partial(rig.cache.commit, rig.handle(sequence), num_tokens), invalid=invalid)
+    call = partial(rig.cache.commit, rig.handle(sequence), num_tokens)
+    if accepted(rig, call, invalid=invalid) and is_news:
+        rig.saving = shadow if checkpoints.is_saved_at_commit(rig, shadow) else None
 
 
 def commit_all(rig: Rig, batch: Sequence[int]) -> None:
@@ -66,6 +69,7 @@ def load(rig: Rig, sequence: int, num_tokens: int) -> None:
     )
     if not invalid:
         _compute(rig, shadow, num_tokens)
+        shadow.has_gaps = True
         for group, block, offset in gaps:
             if offset >= blocks.num_cached_tokens(rig.model, group, block):
                 put(rig, group, [block * size + offset], [NONSENSE])
@@ -82,6 +86,7 @@ def _compute(rig: Rig, shadow: Shadow, count: int) -> None:
     if count > shadow.num_committed:
         run_step(rig, shadow, count)
         shadow.num_committed = count
+        del shadow.states[: max(0, count - shadow.length + shadow.num_drafts)]
 
 
 def _is_first_to_compute(rig: Rig, shadow: Shadow) -> bool:
@@ -92,6 +97,6 @@ def _is_first_to_compute(rig: Rig, shadow: Shadow) -> bool:
     label = shadow.labels[(start + 1) * size - 1 :][:1]
     return not any(own[size - 1 :: size].count(*label) for _, _, own in rig.runs if label) and all(
         blocks.holders(rig.model, group, block) == 1
-        for group, table in enumerate(rig.tables(shadow))
+        for group, table in zip(rig.attention, rig.tables(shadow))
         for block in table[start:]
     )

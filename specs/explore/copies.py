@@ -11,7 +11,6 @@ from kvstate import Budget, CacheConfig, Media, Retention, ReuseScope
 from kvstate.model import GroupLayout, Layout, Phase, Tier
 from specs.driver import Driver
 
-MOST_BLOCKS = 24  # longer runs are indexed through a numpy view, which a copy would not share
 _IMMUTABLE = frozenset(
     (str, FunctionType, BuiltinFunctionType, np.dtypes.Int32DType, np.dtypes.Int64DType)
 ) | {CacheConfig, Layout, GroupLayout, ReuseScope, Media, Budget, Retention, Phase, Tier}
@@ -43,6 +42,10 @@ class Copier:
         unpickler = pickle.Unpickler(io.BytesIO(frozen))
         unpickler.persistent_load = self._constants.__getitem__  # type: ignore[method-assign]
         driver: Driver = unpickler.load()
+        for group in driver.cache._state.groups:  # pickle keeps no views
+            group.tree._run_ids = np.frombuffer(group.tree.run_id_of, np.int32)
+        if (anchors := driver.cache._state.anchors) is not None:
+            anchors._each_entry = anchors.entries.data
         return driver
 
     def _index(self, value: object) -> int | None:
@@ -59,4 +62,4 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if type(value) is np.ndarray:
             return np.frombuffer, (bytearray(value), value.dtype)
-        return NotImplemented
+        return (bytes, ()) if type(value) is memoryview else NotImplemented

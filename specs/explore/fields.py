@@ -3,8 +3,11 @@
 from kvstate import CacheConfig
 from kvstate.model import GroupLayout, Layout, ModelState, ReuseScope
 from kvstate.state.counters import Counters
+from kvstate.state.group import Group
+from kvstate.state.recurrent import StateGroup
 
 READ = {
+    "Arena": "free num_chunks owners",
     "BlankStack": "count",
     "BlockSpace": "blanks policies",
     "Counts": "committed length next_slots store_at",
@@ -14,9 +17,10 @@ READ = {
     "KVCacheManager": "_last_batch _roster _state",
     "LeastRecentlyUsed": "_queue",
     "Ledger": "reservations",
-    "LiveState": "groups has_deadlines ledger spaces",
+    "LiveState": "arenas groups has_deadlines ledger rivals spaces",
     "Progress": (
-        "awaited counts head num_loaded num_reused num_scheduled prompt prompt_length sequence tail"
+        "awaited checkpoints counts head num_loaded num_reused num_scheduled prompt prompt_length "
+        "sequence tail"
     ),
     "Prompt": "max_reuse media tokens",
     "Reservation": "members terms",
@@ -24,7 +28,7 @@ READ = {
     "Roster": "by_id",
     "Run": (
         "blocks children device_children duration end holders idle_since last_used media offered "
-        "priority start tier tokens writer"
+        "passed priority start tier tokens writer"
     ),
     "RunQueue": "_entries",
     "SequenceState": "expires_at family kind retention scope storing",
@@ -33,17 +37,21 @@ READ = {
 }
 LEFT_OUT = {
     "the same in every state of a world, between two commands": {
-        "BlockSpace": "_first_host_id capacity groups has_host num_ids observer",
+        "Anchors": "_groups",
+        "Arena": "chunk_bytes first per_chunk tier",
+        "BlockSpace": "_first_host_id groups has_host has_states num_ids observer",
+        "Counts": "recurrent",
         "FullAttention": "size",
-        "Group": "index kind size",
+        "Group": "index is_sparse kind size",
         "GuardedPolicy": "_failed _on_failure",
         "Journal": (
             "_batch _is_closed _open _publishing clock config failures model pool sinks "
             "state stopped"
         ),
         "KVCacheManager": "_journal _log _max_tokens",
-        "LiveState": "layout moving_groups size",
+        "LiveState": "attention has_checkpoints layout moving_groups observers recurrent size",
         "Progress": "shift size",
+        "Recurrent": "size",
         "Roster": "_shift _size",
         "Run": "sorted_keys tag view",
         "SlidingWindow": "_num_behind size",
@@ -51,13 +59,15 @@ LEFT_OUT = {
         "Tree": "_sorts_keys block_bytes evicts_interior group",
     },
     "an index of, or another way to, something that is read": {
-        "BlockSpace": "trees",
+        "Anchors": "_each_entry entries num_chunks",
+        "Arena": "num_owned",
+        "BlockSpace": "capacity trees",
         "Counts": "any_unnamed unnamed",
         "DecodeBatch": "_counts _handles _rows _tails",
         "Group": "_blanks space",
         "GuardedPolicy": "_policy",
         "Ledger": "claims pin_deadlines pins",
-        "LiveState": "firm sequences",
+        "LiveState": "anchors firm policies sequences tallies",
         "Pin": "_progress",
         "Progress": "handle media_starts",
         "Prompt": "key_media keys length num_keys reusable scope",
@@ -90,6 +100,7 @@ LEFT_OUT = {
     },
 }
 _OPAQUE = (CacheConfig, Counters, GroupLayout, Layout, ModelState, ReuseScope)
+_OWNERS: dict[type, type] = {StateGroup: Group}
 
 
 def fields_within(root: object) -> set[str]:
@@ -109,6 +120,6 @@ def fields_within(root: object) -> set[str]:
                 name for base in type(value).__mro__ for name in vars(base).get("__slots__", ())
             ]
             for name in (*slots, *getattr(value, "__dict__", ())):
-                found.add(f"{type(value).__name__}.{name}")
-                stack.append(getattr(value, name))
+                found.add(f"{_OWNERS.get(type(value), type(value)).__name__}.{name}")
+                stack.append(getattr(value, name, None))
     return found

@@ -6,6 +6,7 @@ It leaves out four things, and each is sound because the code cannot tell the di
 
 - Block ids are renamed in order of appearance. The code only compares them, uses them as indices
   and asks for their tier, which the key keeps. So all blank blocks of a tier are alike.
+  In an arena an id also tells the chunk, so there ids are kept, with the order of the blank ones.
 - Sequence ids and names are replaced by their order. They are only looked up.
 - Event numbers are replaced by their order. Later ones are larger than all of them either way.
 - Times are counted from now. Decisions use only differences of times.
@@ -35,10 +36,17 @@ def state_key(driver: Driver) -> bytes:
     names = {space: {-1: -1} for space in state.spaces}
     order = list(roster.by_id)
     facts: list[Any] = [state.has_deadlines]
+    for arena in state.arenas:
+        facts += (arena.num_chunks, arena.owners.tobytes(), arena.free.all().tobytes())
+        for space in state.spaces:
+            names[space] |= {block: block for block in range(space.num_ids)}
+            facts.append(space.blanks[arena.tier].all().tobytes())
     facts += [_group_facts(group, names[group.space], order, now) for group in state.groups]
-    for space, groups in state.spaces.items():
-        model, runs = driver.model.groups[space.groups[0]], [r for g in groups for r in _runs(g)]
-        facts.append([(model.phase[b]._name_, model.holders[b]) for b in names[space] if b >= 0])
+    for space in state.spaces:
+        columns = driver.model.groups[space.groups[0]].space.one
+        facts.append([(columns.phase[b], columns.holders[b]) for b in names[space] if b >= 0])
+    for groups in state.rivals:
+        space, runs = groups[0].space, [run for group in groups for run in _runs(group)]
         queues = [cast(LeastRecentlyUsed, policy)._queue for policy in space.policies]
         ages = sorted({run.last_used for run in runs if run.blocks and not run.holders})
         facts += (
@@ -63,7 +71,7 @@ def state_key(driver: Driver) -> bytes:
         facts.append(
             (order.index(shadow.handle.id), shadow.may_store, shadow.prompt, budget, remaining)
         )
-        facts.append((shadow.late, shadow.num_written, shadow.stalled_at))
+        facts.append((shadow.late, shadow.num_written, shadow.stalled_at, shadow.states))
     return xxh3_128_digest(marshal.dumps(facts, 2))  # later versions encode object identity
 
 
@@ -97,7 +105,7 @@ def _group_facts(group: Group, name_of: dict[int, int], order: list[int], now: f
         facts += (
             (run.tokens, run.media and repr(run.media), run.start, run.end, len(run.children)),
             [name(block, len(name_of)) for block in run.blocks],
-            (run.tier is Tier.HOST, run.holders, run.device_children, run.offered),
+            (run.tier is Tier.HOST, run.holders, run.device_children, run.offered, run.passed),
             (run.priority, run.duration, is_timed and now - run.idle_since),
             run.writer and order.index(run.writer) + 1,
         )
@@ -125,12 +133,14 @@ def _progress_facts(
     )
     slots = [column[progress.row] for column in counts.next_slots]
     in_use = slots[0] % size  # else the manager plans again, and reads none of them
+    widths = [1 if group == counts.recurrent else size for group in range(len(slots))]
     awaited = [(order.index(n), end) for n, end in (progress.awaited or {}).items() if n in order]
     return (
         (sequence.kind, sequence.scope.lora, sequence.scope.salt, sequence.storing),
         (progress.head, progress.tail, progress.prompt_length, prompt.tokens, prompt.max_reuse),
         (progress.length, progress.num_committed, counts.store_at[progress.row]),
         (progress.num_reused, progress.num_loaded, progress.num_scheduled, awaited),
+        progress.checkpoints,
         (prompt.media and repr(prompt.media), sequence.retention and repr(sequence.retention)),
-        in_use and [(name.get(slot // size), slot % size) for name, slot in zip(names, slots)],
+        in_use and [(name.get(at // n), at % n) for name, at, n in zip(names, slots, widths)],
     )

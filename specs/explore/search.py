@@ -9,7 +9,7 @@ from specs.driver import Case, Check, CheckFailed, Counterexample, Driver, Step
 from specs.driver.checks import check_standing
 from specs.driver.labels import label_runs
 from specs.driver.steps import named_failures
-from specs.explore.copies import MOST_BLOCKS, Copier
+from specs.explore.copies import Copier
 from specs.explore.key import state_key, tree_key
 from specs.explore.worlds import World
 
@@ -35,8 +35,6 @@ class Search:
     ) -> "Search":
         """Raises `Counterexample`."""
         world = self.world
-        if any(group.num_blocks > MOST_BLOCKS for group in world.config.layout.groups):
-            raise ValueError(f"a world may have at most {MOST_BLOCKS} blocks in a group")
         start = Driver(world.config, interior=world.interior, light=True)
         self.seen.add(state_key(start))
         frontier: list[tuple[bytes, Path]] = [(self._copier.freeze(start), None)]

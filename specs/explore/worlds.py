@@ -7,6 +7,7 @@ from typing import Any
 from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention, ReuseScope
 from specs.driver import Driver, Step
 from specs.driver.shadow import Prompt
+from specs.hybrids import groups_of, in_chunks
 
 Arguments = dict[str, Any]
 
@@ -38,7 +39,9 @@ class World:
             yield from (Step("admit", request) for request in self.requests)
         yield from (step for step in self.fixed if _is_worthwhile(driver, step))
         offered = {"commit", "release", *self.commands.split()}
-        yield from (step for step in self._on_holders(driver) if step.command in offered)
+        for step in self._on_holders(driver):
+            if ("draft" if "draft" in step.arguments else step.command) in offered:
+                yield step
 
     def _on_holders(self, driver: Driver) -> Iterator[Step]:
         sequences, everyone = driver.sequences, list(range(len(driver.sequences)))
@@ -65,6 +68,7 @@ class World:
                 yield Step("grow", {"batch": [index]})
             if length + 1 < self.most_tokens:
                 yield Step("extend", this | {"tokens": shadow.prompt[length:][:2] or (0, 1)})
+                yield Step("extend", this | {"tokens": (0, 1), "draft": True})
             if len(sequences) < self.most_sequences:
                 yield Step("fork", this)
             if not driver.holds:
@@ -86,6 +90,8 @@ def _is_worthwhile(driver: Driver, step: Step) -> bool:
             return bool(driver.runs) and not driver.pins
         case "add_dummies":
             return not driver.sequences
+        case "resize":
+            return bool(step.arguments["chunks"] != driver.model.num_chunks)
         case "tick" | "expire":
             timed = any(run.duration is not None for run, _, _ in driver.runs)
             return timed or any(pin.deadline is not None for pin in driver.pins)
@@ -96,6 +102,11 @@ def _cache(num_blocks: int, **settings: Any) -> CacheConfig:
     """The driver runs the model, so the manager need not."""
     settings = {"tokens_per_block": 2, "pin_budget": 1} | settings
     return CacheConfig(num_blocks=num_blocks, verify=False, **settings)
+
+
+def _arena(mix: str, chunks: int, **sizes: int) -> CacheConfig:
+    groups = groups_of(mix, 2)
+    return in_chunks(chunks, **sizes, tokens_per_block=2, pin_budget=1, verify=False, groups=groups)
 
 
 def _asks(*prompts: str, **options: Any) -> tuple[Arguments, ...]:
@@ -264,5 +275,34 @@ WORLDS = (
         "append truncate schedule retract",
         (4, 6),
         most_tokens=5,
+    ),
+    World(
+        "arena",
+        "a full group and a sparse window in one budget, with a host; resizing",
+        _arena("f1 w2", 4, host=2),
+        (*_asks("0", "110"), *_asks("0011001", chunk_tokens=2, exact_chunk=True)),
+        "extend",
+        (5, 7),
+        fixed=(_do("resize", chunks=2), _do("resize", chunks=4)),
+        most_tokens=8,
+    ),
+    World(
+        "states",
+        "a recurrent group in one budget; checkpoints, beams, drafts",
+        _arena("f1 s2", 5),
+        (*_asks("001", "0011"), *_asks("0", reserve=Budget(1, draft_tokens=1))),
+        "append draft truncate fork",
+        (4, 7),
+        fixed=(_do("resize", chunks=3),),
+    ),
+    World(
+        "states-host",
+        "two states on the device and one on the host; pins, holds, loaded tokens",
+        _cache(4, host_blocks=1, groups=groups_of("f1 s1", 2, num_blocks=2)),
+        (*_asks("0", "001", "11"), *_asks("001", loaded_tokens=2)),
+        "append hold release_hold unpin",
+        (4, 7),
+        fixed=(_do("pin", tokens=[0, 0]),),
+        most_tokens=4,
     ),
 )

@@ -9,7 +9,7 @@ from hypothesis.stateful import (
 )
 
 from specs.coverage import Coverage
-from specs.driver import Case, CheckFailed, Counterexample, Step
+from specs.driver import Case, CheckFailed, Counterexample, Step, room
 from specs.driver.blocks import ids, num_available
 from specs.driver.shadow import Shadow
 from specs.machine.strategies import (
@@ -89,6 +89,8 @@ def has_room(machine: DrivenMachine) -> bool:
 def has_blocks(machine: DrivenMachine) -> bool:
     """A full pool is left to `admit`, so that a run is not spent on refusals."""
     layout, model = machine.driver.layout, machine.driver.model
+    if layout.arena is not None:
+        return has_room(machine) and room.most_blocks(machine.driver, 1) >= 1
     held = max(
         (len(ids(layout, space[0])) - num_available(model, space[0])) // len(space)
         for space in layout.spaces

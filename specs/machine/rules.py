@@ -20,7 +20,7 @@ from hypothesis.stateful import (
     rule,
 )
 
-from specs.driver.blocks import num_available
+from specs.driver import room
 from specs.driver.control import MISTAKES
 from specs.driver.shadow import Shadow
 from specs.machine.base import (
@@ -121,8 +121,7 @@ class EverydayRules(DrivenMachine):
     @rule(prompt=recent_prompts(), cut=pick(1, 2, 0), excess=pick(0, 0, 1))
     def serve_to_the_brim(self, prompt: Arguments, cut: int, excess: int) -> None:
         """A prompt leaves a cached one near its end, and needs about every available block."""
-        model, spaces = self.driver.model, self.driver.layout.spaces
-        blocks = min(num_available(model, space[0]) // len(space) for space in spaces) + excess
+        blocks = room.most_blocks(self.driver, 1) + excess
         head = prompt["tokens"][: len(prompt["tokens"]) - cut]
         length = max(blocks * self.driver.layout.tokens_per_block, len(head) + 2)
         self.serve(prompt | {"tokens": head + [1] * (length - len(head))})

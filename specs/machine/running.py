@@ -11,10 +11,12 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from specs.coverage import Coverage
+from specs.machine.hybrid import HybridMachine
 from specs.machine.overlap import CacheMachine
 
 RUNS_PER_SEED = 9
 CI_SEEDS = range(20)
+HYBRID_SEEDS = range(4)
 CI_RULES = 30
 
 
@@ -23,13 +25,14 @@ def run_machine(
     *,
     rules: int = CI_RULES,
     light: bool = False,
+    hybrid: bool = False,
     shrink: bool = True,
     coverage: Coverage | None = None,
 ) -> None:
     """Raises `Counterexample`. A seed gives the same runs, with the light driver or the full."""
 
     def machine() -> CacheMachine:
-        return CacheMachine(light=light, coverage=coverage)
+        return (HybridMachine if hybrid else CacheMachine)(light=light, coverage=coverage)
 
     chosen = settings(
         max_examples=RUNS_PER_SEED,

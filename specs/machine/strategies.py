@@ -7,12 +7,22 @@ from whichever modules are imported, and a seed would no longer fix the runs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Any, TypeAlias, TypeVar
 
 from hypothesis import strategies as st
 
-from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention, ReuseScope
+from kvstate import (
+    AttentionGroup,
+    Budget,
+    CacheConfig,
+    KVCacheManager,
+    Media,
+    PriorityRange,
+    Retention,
+    ReuseScope,
+)
 from kvstate.policies.builtin import BUILT_IN
 from specs.driver import Case
 from specs.driver.shadow import Prompt
@@ -106,9 +116,11 @@ class Traffic:
     options: Sequence[str]
     recent: list[Prompt] = field(default_factory=list)  # newest first
 
-    @property
+    @cached_property
     def blocks_per_group(self) -> int:
         config = self.config
+        if config.num_blocks is None:
+            return KVCacheManager(config).available_tokens() // config.tokens_per_block
         num_sharing = len(config.groups) if config.shared_blocks else 1
         return (config.num_blocks - config.reserved_blocks) // num_sharing
 

@@ -1,5 +1,6 @@
 """The planted bugs. Most are faults that a real KV cache has had."""
 
+from specs.plants.hybrid import HYBRID
 from specs.plants.overlap import OVERLAP
 from specs.plants.planting import Edit, Plant, edited
 
@@ -352,4 +353,4 @@ _OUTSIDE = (
     ),
 )
 
-PLANTS = (*_EVENTS, *_HITS, *_HOLDERS, *_RETENTION, *_CAPACITY, *OVERLAP, *_OUTSIDE)
+PLANTS = (*_EVENTS, *_HITS, *_HOLDERS, *_RETENTION, *_CAPACITY, *OVERLAP, *_OUTSIDE, *HYBRID)

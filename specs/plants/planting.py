@@ -31,6 +31,7 @@ class Plant(NamedTuple):
     about: str
     edits: tuple[Edit, ...]
     hangs: bool = False  # so there is no use in waiting long for a call
+    hybrid: bool = False  # it is left to the machine for hybrid caches
 
     @property
     def needs_observers(self) -> bool:
@@ -65,7 +66,7 @@ def first_catch(
     """The state machine's first failing run. It knows nothing of the plant."""
     with planted(plant):
         try:
-            run_machine(seeds, light=not plant.needs_observers, shrink=shrink)
+            run_machine(seeds, light=not plant.needs_observers, hybrid=plant.hybrid, shrink=shrink)
         except Counterexample as found:
             return found
     return None

@@ -1,10 +1,11 @@
 from kvstate.model import fold
+from specs.hybrids import HybridWorkload
 from specs.workload import Workload
 
 
-def history(seed, num_moves, wanted=lambda driver: True, **options):
+def history(seed, num_moves, wanted=lambda driver: True, hybrid=False, **options):
     """Each event of a random run, with the model's state before it. Do not change that state."""
-    workload, events = Workload(seed, light=True, **options), []
+    workload, events = (HybridWorkload if hybrid else Workload)(seed, light=True, **options), []
     if wanted(workload.driver):
         state = workload.driver.model.copy()
         workload.on_step = lambda driver, _: events.extend(driver.events)

@@ -24,7 +24,8 @@ def test_the_state_key_accounts_for_every_field_of_the_manager():
     driver.step("commit", sequence=0)
     driver.step("pin", tokens=[0, 0])
     driver.step("append", batch=[0], tokens=[0])
-    found = fields_within(driver.cache)
+    hybrid = Driver(WORLD["states"].config, light=True)
+    found = fields_within(driver.cache) | fields_within(hybrid.cache)
     decided = {
         f"{owner}.{name}"
         for table in (READ, *LEFT_OUT.values())

@@ -48,9 +48,9 @@ def violation_of(check, *arguments):
 
 def test_a_forged_event_is_refused_with_nothing_changed_or_leaves_a_sound_state():
     random, rules = Random(0), set()
-    for seed in range(16):
+    for seed in range(20):
         earlier = []
-        for state, event in history(seed, 30, overlapped=seed % 2 == 1):
+        for state, event in history(seed, 30, overlapped=seed % 2 == 1, hybrid=seed >= 16):
             trial = state.copy()
             for forged in forgeries(event, earlier, random):
                 if violation := violation_of(fold, trial, forged):

@@ -2,7 +2,7 @@
 
 from kvstate import KVCacheManager
 from specs.coverage import Coverage
-from specs.machine import CacheMachine, run_machine
+from specs.machine import HYBRID_SEEDS, HybridMachine, run_machine
 
 # These change no state, or none of the cache's. The driver asks them around its steps.
 QUESTIONS = "match can_admit can_append available_tokens blocks_needed snapshot stats flush"
@@ -12,6 +12,7 @@ OTHERWISE = "subscribe unsubscribe close"  # in `subscribe_late`, and at the end
 def test_every_check_holds_after_every_call_and_every_situation_occurs():
     coverage = Coverage()
     run_machine(coverage=coverage)
+    run_machine(HYBRID_SEEDS, hybrid=True, coverage=coverage)
     assert coverage.missing() == []
 
 
@@ -21,7 +22,7 @@ def test_every_command_of_the_manager_has_a_rule():
         for name in dir(KVCacheManager)
         if not name.startswith("_") and callable(getattr(KVCacheManager, name))
     }
-    assert calls - set(dir(CacheMachine)) == {*QUESTIONS.split(), *OTHERWISE.split()}
+    assert calls - set(dir(HybridMachine)) == {*QUESTIONS.split(), *OTHERWISE.split()}
 
 
 def test_an_idle_suite_is_told_what_it_missed():

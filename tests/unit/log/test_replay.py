@@ -19,7 +19,7 @@ from kvstate.log import (
 from kvstate.log.format.versions import FORMAT
 from kvstate.model import EVENT_TYPES, ModelState, fold
 from tests.helpers import record as record_events
-from tests.story import PROMPT, STABLE, SWAPPING, tell
+from tests.story import HYBRID, PROMPT, STABLE, SWAPPING, tell
 from tests.unit.log.support import PLAIN, RICH, record, serve, serve_many, split
 
 
@@ -40,7 +40,7 @@ def test_every_event_can_be_replayed_to(tmp_path, checkpoint_events):
 
 def test_every_kind_of_event_survives_encoding():
     unseen = set(EVENT_TYPES[1:])
-    for config in (SWAPPING, STABLE):
+    for config in (SWAPPING, STABLE, HYBRID):
         cache = KVCacheManager(config)
         events = record_events(cache)
         for _ in tell(cache):
@@ -62,7 +62,7 @@ def answers(cache):
 
 
 @pytest.mark.parametrize("checkpoint_events", [None, 7])
-@pytest.mark.parametrize("config", [SWAPPING, STABLE], ids=["swapping", "stable"])
+@pytest.mark.parametrize("config", [SWAPPING, STABLE, HYBRID], ids=["swapping", "stable", "hybrid"])
 def test_a_replay_answers_as_the_live_cache_did(tmp_path, config, checkpoint_events):
     log = LogConfig(tmp_path / "log", checkpoint_events=checkpoint_events)
     with KVCacheManager(config, log=log) as cache:

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from kvstate import AttentionGroup, Budget, PriorityRange, Retention, ReuseScope
+from kvstate import AttentionGroup, Budget, KVCacheManager, PriorityRange, Retention, ReuseScope
 from kvstate.model import (
     EVENT_TYPES,
     Created,
@@ -18,6 +18,7 @@ from kvstate.model import (
 from kvstate.model.blocks import PRIVATE
 from kvstate.model.terms import block_list as ids
 from tests.helpers import make_cache, record, run, span, start
+from tests.story import HYBRID, tell
 
 
 def plain_calls(cache):
@@ -68,9 +69,12 @@ def history():
     steps = [
         *steps_of(stable, overlapped_calls),
         *steps_of(make_cache(6, host_blocks=2), plain_calls),
+        *steps_of(KVCacheManager(HYBRID), lambda cache: list(tell(cache))),
     ]
     assert {type(event) for _, event in steps} == set(EVENT_TYPES) - {Created}
-    return sorted(steps, key=lambda pair: pair[0].layout == stable.layout)
+    return sorted(
+        steps, key=lambda pair: (bool(pair[0].layout.arena), pair[0].layout == stable.layout)
+    )
 
 
 ILLEGAL = [
