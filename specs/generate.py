@@ -26,7 +26,8 @@ how the code is held to it.
 
 ## State
 
-A cache has attention groups. Each has its own blocks, on the device and on the host, and its own
+A cache has attention groups, and may have a recurrent one, whose blocks are states.
+Each has its own blocks, on the device and on the host, and its own
 tree with one root for each scope (adapter and salt). A *position* in the tree is reached from its
 parent by one block's tokens and the media that start there. It usually has a block; behind a
 sliding window it can outlive that block. A *sequence* is whatever holds blocks: a request, a beam,
@@ -37,7 +38,7 @@ a dummy, a pin or a transfer's hold. The order of eviction is the policy's, and 
 STATE = {
     "cache": {
         "layout": "Tokens per block, each group's sizes and window, and the rules for ids and hits",
-        "groups": "One for each attention group",
+        "groups": "One for each attention or recurrent group",
         "sequences": "The running ones, by id",
         "last_event": "The number of the last event; -1 before `Created`",
         "reservations": "The latest `Reserved` of each request that still runs",

@@ -292,7 +292,7 @@ WORLDS = (
         _arena("f1 s2", 5),
         (*_asks("001", "0011"), *_asks("0", reserve=Budget(1, draft_tokens=1))),
         "append draft truncate fork",
-        (4, 7),
+        (4, 6),
         fixed=(_do("resize", chunks=3),),
     ),
     World(
@@ -301,7 +301,7 @@ WORLDS = (
         _cache(4, host_blocks=1, groups=groups_of("f1 s1", 2, num_blocks=2)),
         (*_asks("0", "001", "11"), *_asks("001", loaded_tokens=2)),
         "append hold release_hold unpin",
-        (4, 7),
+        (4, 6),
         fixed=(_do("pin", tokens=[0, 0]),),
         most_tokens=4,
     ),

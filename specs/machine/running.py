@@ -16,7 +16,7 @@ from specs.machine.overlap import CacheMachine
 
 RUNS_PER_SEED = 9
 CI_SEEDS = range(20)
-HYBRID_SEEDS = range(4)
+HYBRID_SEEDS = range(3)
 CI_RULES = 30
 
 

@@ -10,7 +10,7 @@ _EVENTS = (
     edited(
         "silent-descendants",
         "An evicted ancestor's descendants leave with no event (TensorRT-LLM)",
-        "manager.commands.evict:make_room",
+        "manager.commands.evict:_take_from",
         "release_subtrees(journal, group, [run],",
         "[group.evicted(Evicted(0, 0.0, None, None, 'pressure', r.group, r.tier, r.blocks[:]))"
         " for r in subtree([run])[:0:-1]]; release_subtrees(journal, group, [run],",
@@ -239,9 +239,9 @@ _CAPACITY = (
     edited(
         "needless-refusal",
         "A request that would just fill the pool is refused",
-        "planning.admission:_check_room",
-        "if needed > available:",
-        "if needed >= available:",
+        "planning.room:check_available",
+        "count > space.num_available",
+        "count >= space.num_available",
     ),
     edited(
         "reservation-ignores-beams",
@@ -260,9 +260,9 @@ _CAPACITY = (
     edited(
         "needless-take-over",
         "A partial hit takes over a cached block though a copy would fit",
-        "manager.commands.admit:_take_blocks",
-        "== space.num_available",
-        "<= space.num_available",
+        "manager.commands.admit:_in_the_way",
+        "== groups[0].space.num_available",
+        "<= groups[0].space.num_available",
     ),
     edited(
         "pin-budget-forgets-pins",
@@ -281,8 +281,8 @@ _CAPACITY = (
     edited(
         "evicts-whole-runs",
         "Eviction takes a whole run where one block is short",
-        "manager.commands.evict:make_room",
-        "min(shortfall, policy.portion(run))",
+        "manager.commands.evict:_take_from",
+        "min(most, policy.portion(run))",
         "len(run.blocks)",
     ),
 )

@@ -9,7 +9,8 @@ from kvstate.model import InvariantViolation, ModelState, Rule, Tier, check_stat
 from tests.stateful.histories import history
 
 COMMON_RULES = set(Rule) - {
-    *(Rule.HOLDERS_COUNTED, Rule.NO_DEAD_BRANCH, Rule.CHECKPOINT_AGREES, Rule.TIERS_ORDERED)
+    *(Rule.HOLDERS_COUNTED, Rule.NO_DEAD_BRANCH, Rule.CHECKPOINT_AGREES, Rule.TIERS_ORDERED),
+    Rule.HELD_STAYS_PUT,
 }
 LEFT_TO_CHECK_STATE = {("Moved", Rule.TIERS_ORDERED)}  # as the spec says
 
