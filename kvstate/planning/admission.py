@@ -73,7 +73,7 @@ class AdmissionPlan(Struct):
     hits: list[GroupHit]  # by group, as are the claims
     claims: list[Claim]
     refusal: OutOfBlocks | None = None
-    promised: list[int] | None = None  # beside reservations: the firm and claimed blocks afterwards
+    promised: list[int] | None = None  # afterwards: firm and claimed blocks, and the headroom
 
 
 def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> AdmissionPlan:
@@ -176,13 +176,15 @@ def _check_room(state: LiveState, plan: AdmissionPlan) -> OutOfBlocks | None:
         return OutOfBlocks(
             refusal.needed - num_idle, max(0, refusal.available - num_idle), refusal.group
         )
-    if not (plan.claims or state.ledger.reservations):
+    # In an arena each group gets the chunks for its headroom, or new blocks might anchor them.
+    if not (plan.claims or state.ledger.reservations or (headroom and state.arenas)):
         return None
-    needed = [_num_promised(state, groups, plan) for groups in state.spaces.values()]
+    needed = [
+        _num_promised(state, groups, plan) + (0 if space.has_states else headroom)
+        for space, groups in state.spaces.items()
+    ]
     plan.promised = list(map(add, promised_blocks(state), needed))
-    return check_room(
-        state, [n + headroom * (not s.has_states) for n, s in zip(needed, state.spaces)]
-    )
+    return check_room(state, needed)
 
 
 def _num_promised(state: LiveState, groups: list[Group], plan: AdmissionPlan) -> int:

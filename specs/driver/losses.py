@@ -1,5 +1,7 @@
 """Whether a step had cause for what it took out of the cache."""
 
+from operator import add
+
 from kvstate.model import Evicted, Moved, Phase, SubtreeReleased, Tier
 from kvstate.model.events import blocks_freed, blocks_taken
 from specs.driver import blocks, room
@@ -83,7 +85,8 @@ def check_blank_first(rig: Rig) -> None:
         if squeezed and not subtrees:
             counts = room.num_in_use(rig, Tier.DEVICE)
             counts[squeezed[-1]] += 1
-            needed = room.num_chunks(rig, map(max, counts, room.num_promised(rig)), rig.anchored)
+            kept_free = map(add, room.num_promised(rig), rig.headroom)
+            needed = room.num_chunks(rig, map(max, counts, kept_free), rig.anchored)
             require(needed > rig.model.num_chunks, Check.BLANK_FIRST, "the last victim would fit")
         return
     for index in set(squeezed).difference(*(blocks.space_of(rig.layout, g) for g in subtrees)):

@@ -20,6 +20,7 @@ from kvstate.model import (
     Finished,
     Forked,
     Layout,
+    LeafFreed,
     ModelState,
     Moved,
     Phase,
@@ -124,7 +125,7 @@ class Priorities:
                     if block in blocks:
                         blocks[block].released_at = now
                         blocks[block].passed &= event.reason == "window"
-            case Evicted() if any(blocks[block].passed for block in event.blocks):
+            case Evicted() | LeafFreed() if any(blocks[block].passed for block in event.blocks):
                 self.lost_passed_blocks.add(event.group)
             case Moved() if any(blocks[block].passed for block in event.blocks):
                 raise CheckFailed(Check.WINDOWS_ARE_KEPT, f"passed blocks are offloaded: {event}")

@@ -108,6 +108,7 @@ class Rig:
         self.events: list[Event] = []
         self.ended: list[Shadow] = []
         self.refused = False
+        self.headroom = [0] * len(self.layout.groups)  # that an admission asked for
         self.saving: Shadow | None = None  # whose state the step should cache
         self.priorities.lost_passed_blocks.clear()
         self.appended: tuple[list[Shadow], NDArray[np.int64]] | None = None  # who, and their slots

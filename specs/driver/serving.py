@@ -89,8 +89,9 @@ def admit(
     shadow.add(tokens[:length])
     rig.sequences.append(shadow)
     if "headroom" in terms:
-        short = room.is_short(rig, lambda group: needs.headroom_of(rig, group, terms))
-        require(not short, Check.HEADROOM_STAYS, "less is left")
+        rig.headroom = [needs.headroom_of(rig, g, terms) for g in range(len(rig.layout.groups))]
+        is_short = room.is_short(rig, rig.headroom.__getitem__)
+        require(not is_short, Check.HEADROOM_STAYS, "less is left")
     _resume(rig, shadow, hit)
     states.begin(rig, shadow, hit)
     engine.take_slots(rig, [(shadow, hit)], engine.own_slots(rig, handle))

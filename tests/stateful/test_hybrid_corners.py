@@ -28,6 +28,20 @@ def test_a_state_stays_cached_if_taking_over_the_partial_block_makes_enough_room
     assert (kinds["LeafFreed"], kinds["Copied"]) == (0, 1)
 
 
+def test_an_admission_does_not_anchor_the_chunk_that_its_headroom_needs():
+    driver = arena_of("f1 f3", 6)
+    driver.step("admit", tokens=span(1, 8))
+    driver.step("truncate", sequence=0, length=2)
+    for tokens in (span(11, 14), span(21, 22)):
+        driver.step("admit", tokens=tokens)
+    for _ in range(2):  # the next blank block is now the only one in use in its chunk
+        driver.step("release", sequence=1)
+    driver.step("resize", chunks=4)
+    driver.step("admit", tokens=[0, 0], headroom=1)
+    assert not driver.refused
+    assert driver.cache.available_tokens() == 2
+
+
 @pytest.mark.parametrize("mix", ["f1 w2 s2", "f2 s1"])
 @pytest.mark.parametrize("budget", [Budget(4, 2), Budget(3, 2, draft_tokens=1)])
 def test_the_smallest_arena_that_reserves_a_request_is_what_it_fills(mix, budget):
