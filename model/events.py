@@ -35,7 +35,20 @@ Reason: TypeAlias = Literal[
     "resize",  # the arena got another size
     "clear",
     "close",
+    "save",  # KV was written to a store
+    "load",  # a store was asked for a prompt's KV
 ]
+StoreFault: TypeAlias = Literal[
+    "damaged",  # an object failed its check, and was deleted
+    "deadline",  # the store was too slow
+    "error",  # it could not be reached, or refused
+    "full",
+    "paused",  # it was not asked, since it had just failed several times
+    "queue_full",  # too many bytes were waiting in host memory
+    "no_room",  # the pool had no room for what was read, or had lost what came before it
+]
+# What a store forgot: some blocks, a scope, all of the scope's adapter or salt, or everything.
+Extent: TypeAlias = Literal["blocks", "scope", "lora", "salt", "all"]
 
 
 class Event(Struct, frozen=True, gc=False):
@@ -269,6 +282,36 @@ class Checkpointed(Event, frozen=True):
     duration: float | None
 
 
+class StoreEvent(Event, frozen=True):
+    """News from a store, which is outside the tree. It concerns `tokens` from `first_token` on."""
+
+    scope: ReuseScope
+    tokens: bytes  # from the root
+    media: tuple[Media, ...]
+    first_token: int
+    remote: bool  # whether other machines can read the store
+
+
+class Saved(StoreEvent, frozen=True):
+    """A store has the group's blocks for these tokens."""
+
+
+class Loaded(StoreEvent, frozen=True):
+    """The KV of these tokens came from a store, and is cached in every group."""
+
+
+class StoreFailed(StoreEvent, frozen=True):
+    """These tokens were not saved or loaded, as `reason` says, or a drop is not done yet."""
+
+    cause: StoreFault
+
+
+class Forgotten(StoreEvent, frozen=True):
+    """A store has lost the group's blocks for these tokens, or whole scopes were dropped."""
+
+    extent: Extent
+
+
 EVENT_TYPES: tuple[type[Event], ...] = (
     Created,
     Admitted,
@@ -297,6 +340,10 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     Relocated,
     Resized,
     Checkpointed,
+    Saved,
+    Loaded,
+    StoreFailed,
+    Forgotten,
 )
 
 

@@ -101,6 +101,43 @@ class Miss(Struct, frozen=True):
         )
 
 
+_STORE_SENTENCES = {
+    "loaded": "tokens {span} came from the store",
+    "lost": "the store had lost the block of token {start:,}",
+    "dropped": "the store's prefixes of this scope were dropped",
+    "load": "the store did not load from token {start:,} on: {fault}",
+    "save": "the store did not save from token {start:,} on: {fault}",
+}
+STORE_FAULTS = {
+    "damaged": "an object was damaged",
+    "deadline": "the deadline passed",
+    "error": "it could not be reached, or refused",
+    "full": "it was full",
+    "paused": "it was left alone after repeated failures",
+    "queue_full": "too many bytes were waiting in host memory",
+    "no_room": "the pool had no room",
+}
+
+
+class StoreNote(Struct, frozen=True):
+    """What a store did that bears on a prompt's hit. `load` and `save` name what failed."""
+
+    event: int
+    what: str  # loaded, lost, dropped, load or save
+    start: int
+    end: int
+    fault: str | None = None
+
+    def __str__(self) -> str:
+        facts = {
+            "span": f"{self.start}-{self.end - 1}",
+            "fault": STORE_FAULTS.get(self.fault or ""),
+        }
+        return (
+            f"{_STORE_SENTENCES[self.what].format(start=self.start, **facts)} (event {self.event})"
+        )
+
+
 class Explanation(Struct, frozen=True):
     """The misses lie end to end from the hit to the prompt's end, but for what was `skipped`."""
 
@@ -114,6 +151,7 @@ class Explanation(Struct, frozen=True):
     counted: bool = True  # whether it is part of the hit rate
     num_loaded_tokens: int = 0  # the KV of the first so many was copied in, where not reused
     skipped: tuple[tuple[int, int], ...] = ()  # reused later, by `skip_ahead`: start and end
+    store_notes: tuple[StoreNote, ...] = ()
 
 
 def scope_text(scope: ReuseScope) -> str:

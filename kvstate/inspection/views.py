@@ -9,6 +9,7 @@ import numpy as np
 
 from kvstate.inspection.misses import (
     MEANINGS,
+    STORE_FAULTS,
     Cause,
     Explanation,
     bytes_text,
@@ -104,6 +105,7 @@ def of_explanation(answer: Explanation) -> View:
     if answer.num_loaded_tokens > parts[0][0]:
         span = _span(parts[0][0], answer.num_loaded_tokens)
         yield f"the KV of tokens {span} was to be copied in, not computed"
+    yield from map(str, answer.store_notes)
     if not answer.counted:
         yield "this admission is left out of the hit rate"
     if others := [str(event) for event in answer.admissions if event != answer.event]:
@@ -260,6 +262,12 @@ def _what(event: ev.Event) -> str:
             return f"{len(event.tokens) // TOKEN_BYTES:,} tokens behind the window"
         case ev.Rematched():
             return f"{event.num_skipped_tokens:,} more tokens reused"
+        case ev.Forgotten() if not event.tokens:
+            return "everything" if event.extent == "all" else f"all of {scope_text(event.scope)}"
+        case ev.StoreFailed():
+            return f"from token {event.first_token:,} on: {STORE_FAULTS[event.cause]}"
+        case ev.StoreEvent():
+            return f"tokens {_span(event.first_token, len(event.tokens) // TOKEN_BYTES)}"
         case ev.Reprioritized():
             return f"{_blocks(event.blocks)} to priority {event.priority}"
     blocks = _blocks(event.blocks)  # type: ignore[attr-defined]

@@ -25,6 +25,9 @@ _COUNTERS = {
     "evicted_blocks": "Blocks that left the cache for lack of room.",
     "offloaded_blocks": "Blocks moved to the host.",
     "onboarded_blocks": "Blocks moved back to the device.",
+    "store_saved_blocks": "Blocks saved to a store.",
+    "store_loaded_tokens": "Tokens that loads from a store added to hits.",
+    "store_lost_blocks": "Saved blocks that a store no longer had.",
     "events": "Events applied.",
     "log_lost_events": "Events that fell into a gap of the log.",
     "plugin_failures": "Sinks and policies that failed and were dropped.",
@@ -71,7 +74,12 @@ def _families(stats_by_cache: Mapping[str, CacheStats]) -> Iterator[Metric]:
     ages = HistogramMetricFamily(
         "kvstate_eviction_age_seconds", "How long evicted blocks had been idle.", labels=["cache"]
     )
+    failures = CounterMetricFamily(
+        "kvstate_store_failures", "Saves, loads and drops that failed.", labels=["cache", "cause"]
+    )
     for cache, stats in stats_by_cache.items():
+        for cause, count in stats.store_failures.items():
+            failures.add_metric([cache, cause], count)
         for index, group in enumerate(stats.groups):
             for field, place in _BLOCKS.items():
                 # A scrape can fall between two of a command's updates, and some are differences.
@@ -80,4 +88,4 @@ def _families(stats_by_cache: Mapping[str, CacheStats]) -> Iterator[Metric]:
         bounds = map(floatToGoString, stats.eviction_ages)
         buckets = list(zip(bounds, accumulate(stats.eviction_ages.values()), strict=True))
         ages.add_metric([cache], buckets, stats.eviction_age_sum)
-    yield from (blocks, backlog, ages)
+    yield from (blocks, backlog, ages, failures)

@@ -2,7 +2,11 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from typing import get_args
 
+from kvstate.model import events as ev
+from kvstate.model.terms import TOKEN_BYTES
+from kvstate.state.kinds import blocks_for
 from kvstate.state.run import Run
 
 AGE_BOUNDS = (0.1, 1.0, 10.0, 60.0, 300.0, 1800.0, 3600.0, 21600.0, float("inf"))  # seconds
@@ -21,6 +25,24 @@ class Counters:
     eviction_ages: dict[float, int] = field(default_factory=lambda: dict.fromkeys(AGE_BOUNDS, 0))
     stateless_tokens: int = 0  # their KV matched, but no recurrent state was cached after them
     relocated_blocks: int = 0
+    store_saved_blocks: int = 0
+    store_loaded_tokens: int = 0
+    store_lost_blocks: int = 0  # those that were known to be in a store, and then found missing
+    store_failures: dict[str, int] = field(  # by cause
+        default_factory=lambda: dict.fromkeys(get_args(ev.StoreFault), 0)
+    )
+
+    def count_store_event(self, event: ev.StoreEvent, tokens_per_block: int) -> None:
+        num_tokens = len(event.tokens) // TOKEN_BYTES - event.first_token
+        match event:
+            case ev.Saved():
+                self.store_saved_blocks += blocks_for(num_tokens, tokens_per_block)
+            case ev.Loaded():
+                self.store_loaded_tokens += num_tokens
+            case ev.Forgotten():
+                self.store_lost_blocks += blocks_for(num_tokens, tokens_per_block)
+            case ev.StoreFailed():
+                self.store_failures[event.cause] += 1
 
     def count_eviction(self, num_blocks: int, now: float, run: Run) -> None:
         age = now - run.idle_since

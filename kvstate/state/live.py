@@ -74,6 +74,8 @@ class LiveState:
                 on_arena(self, event)
             elif event.sequence is not None:
                 _SEQUENCE_EFFECTS[type(event)](self, event.sequence, event)
+            elif isinstance(event, ev.StoreEvent):
+                self.counters.count_store_event(event, self.size)
         elif not self.tallies:
             effect(self.groups[event.group], event)
         else:

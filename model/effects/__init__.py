@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import events as ev
 from ..state import ModelState
-from . import memory, removal, sequences, storing
+from . import memory, outside, removal, sequences, storing
 
 EFFECTS: dict[type[ev.Event], Callable[[ModelState, Any], None]] = {
     ev.Created: sequences.created,
@@ -38,4 +38,8 @@ EFFECTS: dict[type[ev.Event], Callable[[ModelState, Any], None]] = {
     ev.Relocated: memory.relocated,
     ev.Resized: memory.resized,
     ev.Checkpointed: storing.checkpointed,
+    ev.Saved: outside.saved,
+    ev.Loaded: outside.loaded,
+    ev.StoreFailed: outside.store_failed,
+    ev.Forgotten: outside.forgotten,
 }

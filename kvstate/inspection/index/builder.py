@@ -13,6 +13,7 @@ from kvstate.inspection.index.miss_causes import Prompt, explain, servable_spans
 from kvstate.inspection.index.occupancy import Counts, counts_of
 from kvstate.inspection.index.pending_prompts import PendingPrompts
 from kvstate.inspection.index.schema import SCHEMA
+from kvstate.inspection.index.store_news import StoreNews
 from kvstate.inspection.index.tree_tracker import TreeTracker
 from kvstate.inspection.readable_log import impossible, readable
 from kvstate.log import Checkpoint, Gap, LogReader, Replay, encode_snapshot
@@ -71,6 +72,7 @@ class _Builder:
         self._sequences: dict[int, _SequenceRow] = {}
         self._admissions: dict[int, int] = {}  # by running sequence; beams have none
         self._pending = PendingPrompts()
+        self._store_news = StoreNews(database)
         self._occupancy: dict[int, Counts] = {}
         self._weight, self._next_weight = 0, _LEAST_WEIGHT
 
@@ -137,6 +139,8 @@ class _Builder:
                 self._skipped(self._admissions[sequence], end - event.num_skipped_tokens, end)
             case ev.Admitted() | ev.Forked():
                 self._began(sequence, event)
+            case ev.StoreEvent():
+                self._store_news.note(event)
             case ev.Detached():
                 self._pending.discard(sequence)
             case ev.Finished():
@@ -180,6 +184,7 @@ class _Builder:
                 miss.differs_at,
             )
             self._database.execute(_MISS, (number, miss.start, miss.end, miss.cause.value, *facts))
+        self._store_news.explain(event)
         origin = Origin(number, event.request, scope)
         prompt.path = history.complete(path, keys, event.media, origin)
         if prompt.path:

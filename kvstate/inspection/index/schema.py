@@ -1,6 +1,6 @@
 """What an index holds. `VERSION` changes whenever that, or its meaning, does."""
 
-VERSION = 4
+VERSION = 5
 
 SCHEMA = """
 CREATE TABLE facts (json BLOB);
@@ -45,6 +45,8 @@ CREATE TABLE misses (
 CREATE INDEX misses_of_request ON misses (admission);
 CREATE VIEW counted_misses AS SELECT misses.*, requests.request AS victim FROM misses
     JOIN requests ON requests.event = admission WHERE counted;
+CREATE TABLE store_notes (admission INT, event INT, what TEXT, start INT, stop INT, fault TEXT);
+CREATE INDEX store_notes_of_request ON store_notes (admission);
 CREATE TABLE skips (admission INT, start INT, stop INT);
 CREATE INDEX skips_of_request ON skips (admission);
 

@@ -88,7 +88,7 @@ def select(reader: LogReader, wanted: Selection, warn: Warn, *, follow: bool) ->
 
 def _scopes_of(event: ev.Event, state: LiveState) -> set[ReuseScope]:
     """That of the sequence that caused the event, and those of the cached blocks that it takes."""
-    scopes = {event.scope} if isinstance(event, ev.Admitted | ev.Moved) else set()
+    scopes = {event.scope} if isinstance(event, ev.Admitted | ev.Moved | ev.StoreEvent) else set()
     sequence = event.parent if isinstance(event, ev.Forked) else event.sequence
     if sequence in state.sequences:
         scopes.add(state.sequences[sequence].scope)

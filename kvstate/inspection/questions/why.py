@@ -9,7 +9,7 @@ from kvstate.arguments import MAX_TOKEN, Tokens, pack_prompt
 from kvstate.errors import InvalidArgument
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.index.miss_causes import Prompt, explain
-from kvstate.inspection.misses import Cause, Explanation, Miss
+from kvstate.inspection.misses import Cause, Explanation, Miss, StoreNote
 from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
 from kvstate.planning.hits import find_hit
 from kvstate.planning.prompt import prompt_of
@@ -36,11 +36,13 @@ def explanation_at(index: Index, event: int) -> Explanation:
     rows = index.rows("SELECT * FROM misses WHERE admission = ? ORDER BY start", event)
     misses = tuple(miss_of(index, row) for row in rows)
     skipped = index.rows("SELECT start, stop FROM skips WHERE admission = ? ORDER BY start", event)
+    notes = index.rows("SELECT * FROM store_notes WHERE admission = ? ORDER BY event", event)
     return Explanation(
         *(request, event, index.history.scopes[scope], length, num_reused, misses),
         counted=bool(counted),
         num_loaded_tokens=num_loaded,
         skipped=tuple(skipped),
+        store_notes=tuple(StoreNote(*row[1:]) for row in notes),
     )
 
 

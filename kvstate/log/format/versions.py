@@ -44,6 +44,7 @@ class Format(NamedTuple):
 
 
 _EVENT = "number time request sequence reason group tier"
+_STORE_EVENT = f"{_EVENT} scope tokens media first_token remote"
 
 FORMATS = {
     1: Format(
@@ -120,6 +121,10 @@ FORMATS = {
             ev.Relocated: f"{_EVENT} blocks targets",
             ev.Resized: f"{_EVENT} num_chunks",
             ev.Checkpointed: f"{_EVENT} source target scope tokens media priority duration",
+            ev.Saved: _STORE_EVENT,
+            ev.Loaded: _STORE_EVENT,
+            ev.StoreFailed: f"{_STORE_EVENT} cause",
+            ev.Forgotten: f"{_STORE_EVENT} extent",
             ArenaLayout: "chunk_bytes num_chunks max_chunks host_chunks moves_running",
             StatePart: "shape dtype offset",
             ChunksView: "num_chunks owned",

@@ -34,7 +34,7 @@ class Redactor:
         self._bridged = np.uint64(0)  # the history where the last `Bridged` ended
 
     def event(self, event: ev.Event) -> ev.Event:
-        if isinstance(event, ev.Admitted | ev.Rematched | ev.Bridged):
+        if isinstance(event, ev.Admitted | ev.Rematched | ev.Bridged | ev.StoreEvent):
             tokens, histories = self._tokens(event.tokens, 0, self._root(event.scope))
             self._bridged = histories[-1]
         elif isinstance(event, ev.Checkpointed):

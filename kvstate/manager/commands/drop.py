@@ -11,13 +11,22 @@ from kvstate.manager.commands.evict import release_subtrees
 from kvstate.manager.journal import Journal
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Detached, Media, ReuseScope
-from kvstate.model.events import Reason
+from kvstate.model.events import Extent, Reason
 from kvstate.model.terms import TOKEN_BYTES
 from kvstate.planning.prompt import Prompt
 from kvstate.state.group import Group
 from kvstate.state.run import Run
 from kvstate.state.search import media_starts, subtree, walk
 from kvstate.state.tree import DEVICE
+
+
+def scopes_within(extent: Extent, dropped: ReuseScope) -> Callable[[ReuseScope], bool]:
+    names = {"all": (), "scope": ("lora", "salt")}.get(extent, (extent,))
+    return lambda scope: all(getattr(scope, name) == getattr(dropped, name) for name in names)
+
+
+def reason_for(extent: Extent) -> Reason:
+    return "clear" if extent == "all" else "drop"
 
 
 def drop_scopes(

@@ -23,8 +23,9 @@ from kvstate.model.terms import (
     Tier,
     block_list,
 )
+from kvstate.router.publish.storage import StoreProjection
 from kvstate.router.publish.unshifting import Unshifter
-from kvstate.router.wire.encoding import EventEncoder, ExtraKeys
+from kvstate.router.wire.encoding import EventEncoder, ExtraKeys, media_keys
 from kvstate.router.wire.hashes import BlockHasher, Hashes, scope_hash
 from kvstate.state.search import media_starts
 
@@ -91,6 +92,7 @@ class Projection:
         self._hasher = BlockHasher(layout.tokens_per_block)
         self._groups = [_Announced(group) for group in layout.groups]
         self._unshifter = Unshifter(layout) if layout.kv_lookahead else None
+        self._storage = StoreProjection(layout, encoder, self._hasher)
         self._bridge = _Edge(0, ())  # where the last `Bridged` ended
 
     def apply(self, events: Iterable[ev.Event]) -> None:
@@ -115,6 +117,7 @@ class Projection:
         """Replace what is pending with a clear and these runs. Yields each once it is announced."""
         self.take()
         self._emit(self._encoder.cleared())
+        self._storage.announced.clear()
         for group in self._groups:
             group.media_in.clear()
         ends: list[tuple[Any, ...]] = []  # by run; the collector passes plain tuples by
@@ -190,6 +193,10 @@ class Projection:
         edge = edge._replace(items=[*edge.items, *media])
         self._announce(last, Tier.DEVICE, block_list([event.target]), hashes, edge)
 
+    def _in_a_store(self, event: ev.Saved | ev.Loaded | ev.Forgotten) -> None:
+        for encoded in self._storage.apply(event):
+            self._emit(encoded)
+
     def _bridged(self, event: ev.Bridged) -> None:
         self._bridge = self._walk(event, len(event.tokens) // (self._size * TOKEN_BYTES))
 
@@ -260,8 +267,7 @@ class Projection:
             if not items:
                 break
             group.media_in[block] = items
-            begun = [item for item in items if item.start < first_token + self._size]
-            keys[index] = [(item.digest.hex(), item.start - first_token) for item in begun] or None
+            keys[index] = media_keys(items, first_token, self._size)
         return keys if any(keys) else None
 
     def _emit(self, event: bytes) -> None:
@@ -276,6 +282,9 @@ _EFFECTS: dict[type[ev.Event], Callable[[Projection, Any], None]] = {
     ev.Relocated: Projection._relocated,
     ev.Checkpointed: Projection._checkpointed,
     ev.Bridged: Projection._bridged,
+    ev.Saved: Projection._in_a_store,
+    ev.Loaded: Projection._in_a_store,
+    ev.Forgotten: Projection._in_a_store,
     ev.LeafFreed: Projection._removed,
     ev.Evicted: Projection._removed,
     ev.SubtreeReleased: Projection._removed,

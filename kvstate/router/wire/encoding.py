@@ -19,9 +19,15 @@ from kvstate.model.terms import TOKEN_BYTES, Layout, Media, ReuseScope, Tier
 from kvstate.router.wire.hashes import TOKEN_TYPE, Hashes
 
 EventShape: TypeAlias = Literal["map", "array"]
+Locality: TypeAlias = Literal["LOCAL", "REMOTE"]  # of a store, which stands in place of a tier
 ExtraKeys: TypeAlias = list[list[object] | None]  # one entry for each block
 
-MEDIUM_OF: Final = {Tier.DEVICE: "GPU", Tier.HOST: "CPU"}
+MEDIUM_OF: Final[dict[Tier | Locality, str]] = {
+    Tier.DEVICE: "GPU",
+    Tier.HOST: "CPU",
+    "LOCAL": "STORAGE",
+    "REMOTE": "STORAGE",
+}
 TAGGED_SALT: Final = "dynamo-cache-salt:"
 MAX_RANK: Final = (1 << 31) - 1
 _FEW_TOKEN_BYTES: Final = 128 * TOKEN_BYTES
@@ -48,14 +54,14 @@ class EventEncoder:
         self._encode = msgpack.Encoder().encode
         self._hashes, self._tokens = _FixedWidth(_UINT64, ">u8"), _FixedWidth(_UINT32, ">u4")
         self._removals = [
-            {tier: self._removal(group, tier) for tier in Tier}
+            {tier: self._removal(group, tier) for tier in MEDIUM_OF}
             for group in range(len(layout.groups))
         ]
 
     def stored(
         self,
         group: int,
-        tier: Tier,
+        tier: Tier | Locality,
         hashes: Hashes,
         parent: int | None,
         tokens: bytes,
@@ -83,6 +89,8 @@ class EventEncoder:
             "lora_name": scope.lora,
             **self._group_fields[group],
         }
+        if type(tier) is str:
+            fields["locality"] = tier
         if scope.salt is not None:
             fields["cache_salt"] = scope.salt
             keys = [scope.salt] if parent is None else []
@@ -104,7 +112,7 @@ class EventEncoder:
         trailer = [None, additions] if additions else []
         return self._encode([*map(fields.get, _STORED_FIELDS), *trailer])
 
-    def removed(self, group: int, tier: Tier, hashes: Hashes) -> bytes:
+    def removed(self, group: int, tier: Tier | Locality, hashes: Hashes) -> bytes:
         before, after = self._removals[group][tier]
         packed = self._encode(hashes) if isinstance(hashes, list) else self._hashes.pack(hashes)
         return b"".join((before, packed, after))
@@ -116,7 +124,7 @@ class EventEncoder:
         """`[time, events, rank]`, from events that are encoded already."""
         return self._encode((time.time(), list(map(Raw, events)), self._rank))
 
-    def _removal(self, group: int, tier: Tier) -> list[bytes]:
+    def _removal(self, group: int, tier: Tier | Locality) -> list[bytes]:
         """What a removal has before its hashes, and after them."""
         fields = {
             "type": "BlockRemoved",
@@ -124,9 +132,17 @@ class EventEncoder:
             "medium": MEDIUM_OF[tier],
             **self._group_fields[group],
         }
+        if type(tier) is str and self._as_map:  # no array has it
+            fields["locality"] = tier
         return self._encode(fields if self._as_map else list(fields.values())).split(
             _PLACEHOLDER, 1
         )
+
+
+def media_keys(items: Sequence[Media], first_token: int, size: int) -> list[object] | None:
+    """vLLM's `[digest, offset]` for each item that overlaps a block."""
+    inside = [item for item in items if first_token < item.end and item.start < first_token + size]
+    return [(item.digest.hex(), item.start - first_token) for item in inside] or None
 
 
 def _group_fields(layout: Layout, index: int) -> dict[str, int | str]:

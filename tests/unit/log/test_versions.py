@@ -37,6 +37,7 @@ def test_only_what_redaction_knows_of_has_secrets():
     secrets = {"tokens", "scope", "media", "salt", "digest", "tenant"}
     assert {kind.__name__ for kind in stored_structs() if secrets & {*kind.__struct_fields__}} == {
         *("Admitted", "Stored", "Deduplicated", "Moved", "Advanced", "Bridged", "Rematched"),
+        *("Checkpointed", "Saved", "Loaded", "StoreFailed", "Forgotten"),
         *("RunView", "SequenceView", "ReuseScope", "Media"),
     }, "teach the Redactor the new struct, and then list it here"
 
