@@ -22,8 +22,8 @@ from kvstate.errors import (
     OutOfBlocks,
     PluginError,
 )
-from kvstate.model import Event, InvariantViolation, Layout, ModelState, Tier, fold
-from kvstate.model.events import Reason
+from kvstate.model import Event, InvariantViolation, Layout, ModelState, ReuseScope, Tier, fold
+from kvstate.model.events import Extent, Reason
 from kvstate.planning.room import largest_holders
 from kvstate.state import LiveState
 from kvstate.state.sequence import Actor
@@ -54,6 +54,14 @@ class Pool(Protocol):
 
     def detach(self) -> None:
         """The manager has closed, so another may use the pool."""
+
+
+class AttachedStore(Protocol):
+    """What the manager tells a `PrefixStore`, outside any command."""
+
+    def _dropped(self, extent: Extent, scope: ReuseScope) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Journal:

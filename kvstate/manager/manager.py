@@ -43,11 +43,11 @@ from kvstate.manager.commands import (
 )
 from kvstate.manager.decoding import DecodeBatch
 from kvstate.manager.handles import Hold, Pin, SequenceHandle
-from kvstate.manager.journal import Journal, Pool, Sink
+from kvstate.manager.journal import AttachedStore, Journal, Pool, Sink
 from kvstate.manager.prefill import compute
 from kvstate.manager.progress import Progress, Roster
 from kvstate.model import Created, Media, ReuseScope, Tier
-from kvstate.model.events import Reason
+from kvstate.model.events import Extent
 from kvstate.model.terms import MAX_COUNT, TOKEN_BYTES, check_count
 from kvstate.planning import growth, pins
 from kvstate.planning.admission import terms_of
@@ -98,6 +98,8 @@ class KVCacheManager(CacheQuestions):
         self._journal = journal = Journal(state, config, pool, clock)
         self._roster = Roster(layout)
         self._last_batch: DecodeBatch | None = None
+        self._restored_pins: set[Pin] = set()  # from a file; the caller may place them again
+        self._stores: tuple[AttachedStore, ...] = ()
         self._log = (
             None if log is None else LogWriter(log, config, state.snapshot, clock, state=state)
         )
@@ -415,7 +417,7 @@ class KVCacheManager(CacheQuestions):
         if not prompt.tokens:
             raise InvalidTokens("a prompt needs at least one token")
         self._expire_some()
-        (name,) = [None] if name is None else pins.check_names(self._state, [name])
+        (name,) = [None] if name is None else self._free_names([name])
         return self._pin(prompt, name, duration, within_budget=True)
 
     def pin_prompts(
@@ -441,7 +443,7 @@ class KVCacheManager(CacheQuestions):
         if names is not None and len(names) != len(wanted):
             raise InvalidArgument(f"there are {len(wanted)} prompts but {len(names)} names")
         self._expire_some()
-        names = pins.check_names(state, names or ())
+        names = self._free_names(names or ())
         present = [(progress.prompt, progress.num_reused) for progress in self._pinned()]
         pins.check_estimate(state, share, present, wanted)
         placed: list[Pin] = []
@@ -507,7 +509,7 @@ class KVCacheManager(CacheQuestions):
         """
         prompt = self._prompt(prefix, scope, media)
         if not prompt.tokens:
-            return self._drop_scopes(prompt.scope.__eq__, "drop")
+            return self._drop_scopes("scope", prompt.scope)
         if not prompt.num_keys:
             raise InvalidArgument("a prefix must have more tokens than CacheConfig.kv_lookahead")
         with self._journal:
@@ -517,14 +519,11 @@ class KVCacheManager(CacheQuestions):
         """Drop all of one adapter, whatever the salt, or all of one salt, whatever the adapter."""
         if (lora is None) == (salt is None):
             raise InvalidArgument("give either lora or salt; for one scope, use release_subtree")
-        wanted = ReuseScope(lora, salt)
-        if wanted.lora is None:
-            return self._drop_scopes(lambda scope: scope.salt == wanted.salt, "drop")
-        return self._drop_scopes(lambda scope: scope.lora == wanted.lora, "drop")
+        return self._drop_scopes("salt" if lora is None else "lora", ReuseScope(lora, salt))
 
     def clear(self) -> int:
         """Drop everything, as for new weights. Running sequences go on, but store nothing more."""
-        return self._drop_scopes(lambda scope: True, "clear")
+        return self._drop_scopes("all", ReuseScope())
 
     # Looking outwards
 
@@ -557,7 +556,11 @@ class KVCacheManager(CacheQuestions):
 
     def close(self) -> None:
         """Release every holder, empty the tree and close the sinks. A second call does nothing."""
-        self._journal.close(self._empty)
+        try:
+            for store in self._stores:
+                store.close()
+        finally:
+            self._journal.close(self._empty)
 
     def __enter__(self) -> Self:
         return self
@@ -590,6 +593,10 @@ class KVCacheManager(CacheQuestions):
     def _pinned(self) -> list[Progress]:
         return [self._roster.by_id[each.id] for each in self._state.ledger.pins.values()]
 
+    def _free_names(self, names: Iterable[str]) -> list[str]:
+        yielding = {each.name for each in self._restored_pins if not each.is_released}
+        return pins.check_names(self._state, names, yielding)
+
     def _pin(
         self, prompt: Prompt, name: str | None, duration: float | None, *, within_budget: bool
     ) -> Pin:
@@ -601,6 +608,10 @@ class KVCacheManager(CacheQuestions):
                 pins.check_budget(self._state, self.config.pin_budget, hit)
             if refusal := pins.check_hold(self._state, hit):
                 raise self._journal.refuse(refusal)
+            for old in [each._progress for each in self._restored_pins if not each.is_released]:
+                if old.sequence.request == name or pins.is_same(old.prompt, prompt):
+                    branch.finish(journal, self._roster, old, "release")
+                    hit = find_hit(self._state, prompt, prompt.num_keys, written_only=True)
             return Pin(pin.place(journal, self._roster, prompt, hit, name, duration))
 
     def _end(self, holder: Pin | Hold, kind: type[Pin | Hold]) -> bool:
@@ -611,9 +622,14 @@ class KVCacheManager(CacheQuestions):
             branch.finish(self._journal, self._roster, progress, "release")
         return True
 
-    def _drop_scopes(self, chosen: Callable[[ReuseScope], bool], reason: Reason) -> int:
-        with self._journal:
-            return drop.drop_scopes(self._journal, self._roster, chosen, reason)
+    def _drop_scopes(self, extent: Extent, scope: ReuseScope) -> int:
+        chosen = drop.scopes_within(extent, scope)
+        with (journal := self._journal):
+            reason = drop.reason_for(extent)
+            num_dropped = drop.drop_scopes(journal, self._roster, chosen, reason)
+        for store in self._stores:
+            store._dropped(extent, scope)
+        return num_dropped
 
     def _empty(self) -> None:
         branch.finish_all(self._journal, self._roster)

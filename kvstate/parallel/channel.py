@@ -1,5 +1,6 @@
 """Messages from rank 0 to the other ranks of a process group."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, cast
 
@@ -21,6 +22,15 @@ class Greeting(Struct, frozen=True):
     max_tokens: int
     max_length: int
     ragged: bool
+    form: str  # of rank 0's pool
+
+
+class Move(Struct, frozen=True, array_like=True):
+    """Rank 0 reads these blocks of every rank, or writes them."""
+
+    group: int
+    blocks: list[int]
+    is_write: bool
 
 
 class Message(Struct, frozen=True, array_like=True):
@@ -37,6 +47,7 @@ class Message(Struct, frozen=True, array_like=True):
     ends: tuple[int, ...] = ()
     padded_to: tuple[int, int] = (0, 0)  # sequences and tokens
     payload: Any = None
+    move: Move | None = None  # in place of a step
 
 
 class Channel:
@@ -67,6 +78,25 @@ class Channel:
             raise problem
         if (rank := int(failed)) >= 0:
             raise ConfigError(f"rank {rank} could not join the cache; its own error says why")
+
+    def holds_for_all(self, holds: bool) -> bool:
+        flag = torch.tensor([int(holds)], device=self._device)
+        dist.all_reduce(flag, dist.ReduceOp.MIN, self._group)
+        return bool(flag)
+
+    def gather(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """On rank 0, every rank's tensor as bytes."""
+        own = own.view(torch.uint8).to(self._device)
+        found = [] if self.rank else [torch.empty_like(own) for _ in range(self.size)]
+        dist.gather(own, found or None, group=self._group, group_dst=0)
+        return found
+
+    def scatter(self, like: torch.Tensor, parts: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        """This rank's one of rank 0's `parts`, which are bytes."""
+        own = torch.empty(like.view(torch.uint8).shape, dtype=torch.uint8, device=self._device)
+        sent = [part.contiguous().to(self._device) for part in parts]
+        dist.scatter(own, sent or None, group=self._group, group_src=0)
+        return own
 
     def _broadcast(self, tensor: torch.Tensor, timeout: timedelta | None) -> torch.Tensor:
         """Gloo takes the timeout in place of the group's."""

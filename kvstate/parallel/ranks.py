@@ -19,8 +19,9 @@ from kvstate.gpu.tables.batch import check_batch
 from kvstate.log import decode_events, encode_events
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Event
-from kvstate.parallel.channel import Channel, Greeting, Message
+from kvstate.parallel.channel import Channel, Greeting, Message, Move
 from kvstate.parallel.replica import Replica
+from kvstate.parallel.whole import WholePool, form_of, heads_of_model, take_part
 
 _WAIT_AFTER_ERROR = timedelta(seconds=5)
 
@@ -35,6 +36,7 @@ class _Relay:
 
     def __init__(self, cache: KVCacheManager, channel: Channel) -> None:
         self.is_closed = False
+        self.whole_pool: WholePool | None = None  # `kvstate.transfer` looks for it here
         self._layout = cache.layout
         self._channel = channel
         self._events: list[Event] = []
@@ -70,22 +72,40 @@ class Leader:
     """On rank 0, beside the manager. Closing the cache ends the followers' loops."""
 
     def __init__(
-        self, cache: KVCacheManager, tables: BatchTables, *, group: dist.ProcessGroup | None = None
+        self,
+        cache: KVCacheManager,
+        tables: BatchTables,
+        *,
+        group: dist.ProcessGroup | None = None,
+        num_kv_heads: int | None = None,
     ) -> None:
-        """Meet a `Follower` on each other rank of `group`, before the cache's first command."""
+        """Meet a `Follower` on each other rank of `group`, before the cache's first command.
+
+        Give the model's `num_kv_heads` where ranks outnumber them, so that a head is saved once.
+        """
         if not (isinstance(cache, KVCacheManager) and isinstance(tables, BatchTables)):
             raise InvalidArgument("a leader needs a KVCacheManager and its BatchTables")
         channel = Channel(group, tables.device)
         if channel.rank:
             raise ConfigError(f"the leader is rank 0; make a Follower on rank {channel.rank}")
         limits = tables.max_sequences, tables.max_tokens, tables.max_length, tables.ragged
-        channel.send(msgspec.msgpack.encode(Greeting(cache.layout, *limits)))
-        used = ConfigError("the followers would lack this cache's KV; make the leader first")
-        channel.agree(used if cache.stats().events > 1 else None)
-        self._relay = _Relay(cache, channel)
-        cache.subscribe(self._relay)
-        if isinstance(cache.pool, BlockPool):
-            cache.pool.is_shard = channel.size > 1
+        pool, num_heads, problem = cache.pool, 0, None
+        channel.send(msgspec.msgpack.encode(Greeting(cache.layout, *limits, form_of(pool))))
+        try:
+            if cache.stats().events > 1 or cache._stores:
+                raise ConfigError("the followers would lack this cache's KV; make the leader first")
+            if isinstance(pool, BlockPool):
+                num_heads = heads_of_model(pool, channel.size, num_kv_heads)
+        except KVStateError as error:
+            problem = error
+        channel.agree(problem)
+        self._relay = relay = _Relay(cache, channel)
+        cache.subscribe(relay)
+        are_alike = channel.holds_for_all(True)
+        if isinstance(pool, BlockPool):
+            pool.is_shard = channel.size > 1
+            if pool.is_shard and are_alike:
+                relay.whole_pool = WholePool(pool, channel, num_heads, self._ask)
 
     def send(self, batch: Batch, payload: Any = None) -> None:
         """Start the step on every follower. `payload` is plain data, such as the new tokens."""
@@ -106,6 +126,10 @@ class Leader:
         self._require_open()
         self._relay.send()
 
+    def _ask(self, move: Move) -> None:
+        self._require_open()
+        self._relay.send(move=move)
+
     def _require_open(self) -> None:
         if self._relay.is_closed:
             raise CacheClosed("the cache is closed, and its followers have stopped")
@@ -121,13 +145,14 @@ class Follower:
         if not channel.rank:
             raise ConfigError("rank 0 decides; make a Leader on it")
         limits = msgspec.structs.asdict(msgspec.msgpack.decode(channel.receive(), type=Greeting))
-        problem = None
+        problem, form = None, limits.pop("form")
         try:
             self._replica = Replica(limits.pop("layout"), pool)
             self._tables = BatchTables(self._replica, **limits)
         except KVStateError as error:
             problem = error
         channel.agree(problem)
+        channel.holds_for_all(form == form_of(pool))
         self._replica.start()
         self._num_received = 0
         self._end: Exception | None = None
@@ -146,6 +171,8 @@ class Follower:
             else:
                 if message.sequences is not None:
                     return self._step(message)
+                if message.move is not None:
+                    take_part(self._replica.pool, self._channel, message.move)
                 if message.is_last:
                     self._replica.pool.detach()
                     self._end = StopIteration()

@@ -21,12 +21,16 @@ from kvstate.state.tree import DEVICE
 Prefix = tuple[Prompt, int]  # with how many of its tokens are pinned
 
 
-def check_names(state: LiveState, names: Iterable[str]) -> list[str]:
+def check_names(state: LiveState, names: Iterable[str], yielding: set[str]) -> list[str]:
     plain = [check_name("a pin's name", name) for name in names]
     for name, count in Counter(plain).items():
-        if count > 1 or name in state.ledger.pins:
+        if count > 1 or (name in state.ledger.pins and name not in yielding):
             raise InvalidArgument(f"there is a pin named {name!r} already; unpin it first")
     return plain
+
+
+def is_same(one: Prompt, other: Prompt) -> bool:
+    return (one.scope, one.tokens, one.media) == (other.scope, other.tokens, other.media)
 
 
 def check_budget(state: LiveState, share: float, hit: Hit | None = None) -> None:

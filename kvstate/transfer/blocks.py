@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -18,25 +18,25 @@ from kvstate.planning.capacity import Budget
 from kvstate.planning.hits import num_written_tokens
 from kvstate.planning.retention import Retention
 from kvstate.state.kinds import blocks_for, kind_of
-from kvstate.transfer.format import Contents, Entry
+from kvstate.transfer.format import Contents, Entry, Source
 
 Reader: TypeAlias = Callable[[NDArray[Any], int], torch.Tensor]  # as `BlockPool.read_blocks`
 
 _BYTES_AT_ONCE = 64 << 20  # bounds the memory that writing needs beside the file's
 
 
-def pool_of(cache: KVCacheManager) -> BlockPool:
+def pool_of(cache: KVCacheManager) -> Source:
     if not isinstance(cache, KVCacheManager):
         raise InvalidArgument(f"expected a KVCacheManager, not {type(cache).__name__}")
-    if not isinstance(cache.pool, BlockPool):
+    wholes = (getattr(sink, "whole_pool", None) for sink in cache._journal.sinks)
+    whole: Source | None = next(filter(None, wholes), None)
+    if whole is None and not isinstance(cache.pool, BlockPool):
         raise InvalidArgument("the cache has no KV to move; make it with pool=BlockPool(...)")
-    if cache.pool.is_shard:
-        raise InvalidArgument(
-            "a tensor-parallel cache's KV cannot be moved: rank 0 has only a part"
-        )
+    if whole is None and getattr(cache.pool, "is_shard", False):
+        raise InvalidArgument("the ranks' pools differ in shape or scales, so no KV can be moved")
     if cache.layout.kv_lookahead:
         raise InvalidArgument("KV that depends on later tokens (kv_lookahead) cannot be moved")
-    return cache.pool
+    return whole or cast(BlockPool, cache.pool)
 
 
 @contextmanager
@@ -172,7 +172,7 @@ def admit_entry(
 
 
 def _write(
-    pool: BlockPool, group: int, kv: torch.Tensor, sources: NDArray[Any], targets: NDArray[Any]
+    pool: Source, group: int, kv: torch.Tensor, sources: NDArray[Any], targets: NDArray[Any]
 ) -> None:
     stride = max(1, _BYTES_AT_ONCE * len(kv) // max(1, kv.nbytes))
     for low in range(0, len(targets), stride):

@@ -58,4 +58,5 @@ def shortened(entry: Entry, count: int, width: int | None = None) -> Entry:
     """The first `count` tokens. A media item that they cut keeps its end, which is in its key."""
     media = tuple(item for item in entry.media if item.start < count)
     tokens = entry.tokens[: max([count, *(item.end for item in media)])]
-    return Entry(tokens, count, entry.scope, media, tuple(t[:width] for t in entry.tables))
+    tables = tuple(table[:width] for table in entry.tables)
+    return entry._replace(tokens=tokens, num_written=count, media=media, tables=tables)

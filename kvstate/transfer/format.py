@@ -8,7 +8,7 @@ for each group, `kv.N` (its blocks, each once) and `table.N` (each entry's indic
 
 from collections.abc import Callable
 from math import prod
-from typing import Annotated, Literal, NamedTuple, Self, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import msgspec
 import numpy as np
@@ -19,8 +19,8 @@ from safetensors import SafetensorError
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from kvstate.errors import UnreadableInput
-from kvstate.gpu import BlockPool
-from kvstate.model import Media, ReuseScope
+from kvstate.gpu import KVShape
+from kvstate.model import Layout, Media, ReuseScope
 from kvstate.model.terms import check_name
 
 FORMAT_NAME = "kvstate-kv"
@@ -33,6 +33,20 @@ Tensors: TypeAlias = dict[str, torch.Tensor]
 
 class WrongModel(UnreadableInput):
     """The KV is intact, but is of another model, dtype or shape than the cache's."""
+
+
+class Source(Protocol):
+    """A `BlockPool`, or all the ranks' pools as one."""
+
+    layout: Layout
+    shape: KVShape
+    scales: tuple[tuple[float, float], ...]
+
+    def read_blocks(self, blocks: NDArray[Any], group: int = 0) -> torch.Tensor: ...
+
+    def write_blocks(
+        self, blocks: NDArray[Any], contents: torch.Tensor, group: int = 0
+    ) -> None: ...
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
@@ -55,7 +69,7 @@ class Identity(Struct, frozen=True, omit_defaults=True):
     state_bytes: int = 0
 
     @classmethod
-    def of(cls, pool: BlockPool, model: str) -> Self:
+    def of(cls, pool: Source, model: str) -> Self:
         check_name("model", model)
         shape, last = pool.shape, pool.layout.groups[-1]
         return cls(
@@ -86,6 +100,18 @@ class Identity(Struct, frozen=True, omit_defaults=True):
         return prod(shape) * dtype.itemsize
 
 
+class SavedPin(Struct, frozen=True):
+    name: str
+    seconds: Annotated[float, Meta(ge=0)] | None  # that it had left
+
+
+class Keeping(Struct, frozen=True, omit_defaults=True):
+    """What keeps a saved prefix cached. An entry with a pin repeats the start of another."""
+
+    pin: SavedPin | None = None
+    priorities: tuple[tuple[int, int, int, float | None], ...] = ()  # as in a `PriorityRange`
+
+
 class Entry(NamedTuple):
     """A sequence or a prefix. Its first `num_written` tokens have KV.
 
@@ -97,6 +123,7 @@ class Entry(NamedTuple):
     scope: ReuseScope
     media: tuple[Media, ...]
     tables: tuple[NDArray[np.int32], ...]  # by group, a block for each that is written; or -1
+    keeping: Keeping = Keeping()
 
 
 class Contents(NamedTuple):
@@ -104,11 +131,12 @@ class Contents(NamedTuple):
     blocks: list[torch.Tensor]  # by group, as `BlockPool.read_blocks` gives them
 
 
-class _Listed(Struct, frozen=True):
+class _Listed(Struct, frozen=True, omit_defaults=True):
     num_tokens: Annotated[int, Meta(ge=1)]
     num_written: Annotated[int, Meta(ge=0)]
     scope: ReuseScope
     media: tuple[Media, ...]
+    keeping: Keeping = Keeping()
 
 
 class _Manifest(Struct, frozen=True):
@@ -133,7 +161,7 @@ def pack(kind: Kind, identity: Identity, contents: Contents) -> tuple[Tensors, d
     for group, blocks in enumerate(contents.blocks):
         tensors[f"table.{group}"] = joined([entry.tables[group] for entry in entries])
         tensors[f"kv.{group}"] = blocks
-    listed = [_Listed(len(e.tokens), e.num_written, e.scope, e.media) for e in entries]
+    listed = [_Listed(len(e.tokens), e.num_written, e.scope, e.media, e.keeping) for e in entries]
     checksums = {name: _checksum(tensor) for name, tensor in tensors.items()}
     manifest = msgspec.json.encode(_Manifest(kind, identity, listed, checksums))
     return tensors, {
@@ -217,7 +245,7 @@ def _contents(manifest: _Manifest, tensors: Tensors) -> Contents:
         blocks.append(kv)
         tables.append(_cut(tensors, f"table.{group}", widths, -1, len(kv)))
     entries = [
-        Entry(own, item.num_written, item.scope, item.media, tuple(rows))
+        Entry(own, item.num_written, item.scope, item.media, tuple(rows), item.keeping)
         for item, own, *rows in zip(listed, tokens, *tables, strict=True)
     ]
     return Contents(entries, blocks)

@@ -29,6 +29,7 @@ from kvstate.transfer.blocks import (
 from kvstate.transfer.cached import Prefix, locate, shortened
 from kvstate.transfer.files import check_path, read_file, write_file
 from kvstate.transfer.format import Entry, Identity, pack
+from kvstate.transfer.keeping import restore_pin, retention_of, with_pins
 
 
 def save_prefixes(
@@ -41,7 +42,8 @@ def save_prefixes(
     """Save as much of each prefix as is cached, in either tier; by default, the whole cache.
 
     A prefix is a list of tokens, a `Prefix`, a pin or a sequence. `model` names the weights.
-    Returns how many tokens of each were saved. The cache does not change.
+    Their pins and priorities are saved too. Returns how many tokens of each were saved.
+    The cache does not change.
     """
     pool, target = pool_of(cache), check_path(path)
     identity = Identity.of(pool, model)
@@ -54,7 +56,7 @@ def save_prefixes(
     found = [entry for entry in entries if entry.num_written]
     if cache.layout.recurrent is not None:
         found = _one_for_each_state(cache, found)
-    contents = collect(cache.layout, pool.read_blocks, found)
+    contents = collect(cache.layout, pool.read_blocks, with_pins(cache, found))
     write_file(target, *pack("prefixes", identity, contents))
     return [entry.num_written for entry in entries if entry.num_written or listed is not None]
 
@@ -68,6 +70,7 @@ def load_prefixes(
 ) -> list[Prefix]:
     """Cache a file's prefixes, as if each had been requested. A refused file changes nothing.
 
+    They get back their pins, and their priorities unless `retention` is given.
     Returns what is cached of them in the end, which is less than all in a pool that is too small.
     """
     identity, source = Identity.of(pool_of(cache), model), check_path(path)
@@ -76,6 +79,7 @@ def load_prefixes(
         for entry in entries:
             _check_entry(cache, entry)
     _load_all(cache, entries, blocks, retention)
+    entries = [entry for entry in entries if entry.keeping.pin is None]
     counts = [_num_cached(cache, entry) for entry in entries]
     size = 1 if cache.layout.partial_reuse else cache.layout.tokens_per_block
     if short := sum(count // size < e.num_written // size for e, count in zip(entries, counts)):
@@ -121,6 +125,7 @@ def _num_cached(cache: KVCacheManager, entry: Entry) -> int:
 def _check_entry(cache: KVCacheManager, entry: Entry) -> None:
     try:
         check_media(entry.media, pack_prompt(entry.tokens, cache.config.max_tokens))
+        retention_of(entry)
     except InvalidArgument as error:
         raise UnreadableInput(f"a prefix in it cannot be used: {error}") from None
     if lacks_blocks(cache, entry, 0):
@@ -138,17 +143,17 @@ def _load_all(
     has_states = cache.layout.recurrent is not None
     try:
         for entry in entries:
-            if _num_cached(cache, entry) == entry.num_written:
-                continue
-            while held and not _fits(cache, entry, behind_windows=True):
-                cache.release(held.popleft())
-            if (part := _part_that_fits(cache, entry)) is not None:
-                terms: dict[str, Any] = {"retention": retention, "end_only": has_states}
-                held.append(
-                    admit_entry(cache, part, blocks, counted=False, request_id="load", **terms)
-                )
-                if has_states:  # its state is cached only by its release
-                    cache.release(held.pop())
+            if _num_cached(cache, entry) < entry.num_written:
+                while held and not _fits(cache, entry, behind_windows=True):
+                    cache.release(held.popleft())
+                if (part := _part_that_fits(cache, entry)) is not None:
+                    terms: dict[str, Any] = {"counted": False, "request_id": "load"}
+                    terms |= {"retention": retention or retention_of(entry), "end_only": has_states}
+                    held.append(admit_entry(cache, part, blocks, **terms))
+                    if has_states:  # its state is cached only by its release
+                        cache.release(held.pop())
+            if entry.keeping.pin is not None:
+                restore_pin(cache, entry, entry.keeping.pin)
     finally:
         for sequence in held:
             cache.release(sequence)

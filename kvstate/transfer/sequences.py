@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from kvstate.arguments import Tokens, check_media, pack_prompt
 from kvstate.errors import InvalidArgument, KVStateError, OutOfBlocks, UnreadableInput
+from kvstate.gpu import BlockPool
 from kvstate.manager.handles import Hold, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Media, ReuseScope
@@ -71,7 +72,10 @@ class Export(_Transfer):
         self._copies: dict[int, tuple[NDArray[np.int32], torch.Tensor]] = {}
         if (group := cache.layout.recurrent) is not None:
             tables[group] = np.append(np.full(width, -1, np.int32), tables[group][:1])[1:]
-            self._copy_now(group, tables[group])  # the sequence's next step changes it in place
+        for index, table in enumerate(tables):
+            # The next step changes a state in place, and other ranks answer only between steps.
+            if index == group or not isinstance(self._pool, BlockPool):
+                self._copy_now(index, table)
         tokens = np.array(hold.tokens, np.int32)
         self._entry = Entry(tokens, count, hold.scope, hold.media, tuple(tables))
 

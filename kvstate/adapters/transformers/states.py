@@ -13,7 +13,7 @@ from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument
 from kvstate.gpu import BlockPool
 from kvstate.log import LogConfig
-from kvstate.manager.handles import SequenceHandle
+from kvstate.manager.handles import Hold, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model.terms import check_count
 
@@ -51,6 +51,14 @@ class RecurrentCache(KVCacheManager):
             if sequence.num_committed_tokens < count < position and not sequence.is_released:
                 raise _out_of_step(sequence, f"commit only {count} tokens", position)
         super().commit(sequence, num_tokens, within_windows=within_windows)
+
+    def hold(self, sequence: SequenceHandle) -> Hold:
+        """A transfer would pass the live state off as the one after the committed tokens."""
+        if isinstance(sequence, SequenceHandle) and not sequence.is_released:
+            position = self._position(sequence)
+            if position > sequence.num_committed_tokens:
+                raise _out_of_step(sequence, "be held before its commit", position)
+        return super().hold(sequence)
 
     def pieces(self, sequence: SequenceHandle, start: int, end: int) -> list[Piece]:
         """The plain tokens advance the live state, and each draft token writes one of its own."""

@@ -149,6 +149,8 @@ def test_a_state_takes_each_token_once_and_in_order():
             again([sequence])
     with pytest.raises(InvalidArgument, match=r"commit only 20 tokens: .* after 24 tokens"):
         paged.cache.commit(sequence, *sequence.checkpoints)
+    with pytest.raises(InvalidArgument, match="be held before its commit"):
+        paged.cache.hold(sequence)
     paged.cache.extend(sequence, [1])
     assert gap(paged, sequence.tokens, paged.forward([sequence], num_tokens=1)) < TOLERANCE
 

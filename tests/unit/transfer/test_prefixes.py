@@ -1,5 +1,6 @@
 import os
 import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,8 @@ from kvstate.transfer import (
 )
 from kvstate.transfer.files import read_file, write_file
 from kvstate.transfer.format import Identity, pack
-from tests.unit.gpu.support import make_cache, run
+from tests.helpers import keep
+from tests.unit.gpu.support import compute, make_cache, run
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "prefixes-format-1.safetensors"
 PROMPT = list(range(1, 15))
@@ -320,3 +322,44 @@ def test_saving_through_a_link_replaces_its_target(saved):
     save_prefixes(make_cache(), link, model="m")
     assert link.is_symlink()
     assert load_prefixes(make_cache(), saved, model="m") == []
+
+
+def priorities(cache):
+    return sorted((r.group, r.start, r.priority, r.duration or 0) for r in cache.snapshot().runs)
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 6)])
+def test_pins_and_priorities_are_kept(path, windows):
+    cache = make_cache(32, windows=windows)
+    run(cache, PROMPT, SCOPE, media=IMAGE, retention=keep(80, 3600, end=8))
+    run(cache, range(50, 60), retention=keep(5))
+    cache.pin(PROMPT[:12], SCOPE, media=IMAGE, name="system", duration=3600)
+    cache.pin(range(50, 60))
+    save_prefixes(cache, path, model="m")
+    restarted = make_cache(32, windows=windows)
+    assert len(load_prefixes(restarted, path, model="m")) == 2
+    assert [(p.name, p.tokens, p.scope) for p in restarted.pins] == [
+        (p.name, p.tokens, p.scope) for p in cache.pins
+    ]
+    assert restarted.pins[0].expires_at - time.monotonic() == pytest.approx(3600, abs=300)
+    assert restarted.pins[1].expires_at is None
+    assert priorities(restarted) == priorities(cache)
+
+    save_prefixes(cache, path, [range(50, 60)], model="m")
+    load_prefixes(restarted := make_cache(32, windows=windows), path, model="m", retention=keep(9))
+    assert [pin.tokens for pin in restarted.pins] == [list(range(50, 60))]
+    assert {priority for _, _, priority, _ in priorities(restarted)} == {9}
+
+
+def test_a_restored_pin_yields_to_the_callers_own_or_is_left_out_if_too_large(path, caplog):
+    cache, prompts = make_cache(32), [PROMPT, list(range(50, 60))]
+    cache.pin_prompts(prompts, lambda sequence: compute(cache, sequence), names=["a", "b"])
+    save_prefixes(cache, path, cache.pins, model="m")
+    first, second = load_prefixes(cache := make_cache(32), path, model="m")
+    own = [cache.pin(first.tokens), cache.pin(second.tokens[:8], name="b")]
+    assert list(cache.pins) == own
+    with pytest.raises(InvalidArgument, match="named 'b' already"):
+        cache.pin(second.tokens, name="b")
+    load_prefixes(cache := make_cache(8), path, model="m")
+    assert [pin.name for pin in cache.pins] == ["a"]
+    assert "a saved pin was not restored" in caplog.text
