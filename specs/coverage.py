@@ -14,7 +14,7 @@ from kvstate.model import (
 )
 from kvstate.model.events import Reason
 from specs.driver import Driver, Step
-from specs.driver.steps import COMMANDS
+from specs.driver.steps import COMMANDS, STORE_COMMANDS
 
 _BY_TIER = (Copied, Evicted, Moved, SubtreeReleased)
 # The driver begins after `Created`; a cache that had not emitted it would fail `events-in-order`.
@@ -23,8 +23,9 @@ REQUIRED = {
     *EVENTS,
     *(f"reason {reason}" for reason in get_args(Reason) if reason != "start"),
     *(f"{kind.__name__} {tier}" for kind in _BY_TIER for tier in ("DEVICE", "HOST")),
-    *(f"call {command}" for command in COMMANDS if command != "mistake"),
+    *(f"call {command}" for command in (*COMMANDS, *STORE_COMMANDS) if command != "mistake"),
     "refused mistake",
+    *("Forgotten load", "Forgotten clear"),
     *(f"refused {command}" for command in ("admit", "append", "extend", "add_dummies", "pin")),
     *("Copied grow", "Copied partial", "LeafFreed commit", "LeafFreed partial"),
     *("SubtreeReleased pressure", "Stored over host copies", "Stored with media"),

@@ -1,4 +1,7 @@
-"""A short history that, told to all three of these caches, has every kind of event."""
+"""A short history that, told to all three of these caches, has every kind of event.
+
+Those of a store are told apart, since they need a pool.
+"""
 
 from kvstate import AttentionGroup, Budget, CacheConfig, Media, RecurrentGroup, ReuseScope
 from tests.helpers import keep, run, span, start
@@ -26,12 +29,27 @@ HYBRID = CacheConfig(  # in chunks of 128 bytes
         RecurrentGroup(shapes=[(8, 4)], dtypes="float32"),
     ],
 )
+WITH_A_STORE = CacheConfig(num_blocks=5, tokens_per_block=4)
 PROMPT = span(1, 13)
 
 
 def tell(cache):
     """Pauses between its steps."""
     return _tell_of_attention(cache) if cache.layout.recurrent is None else _tell_of_states(cache)
+
+
+def tell_of_a_store(cache):
+    """The cache needs a pool."""
+    from specs.driver.outside import DictStore, InlineStore
+
+    objects = {}
+    with InlineStore(cache, DictStore(objects), model="m", deadline=1000) as store:
+        run(cache, PROMPT, request_id="saved")
+        store.save(PROMPT)
+        cache.release_subtree(PROMPT[:1])
+        objects[list(objects)[-2]] = b"torn"
+        store.prefetch(PROMPT).finish()
+        cache.clear()
 
 
 def _tell_of_attention(cache):

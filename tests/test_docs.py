@@ -32,6 +32,7 @@ def test_the_readme_runs(tmp_path, monkeypatch, run_cli):
         "integration",
         "log",
         "pool",
+        "stores",
         "transfers",
         pytest.param("transformers", marks=pytest.mark.slow),
     ],

@@ -36,6 +36,7 @@ class Check(StrEnum):
     RESIZE_IS_EXACT = "resize-is-exact"
     STOPS_AS_ASKED = "stops-as-asked"
     STATE_IS_SAVED = "state-is-saved"
+    STORE_IS_EXACT = "store-is-exact"
     WINDOWS_ARE_KEPT = "windows-are-kept"
     CALLS_RETURN = "calls-return"
     ENDS_EMPTY = "ends-empty"
@@ -136,6 +137,10 @@ MEANING: dict[Check, str] = {
     Check.STOPS_AS_ASKED: (
         "`checkpoints` are aligned, ascending and past the hit. With LRU they are the prompt's "
         "end, its fork and the caller's boundaries."
+    ),
+    Check.STORE_IS_EXACT: (
+        "A save keeps all that is cached of its prefix. A prefetch with room gains the longest hit "
+        "that the store's sound objects allow, and nothing of a scope that was dropped."
     ),
     Check.STATE_IS_SAVED: (
         "A storing sequence's recurrent state is cached by a commit at a checkpoint and by a "

@@ -38,6 +38,7 @@ class StrictRouter:
     def __init__(self, *, keep_contents: bool = True) -> None:
         """Without `keep_contents` it knows hashes alone, and its memory is bounded."""
         self.live: dict[tuple[int, str, int], int | None] = {}  # group, medium, hash: its parent
+        self.in_store: set[tuple[int, int]] = set()  # group and hash
         self.num_clears = 0
         self._keep_contents = keep_contents
         message = dict[str, Any] if keep_contents else _Hashes
@@ -58,11 +59,15 @@ class StrictRouter:
             _need(message["block_hashes"], "no blocks: {}", message)
             paired = ("group_idx" in message) == ("kv_cache_spec_kind" in message)
             _need(paired, "half of a group's fields: {}", message)
+            if message["medium"] == "STORAGE":
+                self._of_store(message)
+                continue
             {"BlockStored": self._stored, "BlockRemoved": self._removed}[message["type"]](message)
         return messages
 
     def forget(self) -> None:
         self.live.clear()
+        self.in_store.clear()
         self._num_children.clear()
 
     def blocks(self, *, whole_prefixes: bool = False) -> Blocks:
@@ -77,6 +82,16 @@ class StrictRouter:
                 tokens = above.tokens + tokens
             blocks[group, medium, content._replace(tokens=tokens)] += 1
         return blocks
+
+    def _of_store(self, message: dict[str, Any]) -> None:
+        """Stored and removed alternate, and a hash means what it means on the device."""
+        is_stored = message["type"] == "BlockStored"
+        if is_stored and self._keep_contents:
+            self._learn(message)
+        for block in message["block_hashes"]:
+            key = message.get("group_idx", 0), block
+            _need((key in self.in_store) != is_stored, "it does not alternate: {}", message)
+            self.in_store ^= {key}
 
     def _stored(self, message: dict[str, Any]) -> None:
         group, parent = message.get("group_idx", 0), message["parent_block_hash"]

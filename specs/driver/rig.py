@@ -1,6 +1,8 @@
 """The manager under test, and everything that is compared with it."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, cast
 
@@ -44,6 +46,17 @@ class Clock:
 class Inbox(list[Event]):
     def __call__(self, events: Sequence[Event]) -> None:
         self.extend(events)
+
+
+@dataclass
+class Outside:
+    """A store between two steps; see outside.py."""
+
+    objects: dict[str, bytes] = field(default_factory=dict)
+    # By key, what each object that should be found ends with: its scope, group and last label.
+    sound: dict[str, tuple[ReuseScope, int, int]] = field(default_factory=dict)
+    damaged: set[str] = field(default_factory=set)
+    known: OrderedDict[bytes, bool] = field(default_factory=OrderedDict)  # by the `PrefixStore`
 
 
 class ParentOfOldest(LeastRecentlyUsed):
@@ -95,6 +108,7 @@ class Rig:
             from specs.driver.observers import all_observers
 
             self.observers = all_observers(self)
+        self.outside = Outside()
         self.sequences: list[Shadow] = []
         self.holds: list[Shadow] = []
         self.pins: list[Shadow] = []

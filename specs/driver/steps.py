@@ -4,6 +4,8 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from kvstate import CacheConfig, InvariantViolation
@@ -24,6 +26,8 @@ _ALL: tuple[Callable[..., None], ...] = (
     *(control.resize, control.drain, control.close),
 )
 COMMANDS = {command.__name__: command for command in _ALL}
+STORE_COMMANDS = ("save", "prefetch", "spoil")  # in outside.py, which imports torch
+_DROPS = ("release_subtree", "release_scopes", "clear", "drain")
 CPU_SECONDS_PER_STEP = 3.0  # a step takes about a millisecond
 
 
@@ -86,12 +90,25 @@ class Driver(Rig):
     def act(self, step: Step) -> None:
         self.forget_step()
         try:
-            COMMANDS[step.command](self, **step.arguments)
+            if step.command in STORE_COMMANDS:
+                getattr(_outside(), step.command)(self, **step.arguments)
+            elif step.command in _DROPS and self.outside.objects:
+                _outside().drop(self, lambda: COMMANDS[step.command](self, **step.arguments))
+            else:
+                COMMANDS[step.command](self, **step.arguments)
         finally:
             self.catch_up()  # an illegal event explains a crash better than the crash does
 
     def _thresholds(self) -> AbstractContextManager[None]:
         return lowered_thresholds() if self.bulk else nullcontext()
+
+
+@cache
+def _outside() -> ModuleType:
+    left, _ = signal.setitimer(signal.ITIMER_VIRTUAL, 0)  # the import may outlast a step's time
+    module = import_module("specs.driver.outside")
+    signal.setitimer(signal.ITIMER_VIRTUAL, left)
+    return module
 
 
 @contextmanager

@@ -48,7 +48,7 @@ LEFT_OUT = {
             "_batch _is_closed _open _publishing clock config failures model pool sinks "
             "state stopped"
         ),
-        "KVCacheManager": "_journal _log _max_tokens",
+        "KVCacheManager": "_journal _log _max_tokens _restored_pins _stores",
         "LiveState": "attention has_checkpoints layout moving_groups observers recurrent size",
         "Progress": "shift size",
         "Recurrent": "size",

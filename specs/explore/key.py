@@ -29,6 +29,8 @@ from kvstate.state.run import Run
 from kvstate.state.search import subtree
 from specs.driver import Driver
 
+_HEADER_BYTES = 64  # of a stored object
+
 
 def state_key(driver: Driver) -> bytes:
     cache, now = driver.cache, driver.clock.now
@@ -72,6 +74,14 @@ def state_key(driver: Driver) -> bytes:
             (order.index(shadow.handle.id), shadow.may_store, shadow.prompt, budget, remaining)
         )
         facts.append((shadow.late, shadow.num_written, shadow.stalled_at, shadow.states))
+    outside = driver.outside  # its keys are random, and objects that were dropped decide nothing
+    facts.append(bool(outside.objects))
+    facts += sorted(what[1:] for what in outside.sound.values()), sorted(outside.known)
+    facts.append(
+        sorted(
+            outside.objects[key][_HEADER_BYTES:] for key in outside.damaged & outside.objects.keys()
+        )
+    )
     return xxh3_128_digest(marshal.dumps(facts, 2))  # later versions encode object identity
 
 

@@ -90,6 +90,8 @@ def _is_worthwhile(driver: Driver, step: Step) -> bool:
             return bool(driver.runs) and not driver.pins
         case "add_dummies":
             return not driver.sequences
+        case "prefetch" | "spoil":
+            return bool(driver.outside.sound)
         case "resize":
             return bool(step.arguments["chunks"] != driver.model.num_chunks)
         case "tick" | "expire":
@@ -294,6 +296,22 @@ WORLDS = (
         "append draft truncate fork",
         (4, 6),
         fixed=(_do("resize", chunks=3),),
+    ),
+    World(
+        "store",
+        "a full group and a window with a store; saves, loads, damage, losses and drops",
+        _cache(3, groups=(FULL, WINDOW)),
+        _asks("001", "11111"),
+        "",
+        (7, 11),
+        fixed=(
+            _do("save", tokens=[0, 0, 1]),
+            _do("prefetch", tokens=[0, 0, 1, 0]),
+            _do("release_subtree", prefix=[0]),
+            _do("spoil", which=0, how="flip"),
+            _do("spoil", which=3, how="lose"),
+            _do("clear"),
+        ),
     ),
     World(
         "states-host",

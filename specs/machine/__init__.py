@@ -2,6 +2,13 @@
 
 from specs.machine.hybrid import HybridMachine
 from specs.machine.overlap import CacheMachine
-from specs.machine.running import CI_SEEDS, HYBRID_SEEDS, run_machine
+from specs.machine.running import CI_SEEDS, HYBRID_SEEDS, STORE_SEEDS, run_machine
 
-__all__ = ["CI_SEEDS", "HYBRID_SEEDS", "CacheMachine", "HybridMachine", "run_machine"]
+__all__ = [
+    "CI_SEEDS",
+    "HYBRID_SEEDS",
+    "STORE_SEEDS",
+    "CacheMachine",
+    "HybridMachine",
+    "run_machine",
+]

@@ -19,7 +19,9 @@ def main(
     first_seed = secrets.randbits(32) if first_seed is None else first_seed
     for done, seed in enumerate(range(first_seed, first_seed + seeds), 1):
         try:
-            run_machine([seed], rules=rules, hybrid=seed % 2 == 1, coverage=coverage)
+            run_machine(
+                [seed], rules=rules, hybrid=seed % 2 == 1, stores=seed % 5 == 4, coverage=coverage
+            )
         except Counterexample as found:
             print(f"seed {seed} fails: {found}")
             raise typer.Exit(1) from None

@@ -13,10 +13,12 @@ from hypothesis.stateful import run_state_machine_as_test
 from specs.coverage import Coverage
 from specs.machine.hybrid import HybridMachine
 from specs.machine.overlap import CacheMachine
+from specs.machine.stores import StoreMachine
 
 RUNS_PER_SEED = 9
 CI_SEEDS = range(20)
 HYBRID_SEEDS = range(3)
+STORE_SEEDS = range(2)
 CI_RULES = 30
 
 
@@ -26,13 +28,15 @@ def run_machine(
     rules: int = CI_RULES,
     light: bool = False,
     hybrid: bool = False,
+    stores: bool = False,
     shrink: bool = True,
     coverage: Coverage | None = None,
 ) -> None:
     """Raises `Counterexample`. A seed gives the same runs, with the light driver or the full."""
 
     def machine() -> CacheMachine:
-        return (HybridMachine if hybrid else CacheMachine)(light=light, coverage=coverage)
+        kind = StoreMachine if stores else HybridMachine if hybrid else CacheMachine
+        return kind(light=light, coverage=coverage)
 
     chosen = settings(
         max_examples=RUNS_PER_SEED,

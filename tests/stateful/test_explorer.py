@@ -109,3 +109,14 @@ def test_a_search_ends_when_no_new_state_is_left():
     assert (len(search.seen), search.num_transitions) == (3, 4)  # empty, admitted, committed
     assert search.exhausted
     assert not Search(world).run(1).exhausted
+
+
+def test_a_store_that_ignores_a_drop_is_caught(monkeypatch):
+    monkeypatch.setattr("kvstate.stores.shelf.Shelf.drop", lambda *_: None)
+    driver = Driver(WORLD["store"].config, light=True)
+    driver.step("admit", tokens=[0, 0, 1])
+    driver.step("commit", sequence=0)
+    driver.step("save", tokens=[0, 0, 1])
+    driver.step("clear")
+    with pytest.raises(CheckFailed):
+        driver.step("prefetch", tokens=[0, 0, 1])

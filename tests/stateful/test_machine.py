@@ -2,7 +2,7 @@
 
 from kvstate import KVCacheManager
 from specs.coverage import Coverage
-from specs.machine import HYBRID_SEEDS, HybridMachine, run_machine
+from specs.machine import HYBRID_SEEDS, STORE_SEEDS, HybridMachine, run_machine
 
 # These change no state, or none of the cache's. The driver asks them around its steps.
 QUESTIONS = "match can_admit can_append available_tokens blocks_needed snapshot stats flush"
@@ -13,6 +13,7 @@ def test_every_check_holds_after_every_call_and_every_situation_occurs():
     coverage = Coverage()
     run_machine(coverage=coverage)
     run_machine(HYBRID_SEEDS, hybrid=True, coverage=coverage)
+    run_machine(STORE_SEEDS, stores=True, coverage=coverage)
     assert coverage.missing() == []
 
 

@@ -19,7 +19,8 @@ from kvstate.log import (
 from kvstate.log.format.versions import FORMAT
 from kvstate.model import EVENT_TYPES, ModelState, fold
 from tests.helpers import record as record_events
-from tests.story import HYBRID, PROMPT, STABLE, SWAPPING, tell
+from tests.story import HYBRID, PROMPT, STABLE, SWAPPING, WITH_A_STORE, tell, tell_of_a_store
+from tests.unit.gpu.support import make_pool
 from tests.unit.log.support import PLAIN, RICH, record, serve, serve_many, split
 
 
@@ -47,7 +48,10 @@ def test_every_kind_of_event_survives_encoding():
             assert decode_snapshot(encode_snapshot(cache.snapshot())) == cache.snapshot()
         unseen -= set(map(type, events))
         assert decode_events(encode_events(events, config.layout), config.layout) == events
-    assert not unseen
+    events = record_events(cache := KVCacheManager(WITH_A_STORE, make_pool(WITH_A_STORE)))
+    tell_of_a_store(cache)
+    assert decode_events(encode_events(events, cache.layout), cache.layout) == events
+    assert not unseen - set(map(type, events))
     assert decode_events(encode_events([], RICH.layout), RICH.layout) == []
 
 

@@ -16,9 +16,11 @@ from kvstate.model import (
     step,
 )
 from kvstate.model.blocks import PRIVATE
+from kvstate.model.events import StoreEvent
 from kvstate.model.terms import block_list as ids
 from tests.helpers import make_cache, record, run, span, start
-from tests.story import HYBRID, tell
+from tests.story import HYBRID, WITH_A_STORE, tell, tell_of_a_store
+from tests.unit.gpu.support import make_pool
 
 
 def plain_calls(cache):
@@ -66,14 +68,20 @@ def steps_of(cache, calls):
 def history():
     """Every kind of event, each with the state before it."""
     stable = make_cache(16, stable_tables=True, groups=[AttentionGroup(window=6)])
+    with_a_store = steps_of(KVCacheManager(WITH_A_STORE, make_pool(WITH_A_STORE)), tell_of_a_store)
     steps = [
         *steps_of(stable, overlapped_calls),
         *steps_of(make_cache(6, host_blocks=2), plain_calls),
         *steps_of(KVCacheManager(HYBRID), lambda cache: list(tell(cache))),
+        *(pair for pair in with_a_store if isinstance(pair[1], StoreEvent)),
     ]
     assert {type(event) for _, event in steps} == set(EVENT_TYPES) - {Created}
     return sorted(
-        steps, key=lambda pair: (bool(pair[0].layout.arena), pair[0].layout == stable.layout)
+        steps,
+        key=lambda pair: (
+            bool(pair[0].layout.arena),
+            pair[0].layout == stable.layout,
+        ),
     )
 
 
@@ -127,6 +135,11 @@ ILLEGAL = [
     ("Written", 0, {"blocks": ids([2])}, Rule.UNWRITTEN_STAYS_PUT),
     ("Written", 0, {"blocks": ids([0])}, Rule.WELL_FORMED),
     ("Rematched", 0, {"tokens": bytes(48)}, Rule.HIT_MATCHES_PROMPT),
+    ("Saved", 0, {"first_token": 1}, Rule.WELL_FORMED),
+    ("Saved", 0, {"sequence": 1}, Rule.WELL_FORMED),
+    ("Loaded", 0, {"tokens": bytes(48)}, Rule.HIT_MATCHES_PROMPT),
+    ("StoreFailed", 0, {"first_token": 99}, Rule.WELL_FORMED),
+    ("Forgotten", 0, {"extent": "all"}, Rule.WELL_FORMED),
 ]
 
 
@@ -147,9 +160,8 @@ def test_an_illegal_event_names_its_rule_and_changes_nothing(
 
 @pytest.mark.parametrize(("kind", "storing"), [("Stored", False), ("SubtreeReleased", True)])
 def test_dropped_blocks_and_storing_exclude_each_other(history, kind, storing):
-    before, event = find(
-        [pair for pair in history if pair[0].layout.groups[0].host_blocks], kind, -1
-    )
+    with_host = [pair for pair in history if pair[0].layout.groups[0].host_blocks]
+    before, event = find([pair for pair in with_host if not pair[0].layout.arena], kind, -1)
     state = before.copy()
     for sequence in state.sequences.values():
         sequence.storing = storing

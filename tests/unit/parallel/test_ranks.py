@@ -9,14 +9,19 @@ import torch
 from kvstate import ConfigError
 from kvstate.gpu import KVShape
 from kvstate.parallel import Follower, shard_heads, shard_shape
+from kvstate.transfer import WrongModel
 from tests.hybrid_traffic import NEW_KINDS
-from tests.unit.parallel.worker import WORLD_SIZE, HybridModel, Model, serve, serve_hybrid
+from tests.unit.parallel.worker import WORLD_SIZE, HybridModel, Model, move_kv, serve, serve_hybrid
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def results(folder):
     """What each of two gloo processes on loopback found."""
-    folder = tmp_path_factory.mktemp("ranks")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     workers = [
         subprocess.Popen(
@@ -50,6 +55,16 @@ def test_so_they_do_with_one_budget_states_and_resizing(results):
     assert after_flush < min(earlier)
 
 
+def test_what_two_ranks_saved_serves_two_ranks_or_one(results, folder):
+    alone = move_kv(Model(0, 1), folder / "plain", "loads")
+    for found in (results[0]["moved", "plain"], results[0]["moved", "hybrid"], alone):
+        assert [count for count, _ in found.values()] == [0, 10, 10, 10]
+        for _, output in found.values():
+            torch.testing.assert_close(output, found["computed"][1], atol=1e-4, rtol=1e-4)
+    with pytest.raises(WrongModel, match="state_parts"):
+        move_kv(HybridModel(0, 1), folder / "hybrid", "loads")
+
+
 @pytest.mark.parametrize(
     ("lost", "cause"),
     [
@@ -77,7 +92,7 @@ def test_a_rank_that_cannot_join_stops_every_rank(results):
     ("case", "message"),
     [
         ("payload", "InvalidArgument: the payload must be plain data"),
-        ("saving", "InvalidArgument: a tensor-parallel cache's KV cannot be moved"),
+        ("saving", "InvalidArgument: the ranks' pools differ"),
         ("closed", "CacheClosed"),
         ("role", "ConfigError: rank 0 decides"),
     ],

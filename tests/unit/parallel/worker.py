@@ -13,7 +13,8 @@ import torch.distributed as dist
 from kvstate import AttentionGroup, CacheConfig, KVCacheManager, KVStateError, RecurrentGroup
 from kvstate.gpu import BatchTables, BlockPool, KVShape, paged_attention
 from kvstate.parallel import Follower, Leader, ranks, shard_heads, shard_shape
-from kvstate.transfer import save_prefixes
+from kvstate.stores import PrefixStore
+from kvstate.transfer import Export, import_sequence, load_prefixes, save_prefixes
 from tests.hybrid_traffic import traffic
 
 WORLD_SIZE, HEADS, DIM, WIDTH, VOCABULARY = 2, 4, 8, 16, 5
@@ -140,6 +141,50 @@ def serve_hybrid(model):
     return torch.cat(outputs), kinds
 
 
+def move_kv(model, folder, phase):
+    """Each way of moving KV: the tokens that it reused, and the next token's output."""
+    config, prompt, results = getattr(model, "config", CONFIG), [1, 2, 3, 4, 0] * 2, {}
+    for way in WAYS if phase != "saves" else ["saves"]:
+        with KVCacheManager(config, model.pool) as cache:
+            tables = BatchTables(cache, max_sequences=1)
+            leader = Leader(cache, tables) if model.world_size > 1 else None
+            store = PrefixStore(cache, folder / "objects", model="m", deadline=60)
+
+            def step(sequence, cache=cache, tables=tables, leader=leader):
+                batch, tokens = tables.update([sequence]), sequence.tokens
+                tokens = tokens[sequence.num_committed_tokens :]
+                if leader:
+                    leader.send(batch, tokens)
+                output = model(batch, tokens)[-1]
+                cache.commit(sequence)
+                return output
+
+            if way == "saves":
+                step(sequence := cache.admit(prompt))
+                cache.extend(sequence, [3])
+                with Export(cache, sequence, model="m") as export:
+                    cache.release(sequence)
+                    (folder / "export").write_bytes(export.read())
+                step(sequence := cache.admit(prompt, max_reuse=0))
+                cache.release(sequence)
+                save_prefixes(cache, folder / "prefixes", model="m")
+                store.save(prompt)
+            elif way == "export":
+                sequence = import_sequence(cache, (folder / "export").read_bytes(), model="m")
+            elif way == "prefixes":
+                load_prefixes(cache, folder / "prefixes", model="m")
+            elif way == "store":
+                store.prefetch([*prompt, 3]).finish()
+            if way != "export":
+                sequence = cache.admit([*prompt, 3])
+            results[way] = sequence.num_committed_tokens, step(sequence)
+    return results
+
+
+WAYS = ("computed", "export", "prefixes", "store")
+MOVED = {"plain": Model, "hybrid": HybridModel}
+
+
 def failure_of(action, *arguments, **options):
     try:
         action(*arguments, **options)
@@ -150,12 +195,18 @@ def failure_of(action, *arguments, **options):
 
 def lead(model, folder):
     results = {"served": serve(model), "hybrid": serve_hybrid(HybridModel(0, WORLD_SIZE))[0]}
+    for name, kind in MOVED.items():
+        (folder / name).mkdir()
+        move_kv(kind(0, WORLD_SIZE), folder / name, "saves")
+        results["moved", name] = move_kv(kind(0, WORLD_SIZE), folder / name, "loads")
+    with KVCacheManager(CONFIG, model.pool) as cache:
+        Leader(cache, BatchTables(cache, max_sequences=1))
+        results["saving"] = failure_of(save_prefixes, cache, folder / "saved", model="m")
     for _ in LOSSES:
         with KVCacheManager(CONFIG, model.pool) as cache:
             tables = BatchTables(cache, max_sequences=1)
             leader, sequence = Leader(cache, tables), cache.admit([1, 2])
             results["payload"] = failure_of(leader.send, tables.update([sequence]), object())
-            results["saving"] = failure_of(save_prefixes, cache, folder / "saved", model="m")
             for _ in range(3):
                 leader.send(tables.update([sequence]))
     results["closed"] = failure_of(leader.send, None)
@@ -220,6 +271,12 @@ def follow_hybrid(model):
 def follow(model, folder):
     results = {"served": torch.cat([model(*step) for step in Follower(model.pool)])}
     results["hybrid"], results["sizes"] = follow_hybrid(HybridModel(1, WORLD_SIZE))
+    for kind in MOVED.values():
+        for _ in range(1 + len(WAYS)):
+            fresh = kind(1, WORLD_SIZE)
+            for step in Follower(fresh.pool):
+                fresh(*step)
+    list(Follower(BlockPool.from_shape(CONFIG, SHAPE)))  # with twice rank 0's heads
     decode_events = ranks.decode_events
     for case, (lose, num_unread) in LOSSES.items():
         follower = Follower(Model(1, WORLD_SIZE).pool)
