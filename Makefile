@@ -6,6 +6,8 @@ READY := $(VENV)/.ready
 INTEROP := .venv-interop
 PEERS := .venv-peers
 LOWEST := .venv-lowest
+SEAWEED := .venv-seaweedfs
+LMCACHE := .venv-lmcache
 
 # The release that the vllm-* targets use: 0.33 or 0.35.
 VLLM ?= 0.33
@@ -92,6 +94,18 @@ bench-stalls: $(READY)
 # The test kit on vLLM's own manager.
 test-peers: $(PEERS)/.ready
 	$(PEERS)/bin/pytest tests/peers -s $(ARGS)
+
+.PHONY: test-s3 bench-stores
+
+# A store on S3. SeaweedFS's `weed` comes from the PATH, or else from conda-forge.
+test-s3: $(READY)
+	command -v weed || test -x $(SEAWEED)/bin/weed || micromamba create -y -p $(CURDIR)/$(SEAWEED) -c conda-forge seaweedfs
+	PATH="$$PATH:$(CURDIR)/$(SEAWEED)/bin" $(BIN)/pytest tests/unit/stores/test_servers.py -m slow $(ARGS)
+
+# LMCache is installed without its requirements, which include CUDA. It needs Linux on x86-64.
+bench-stores: $(READY)
+	test -d $(LMCACHE) || $(BIN)/pip install --quiet --no-compile --no-deps --target $(LMCACHE) --requirement tests/benchmarks/lmcache.txt
+	PYTHONPATH=$(LMCACHE) $(BIN)/python -m tests.benchmarks.stores $(ARGS)
 
 .PHONY: vllm-test vllm-test-slow vllm-demo vllm-upstream vllm-bench vllm-hit-rates
 

@@ -70,5 +70,6 @@ def test_the_wheel_runs_beside_an_engines_own_modules(python, tmp_path):
 
 
 def test_the_examples_run_from_the_wheel_without_arguments(python):
-    examples = sorted(map(str, ROOT.glob("docs/examples/*.py")))
+    paths = ROOT.glob("docs/examples/*.py")  # the long one has a short test of its own
+    examples = sorted(str(path) for path in paths if path.stem != "stored_catalogue")
     assert python("-c", RUN_EACH, *examples).count("finished example") == len(examples) >= 4

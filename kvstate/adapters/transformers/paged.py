@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, overload
+from functools import partial
+from typing import Any, Self, cast, overload
 
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -10,11 +11,12 @@ from transformers import PreTrainedModel
 from kvstate.adapters.transformers.completions import Completion, whole_sequences
 from kvstate.adapters.transformers.groups import with_groups
 from kvstate.adapters.transformers.options import resolve_options
-from kvstate.adapters.transformers.prompts import Prompt, read_prompts, with_boundaries
+from kvstate.adapters.transformers.prompts import Prompt, read_prompts, with_boundaries, with_terms
 from kvstate.adapters.transformers.runner import Runner
 from kvstate.adapters.transformers.support import checked_layers
 from kvstate.adapters.transformers.trial import must_step_singly
 from kvstate.adapters.transformers.turn import Turn
+from kvstate.adapters.transformers.weights import digest_of_weights
 from kvstate.arguments import Tokens, check_sequences
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens, RequestTooLarge
@@ -25,6 +27,9 @@ from kvstate.manager.manager import KVCacheManager
 from kvstate.model import ReuseScope
 from kvstate.model.terms import check_count
 from kvstate.planning.capacity import Budget
+from kvstate.planning.retention import Retention
+from kvstate.stores import PrefixStore
+from kvstate.stores.backends import Place
 
 _DEFAULT_CONFIG = CacheConfig(num_blocks=1024)
 
@@ -42,17 +47,28 @@ class PagedModel:
         *,
         log: str | os.PathLike[str] | LogConfig | None = None,
         chunk_tokens: int = 2048,
+        store: Place | None = None,
+        revision: str | None = None,
     ) -> None:
         """Make a pool on the model's device, or raise `UnsupportedModel`.
 
         A config without `groups` gets one for each kind of layer.
-        `generate` computes a long prompt `chunk_tokens` at a time.
+        `generate` computes a long prompt `chunk_tokens` at a time. With a `store`, which is a
+        folder or a URL, it loads and saves prefixes there. They are kept under a digest of the
+        weights, or under `revision` if that is given.
         """
         chunk_tokens = check_count("chunk_tokens", chunk_tokens, 1)
         layers = checked_layers(model)
         config = with_groups(config, model)
         steps_singly = must_step_singly(model, layers)
         self._runner = Runner(model, layers, config, log, chunk_tokens, steps_singly)
+        if store is not None:
+            name = partial(digest_of_weights, model) if revision is None else revision
+            try:
+                PrefixStore(self.cache, store, model=name)
+            except BaseException:
+                self.close()
+                raise
 
     @property
     def model(self) -> PreTrainedModel:
@@ -65,6 +81,11 @@ class PagedModel:
     @property
     def pool(self) -> BlockPool:
         return self._runner.pool
+
+    @property
+    def store(self) -> PrefixStore | None:
+        """`generate` uses every open store of the cache. This is the first."""
+        return cast(PrefixStore | None, next(iter(self.cache._stores), None))
 
     def forward(
         self,
@@ -95,7 +116,9 @@ class PagedModel:
         prompts: Iterable[Tokens],
         *,
         attention_mask: Any = None,
-        scope: ReuseScope | None = None,
+        scope: ReuseScope | Iterable[ReuseScope | None] | None = None,
+        retention: Retention | Iterable[Retention | None] | None = None,
+        request_ids: Iterable[str | int | None] | None = None,
         store: bool = True,
         boundaries: Iterable[Iterable[int]] | None = None,
         **options: Any,
@@ -110,7 +133,9 @@ class PagedModel:
         *,
         input_ids: Any = None,
         attention_mask: Any = None,
-        scope: ReuseScope | None = None,
+        scope: ReuseScope | Iterable[ReuseScope | None] | None = None,
+        retention: Retention | Iterable[Retention | None] | None = None,
+        request_ids: Iterable[str | int | None] | None = None,
         store: bool = True,
         boundaries: Iterable[Iterable[int]] | None = None,
         **options: Any,
@@ -120,7 +145,8 @@ class PagedModel:
         Given `prompts`, it returns `num_return_sequences` completions for each, in order. Given
         `input_ids`, it returns what transformers does. Prompts that do not fit the pool together
         are served in turns. `boundaries` lists for each prompt the positions, not counting padding,
-        at which later prompts may part from it.
+        at which later prompts may part from it. `scope` and `retention` are one for all prompts,
+        or a list with one for each, as `request_ids` is.
         """
         is_drop_in = input_ids is not None
         if is_drop_in and prompts is not None:
@@ -130,6 +156,7 @@ class PagedModel:
         batch = with_boundaries(
             read_prompts(rows, attention_mask, resolved, self._runner), boundaries
         )
+        batch = with_terms(batch, scope, retention, request_ids)
         if not batch:
             if is_drop_in:
                 raise InvalidTokens("input_ids has no rows")
@@ -137,14 +164,14 @@ class PagedModel:
         width = max(len(prompt.given) for prompt in batch)
         # The last token is never fed back, so it takes no slot.
         budget = Budget(resolved.max_new_tokens(width) - 1, resolved.rows_per_prompt)
-        self._refuse_if_too_large(batch, scope, budget)
+        self._refuse_if_too_large(batch, budget)
         wants_dict = is_drop_in and resolved.config.return_dict_in_generate
         completions: list[Completion] = []
         new_tokens: list[Tensor] = []
         served = 0
         while served < len(batch):
             with Turn(self._runner, resolved, width, served) as turn:
-                served += turn.admit(batch[served:], scope, budget, store)
+                served += turn.admit(batch[served:], budget, store)
                 if served < len(batch) and (wants_dict or options.get("streamer") is not None):
                     cause = "return_dict_in_generate" if wants_dict else "a streamer"
                     raise InvalidArgument(f"{cause} needs a batch that fits the pool at once")
@@ -161,7 +188,7 @@ class PagedModel:
         return output if wants_dict else output.sequences
 
     def close(self) -> None:
-        """Close the cache and its log. The model stays usable by itself."""
+        """Close the cache, its log and its store. The model stays usable by itself."""
         self.cache.close()
 
     def __enter__(self) -> Self:
@@ -170,15 +197,11 @@ class PagedModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _refuse_if_too_large(
-        self, batch: list[Prompt], scope: ReuseScope | None, budget: Budget
-    ) -> None:
+    def _refuse_if_too_large(self, batch: list[Prompt], budget: Budget) -> None:
         """Before any work. What a window group needs depends on the hit, so `admit` judges that."""
         if self.cache.layout.arena:  # the groups compete, and `admit` names the smallest budget
-            longest, chunk = (
-                max((each.tokens for each in batch), key=len),
-                self._runner.chunk_tokens,
-            )
+            prompt = max(batch, key=lambda each: len(each.tokens))
+            longest, scope, chunk = prompt.tokens, prompt.scope, self._runner.chunk_tokens
             if not self.cache.can_admit(longest, scope, chunk_tokens=chunk, reserve=budget):
                 self.cache.admit(longest, scope, chunk_tokens=chunk, reserve=budget)
             return

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from kvstate.adapters.transformers.options import Options
 from kvstate.adapters.transformers.runner import Runner
-from kvstate.arguments import pack_prompt
+from kvstate.arguments import check_request_id, pack_prompt
+from kvstate.config import Settings
 from kvstate.errors import InvalidArgument, InvalidTokens
-from kvstate.model import unpack_tokens
+from kvstate.model import ReuseScope, unpack_tokens
 from kvstate.model.terms import check_count
+from kvstate.planning.retention import Retention
 
 
 class Prompt(NamedTuple):
@@ -22,6 +24,9 @@ class Prompt(NamedTuple):
     tokens: list[int]  # what the model sees
     padding: list[int]
     boundaries: tuple[int, ...] = ()  # in `tokens`, where a later prompt is likely to part from it
+    scope: ReuseScope | None = None
+    retention: Retention | None = None
+    request_id: str | None = None
 
 
 def read_prompts(rows: Any, masks: Any, options: Options, runner: Runner) -> list[Prompt]:
@@ -84,6 +89,29 @@ def _forks(rows: list[list[int]]) -> list[set[int]]:
             shared = {min(each, length) for each in shared} | {length}
             forks[index] |= shared
     return forks
+
+
+def with_terms(prompts: list[Prompt], scope: Any, retention: Any, request_ids: Any) -> list[Prompt]:
+    """Each is a list with an item for each prompt. One scope or retention stands for all."""
+
+    def each(name: str, given: Any, kind: type | None = None) -> list[Any]:
+        if given is None or (kind is not None and isinstance(given, kind)):
+            return [given] * len(prompts)
+        is_list = isinstance(given, Iterable) and not isinstance(given, str | bytes | Settings)
+        items = list(given) if is_list else []
+        if not is_list or len(items) != len(prompts):
+            one = f"a {kind.__name__}, or " if kind else ""
+            raise InvalidArgument(f"{name} must be {one}a list with one for each of the prompts")
+        if kind and not all(item is None or isinstance(item, kind) for item in items):
+            raise InvalidArgument(f"each {name} must be a {kind.__name__} or None")
+        return items
+
+    names = [x if x is None else check_request_id(x) for x in each("request_ids", request_ids)]
+    terms = zip(each("scope", scope, ReuseScope), each("retention", retention, Retention), names)
+    return [
+        prompt._replace(scope=own_scope, retention=own_retention, request_id=name)
+        for prompt, (own_scope, own_retention, name) in zip(prompts, terms, strict=True)
+    ]
 
 
 def _rows_of(batch: Any, error: type[Exception], rule: str) -> list[Any]:

@@ -8,7 +8,7 @@ rows share one sequence, so a prompt is computed once however many beams it has.
 
 import copy
 from collections.abc import Collection, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -23,10 +23,11 @@ from kvstate.adapters.transformers.completions import (
 from kvstate.adapters.transformers.options import FIXED_SETTINGS, Options
 from kvstate.adapters.transformers.prompts import Prompt
 from kvstate.adapters.transformers.runner import Runner
+from kvstate.arguments import check_scope
 from kvstate.errors import OutOfBlocks
 from kvstate.manager.handles import SequenceHandle
-from kvstate.model import ReuseScope
 from kvstate.planning.capacity import Budget
+from kvstate.stores import PrefixStore
 
 _Row = tuple[int, ...]  # the number of its prompt in the turn, then its new tokens
 
@@ -41,27 +42,36 @@ class Turn:
         self._rows: dict[_Row, int] = {}  # to the index of its sequence
         self._prompt_logits: list[Tensor] = []
         self._stops = RecordedStops()
+        self._stores, self._saves = cast(tuple[PrefixStore, ...], runner.cache._stores), False
+        self._ended: list[SequenceHandle] = []
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         for sequence in self._sequences:
             if not sequence.is_released:
                 self._cache.release(sequence)
+        if error is None:
+            self._save([*self._ended, *self._sequences])
 
-    def admit(
-        self, prompts: Sequence[Prompt], scope: ReuseScope | None, budget: Budget, store: bool
-    ) -> int:
+    def admit(self, prompts: Sequence[Prompt], budget: Budget, store: bool) -> int:
         """Admit and prefill prompts until one does not fit, and return how many did."""
-        chunk = self._runner.chunk_tokens
+        chunk, self._saves = self._runner.chunk_tokens, store
         for prompt in prompts:
-            if store and self._gains_by_waiting(prompt.tokens, scope):
+            if store and self._gains_by_waiting(prompt):
                 self._prefill()
+            for place in self._stores:
+                if self._cache.can_admit(
+                    prompt.tokens, prompt.scope, chunk_tokens=chunk, reserve=budget
+                ):
+                    place.prefetch(prompt.tokens, prompt.scope).finish()
             try:
                 sequence = self._cache.admit(
                     prompt.tokens,
-                    scope,
+                    prompt.scope,
+                    retention=prompt.retention,
+                    request_id=prompt.request_id,
                     chunk_tokens=chunk,
                     reserve=budget,
                     store=store,
@@ -104,14 +114,20 @@ class Turn:
             num_reused=self._num_reused,
         )
 
-    def _gains_by_waiting(self, prompt: list[int], scope: ReuseScope | None) -> bool:
+    def _save(self, sequences: Sequence[SequenceHandle]) -> None:
+        for place in self._stores if self._saves else ():
+            for sequence in sequences:
+                place.save(sequence)
+
+    def _gains_by_waiting(self, prompt: Prompt) -> bool:
         """Whether a prompt that is admitted but not computed has a block more to share."""
+        tokens, scope = prompt.tokens, check_scope(prompt.scope)
         waiting = self._prompts[len(self._prompt_logits) :]
-        if not waiting:
+        rivals = [other.tokens for other in waiting if check_scope(other.scope) == scope]
+        if not rivals:
             return False
-        length = self._cache.match(prompt, scope) + self._cache.config.tokens_per_block
-        start = prompt[:length]
-        return length <= len(prompt) and any(other.tokens[:length] == start for other in waiting)
+        length = self._cache.match(tokens, scope) + self._cache.config.tokens_per_block
+        return length <= len(tokens) and any(other[:length] == tokens[:length] for other in rivals)
 
     def _prefill(self) -> None:
         """Compute the waiting prompts in one pass. Only the last can be longer than a chunk."""
@@ -123,6 +139,7 @@ class Turn:
         for start in range(last.num_tokens, len(prompt), chunk):
             self._cache.extend(last, prompt[start : start + chunk])
             self._prompt_logits[-1] = self._runner.prefill([last])[0]
+        self._save(waiting)  # now, so that other workers need not wait for the last token
 
     def _step(self, input_ids: Tensor, ended: Collection[int]) -> CausalLMOutput:
         """The next token's logits for each of transformers' rows."""
@@ -138,7 +155,9 @@ class Turn:
         live = [row for row in dict.fromkeys(rows) if row is not None]
         parents = [self._rows[row[:-1]] for row in live]
         if parents != list(range(len(self._sequences))):
-            self._sequences = self._cache.reorder(self._sequences, parents)
+            before, self._sequences = self._sequences, self._cache.reorder(self._sequences, parents)
+            if self._stores and not self._options.is_beam_search:
+                self._ended += [sequence for sequence in before if sequence.is_released]
         self._rows = {row: index for index, row in enumerate(live)}
         self._cache.append(self._sequences, [row[-1] for row in live])
         logits = self._runner.prefill(self._sequences)

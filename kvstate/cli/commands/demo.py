@@ -37,6 +37,13 @@ def demo(
     log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the event log in this new file.")
     ] = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER_OR_URL",
+            help="Keep the catalogue in a folder, or at valkey:// or s3://, for the next run.",
+        ),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Answer searches from a cached catalogue, and compare with plain transformers."""
@@ -52,19 +59,27 @@ def demo(
         raise typer.Exit(EXIT_USAGE) from None
     from kvstate.demo.comparison import run_demo
     from kvstate.demo.models import load
+    from kvstate.stores.backends import open_store
 
+    place = None if store is None else open_store(store)
     warn(f"Loading {model}")
     text_model = load(model)
     with TemporaryDirectory(prefix="kvstate-") as folder:
         outcome = run_demo(
-            text_model, beams=beams, log=log or Path(folder, "demo.kvlog"), progress=warn
+            text_model,
+            beams=beams,
+            log=log or Path(folder, "demo.kvlog"),
+            progress=warn,
+            store=place,
         )
+    if place is not None and not outcome.catalogue_is_saved:
+        warn(f"warning: the catalogue could not be saved to {place.name}")
     if as_json:
-        totals = ("identical", "prompt_tokens", "reused_tokens", "speedup")
+        totals = ("identical", "prompt_tokens", "reused_tokens", "store_tokens", "speedup")
         summary = {name: getattr(outcome, name) for name in totals}
         print_json({"model": model, "beams": beams, **summary, **asdict(outcome)})
     else:
-        _print(outcome, beams, log)
+        _print(outcome, beams, log, has_store=place is not None)
     if not (outcome.identical and outcome.log_rebuilds_tree):
         raise typer.Exit(EXIT_FAULT)
 
@@ -77,7 +92,7 @@ def _check_log(log: Path) -> None:
         raise InvalidArgument(f"cannot write {log}: there is no folder {log.parent}")
 
 
-def _print(outcome: "Outcome", beams: int, log: Path | None) -> None:
+def _print(outcome: "Outcome", beams: int, log: Path | None, *, has_store: bool) -> None:
     say()
     for answer in outcome.answers:
         say(answer.query)
@@ -97,6 +112,11 @@ def _print(outcome: "Outcome", beams: int, log: Path | None) -> None:
     )
     say()
     say(f"Reused {outcome.reused_tokens:,} of {outcome.prompt_tokens:,} prompt tokens.")
+    if has_store:
+        ready = f"the catalogue was ready in {outcome.catalogue_seconds:.2f} s"
+        say(f"Of those, {outcome.store_tokens:,} came from the store, and {ready}.")
+    if outcome.catalogue_is_saved and not outcome.store_tokens:
+        say("Run this again to start from the store.")
     say(f"The first token came {outcome.speedup:.1f} times sooner.")
     subject = "The greedy output is" if beams == 1 else f"The {beams} beams are"
     say(
