@@ -85,25 +85,35 @@ def kill_a_writer(folder, rng, prompt):
     os.waitpid(child, 0)
 
 
-@pytest.mark.parametrize(
-    ("count", "kills"), [(40, 2), pytest.param(1000, 333, marks=pytest.mark.slow)]
-)
-def test_no_wrong_byte_reaches_the_pool(tmp_path, count, kills):
+@pytest.mark.parametrize("count", [3, pytest.param(340, marks=pytest.mark.slow)])
+def test_a_killed_writer_leaves_nothing_wrong(tmp_path, count):
     """`serve` compares all that is reused with the true KV."""
-    rng, prompt, hits = random.Random(0), [*PROMPT, 7], set()
-    for trial in range(count):
-        if trial < kills:
-            kill_a_writer(tmp_path, rng, PROMPT)
-        else:
-            victim, other = rng.sample([*objects(tmp_path), *objects(tmp_path, markers=True)], 2)
-            spoil = rng.choice([flip, flip, cut, cut, mix])
-            victim.write_bytes(spoil(rng, victim.read_bytes(), other.read_bytes()))
+    rng, prompt = random.Random(0), [*PROMPT, 7]
+    for _ in range(count):
+        kill_a_writer(tmp_path, rng, PROMPT)
         cache, store = attach(tmp_path, windows=(None, 6))
         with cache:
-            hits.add(serve(cache, store, prompt))
+            serve(cache, store, prompt)
             store.save(PROMPT)
-    assert len(hits) > 4
-    assert restart(tmp_path, prompt, windows=(None, 6)) == 30
+            assert (store.flush(), failures(cache)) == (True, {})
+        assert restart(tmp_path, prompt, windows=(None, 6)) == 30
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
+def test_every_flip_and_cut_is_caught_before_the_pool(tmp_path, count):
+    publish(tmp_path, PROMPT)
+    rng, files = random.Random(0), [*objects(tmp_path), *objects(tmp_path, markers=True)]
+    sound = {path: path.read_bytes() for path in files}
+    for _ in range(count):
+        victim, other = rng.sample(files, 2)
+        spoiled = rng.choice([flip, flip, cut, cut, mix])(rng, sound[victim], sound[other])
+        victim.write_bytes(spoiled)
+        cache, store = attach(tmp_path)
+        with cache:
+            found = serve(cache, store, [*PROMPT, 7]), failures(cache)
+        hit = max(0, 28 - 4 * files.index(victim))
+        assert found == ((30, {}) if spoiled == sound[victim] else (hit, {"damaged": 1}))
+        victim.write_bytes(sound[victim])
 
 
 def test_damage_is_deleted_counted_logged_once_and_repaired(tmp_path, caplog):
