@@ -21,6 +21,8 @@ class CacheOptions:
     kv_dtype: str | None
     memory: list[str] | None
     host_bytes: str | None
+    store_tokens: str | None
+    store_bytes: str | None
     policy: list[str] | None
 
     def configs(self, settings: dict[str, Any], default_tokens: str) -> list[CacheConfig]:
@@ -33,6 +35,20 @@ class CacheOptions:
             sizes = self._in_bytes()
             settings = settings | {"groups": _groups_of(self.model, self.kv_dtype)}
         return [CacheConfig(**settings, **size, policy=name) for size in sizes for name in policies]
+
+    def store(self, config: CacheConfig) -> CacheConfig | None:
+        """The cache that stands for a store behind this one."""
+        block = config.tokens_per_block
+        if config.memory_bytes is None:
+            self._refuse("needs --model", "store_bytes")
+            size = _one("--store-tokens", parse_sizes(self.store_tokens or "0"), block)
+            fields: dict[str, Any] = {"num_blocks": size // block}
+        else:
+            self._refuse("does not go with --model; give --store-bytes", "store_tokens")
+            size = _one("--store-bytes", parse_bytes(self.store_bytes or "0"))
+            fields = {"memory_bytes": size, "groups": config.groups}
+        fields |= {"tokens_per_block": block, "partial_reuse": False, "verify": False}
+        return CacheConfig(**fields) if size else None
 
     def _in_tokens(self, tokens_per_block: int, default: str) -> list[dict[str, int]]:
         sizes = [size for option in self.pool_tokens or [default] for size in parse_sizes(option)]

@@ -50,6 +50,7 @@ class Result:
     tokens_from_host: int
     memory_bytes: int | None
     host_bytes: int
+    tokens_from_store: int | None  # None without a store
     timings: Timings | None = None
 
     @property
@@ -75,6 +76,7 @@ class Player:
         config: CacheConfig,
         *,
         batch_tokens: int = BATCH_TOKENS,
+        store: CacheConfig | None = None,
         log: str | os.PathLike[str] | None = None,
         tensors: "CheckedPool | None" = None,
     ) -> None:
@@ -94,7 +96,9 @@ class Player:
         if widest.host_blocks:
             self.cache.subscribe(self._count_onboarded)
         self._requests = self._too_large = self._prompt_tokens = self._reused_tokens = 0
-        self._tokens_from_host = 0
+        self._tokens_from_host = self._tokens_from_store = 0
+        # A store keeps whole blocks and evicts tails first, which is what a second cache does.
+        self._store = None if store is None else Player(store, batch_tokens=batch_tokens)
 
     def submit(self, request: Request) -> None:
         self.now = max(self.now, self._since_first(request))
@@ -120,18 +124,38 @@ class Player:
             self._tokens_from_host,
             config.memory_bytes,
             config.host_bytes,
+            None if self._store is None else self._tokens_from_store,
         )
 
     def _serve(self, request: Request) -> int:
         """Returns the tokens reused."""
         prompt = request.prompt()
+        self._load(prompt, len(prompt))
         sequence = self._admit(request, prompt)
         try:
             while sequence.num_committed_tokens < len(prompt):
                 self._prefill_some(sequence, prompt, self._chunk or len(prompt))
         finally:
             self.cache.release(sequence)
+        self._save(request)
         return sequence.num_reused_tokens
+
+    def _save(self, request: Request) -> None:
+        if self._store is not None:
+            self._store.submit(request)
+
+    def _load(self, tokens: NDArray[np.int32], most: int) -> None:
+        """Cache what the store has of the first `most` tokens, as a finished prefetch does."""
+        stored = self._store.cache.match(tokens, max_reuse=most) if self._store and most else 0
+        if stored and (gain := stored - self.cache.match(tokens)) > 0:
+            sequence = self.cache.admit(
+                tokens[:stored], request_id="load", counted=False, loaded_tokens=stored
+            )
+            if self.tensors is not None:
+                self.tensors.prefill(sequence, tokens[:stored])
+            self.cache.commit(sequence)
+            self.cache.release(sequence)
+            self._tokens_from_store += gain
 
     def _admit(self, request: Request, tokens: NDArray[np.int32]) -> SequenceHandle:
         sequence = self.cache.admit(

@@ -41,6 +41,7 @@ def sweep(
     log: str | os.PathLike[str] | None = None,
     engine: Engine | None = None,
     batch_tokens: int = BATCH_TOKENS,
+    store: CacheConfig | None = None,
     real_pools: bool = False,
 ) -> Sweep:
     """The configs differ in size and policy only. A `log` is for a single one.
@@ -54,9 +55,11 @@ def sweep(
         players = []
         for config, pool in zip(configs, pools, strict=True):
             if engine is None:
-                players.append(Player(config, batch_tokens=batch_tokens, log=log, tensors=pool))
+                players.append(
+                    Player(config, batch_tokens=batch_tokens, store=store, log=log, tensors=pool)
+                )
             else:
-                players.append(TimedPlayer(config, engine, log=log, tensors=pool))
+                players.append(TimedPlayer(config, engine, store=store, log=log, tensors=pool))
             stack.enter_context(players[-1].cache)
         while batch:
             for submit in (ceiling.submit, *(player.submit for player in players)):

@@ -53,6 +53,8 @@ def _cells(run: Result, ceiling: float) -> dict[str, str]:
     }
     if run.host_tokens:
         cells["from host"] = format_size(run.tokens_from_host)
+    if run.tokens_from_store is not None:
+        cells["from store"] = format_size(run.tokens_from_store)
     if timings := run.timings:
         cells["TTFT p50"] = _seconds(timings.first_token_p50)
         cells["TTFT p99"] = _seconds(timings.first_token_p99)

@@ -31,6 +31,8 @@ class Engine(Settings):
     step_ms: float = Field(default=20, ge=0.001, le=1e6)
     prefill_rate: float = Field(default=100_000, ge=1)  # tokens a second
     host_rate: float = Field(default=1_000_000, ge=1)
+    store_rate: float = Field(default=200_000, ge=1)  # shared by all reads
+    store_deadline: float = Field(default=1, ge=0, le=60)  # seconds that a request waits for them
     batch_tokens: int = Field(default=BATCH_TOKENS, ge=1)
     max_running: int = Field(default=256, ge=1)
     load: float = Field(default=1, ge=1e-6, le=1e6)  # how much faster than traced requests arrive
@@ -42,6 +44,7 @@ class _Job:
     arrival: float
     num_generated: int = 0  # when it was last preempted
     num_computed: int = 0  # the most tokens that it had when preempted
+    num_fetched: int = 0  # how far its prefetch got
     num_reused: int | None = None  # at its first admission
     tokens: NDArray[np.int32] | None = None  # made only at the head of the queue
 
@@ -78,11 +81,15 @@ class TimedPlayer(Player):
         config: CacheConfig,
         engine: Engine,
         *,
+        store: CacheConfig | None = None,
         log: str | os.PathLike[str] | None = None,
         tensors: "CheckedPool | None" = None,
     ) -> None:
-        super().__init__(config, batch_tokens=engine.batch_tokens, log=log, tensors=tensors)
+        super().__init__(
+            config, batch_tokens=engine.batch_tokens, store=store, log=log, tensors=tensors
+        )
         self._engine = engine
+        self._fetching: deque[tuple[float, _Job]] = deque()  # with the time at which each is done
         self._waiting: deque[_Job] = deque()
         self._prefilling: tuple[_Job, SequenceHandle] | None = None
         self._batch = _Batch()
@@ -100,7 +107,9 @@ class TimedPlayer(Player):
         self.now = max(self.now, arrival)
         # The last token of the output is never fed back, so it needs no slot.
         if self._accept(request, request.input_length + max(0, request.output_length - 1)):
-            self._waiting.append(_Job(request, arrival))
+            job = _Job(request, arrival)
+            if not self._prefetch(job):
+                self._waiting.append(job)
 
     def finish(self) -> Result:
         while self._is_busy():
@@ -118,12 +127,28 @@ class TimedPlayer(Player):
         )
         return replace(super().finish(), timings=timings)
 
+    def _prefetch(self, job: _Job) -> bool:
+        """Begin to read what only the store has, as far as there is time before the deadline."""
+        if self._store is None:
+            return False
+        engine, prompt = self._engine, job.request.prompt()
+        start = max(job.arrival, self._fetching[-1][0]) if self._fetching else job.arrival
+        seconds = max(0, job.arrival + engine.store_deadline - start)
+        cached = self.cache.match(prompt)
+        most = min(len(prompt), cached + int(seconds * engine.store_rate))
+        if (stored := self._store.cache.match(prompt, max_reuse=most)) > cached:
+            job.num_fetched = stored
+            self._fetching.append((start + (stored - cached) / engine.store_rate, job))
+        return stored > cached
+
     def _is_busy(self) -> bool:
-        return bool(self._batch.jobs or self._prefilling or self._waiting)
+        return bool(self._batch.jobs or self._prefilling or self._waiting or self._fetching)
 
     def _step(self) -> None:
         engine, batch = self._engine, self._batch
         self._steps += 1
+        while self._fetching and self._fetching[0][0] <= self.now:
+            self._waiting.append(self._fetching.popleft()[1])
         preemptions, from_host = self._preemptions, self._tokens_from_host
         self._decode()
         num_prefilled, ready = self._prefill(may_admit=self._preemptions == preemptions)
@@ -135,6 +160,7 @@ class TimedPlayer(Player):
         for job, sequence in ready:
             if not job.num_generated:
                 self._first_token_times.append(self.now - job.arrival)
+                self._save(job.request)
             num_left = max(0, job.request.output_length - job.num_generated - 1)
             batch.add(job, sequence, self._steps + num_left)
         while self._steps in batch.last_steps:
@@ -207,6 +233,8 @@ class TimedPlayer(Player):
             return None
         job = self._waiting[0]
         try:
+            self._load(job.context(), job.num_fetched)
+            job.num_fetched = 0
             sequence = self._admit(job.request, job.context())
         except OutOfBlocks as refusal:
             if not num_running or isinstance(refusal, RequestTooLarge):

@@ -51,6 +51,9 @@ TokensPerId = Annotated[
 HostTokens = Annotated[
     str, typer.Option(metavar="N", help="The size of a host tier behind each pool.")
 ]
+StoreTokens = Annotated[
+    str | None, typer.Option(metavar="N", help="The size of a store behind each pool.")
+]
 Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Draw the hit rates: .png, .svg or .pdf.")
 ]
@@ -73,6 +76,7 @@ Memory = Annotated[
     list[str] | None, _model_option("SIZE", "The cache's budget; several as 24GiB,72GiB.")
 ]
 HostBytes = Annotated[str | None, _model_option("SIZE", "The size of a host tier.")]
+StoreBytes = Annotated[str | None, _model_option("SIZE", "The size of a store.")]
 KvDtype = Annotated[str | None, _model_option("NAME", "Such as fp8; by default the model's.")]
 
 
@@ -86,6 +90,8 @@ def _engine_option(name: str, meaning: str, least: int | None = None) -> Any:
 StepMs = Annotated[float | None, _engine_option("step_ms", "The length of a decode step.")]
 PrefillRate = Annotated[float | None, _engine_option("prefill_rate", "Tokens prefilled a second.")]
 HostRate = Annotated[float | None, _engine_option("host_rate", "Host tokens fetched a second.")]
+StoreRate = Annotated[float | None, _engine_option("store_rate", "Store tokens read a second.")]
+StoreDeadline = Annotated[float | None, _engine_option("store_deadline", "Seconds for a prefetch.")]
 BatchTokens = Annotated[int | None, _engine_option("batch_tokens", "Most prefill in one step.", 1)]
 MaxRunning = Annotated[int | None, _engine_option("max_running", "Most requests at once.")]
 Load = Annotated[float | None, _engine_option("load", "Multiplies the rate of arrivals.")]
@@ -106,10 +112,12 @@ def simulate(
     log: Log = None,
     tokens_per_id: TokensPerId = TOKENS_PER_ID,
     host_tokens: HostTokens = "0",
+    store_tokens: StoreTokens = None,
     plot: Plot = None,
     model: Model = None,
     memory: Memory = None,
     host_bytes: HostBytes = None,
+    store_bytes: StoreBytes = None,
     kv_dtype: KvDtype = None,
     timed: Timed = False,
     step_ms: StepMs = None,
@@ -118,6 +126,8 @@ def simulate(
     batch_tokens: BatchTokens = None,
     max_running: MaxRunning = None,
     load: Load = None,
+    store_rate: StoreRate = None,
+    store_deadline: StoreDeadline = None,
     json: JsonFlag = False,
 ) -> None:
     """Replay a request trace through the cache, and report how much of it is reused."""
@@ -131,6 +141,8 @@ def simulate(
         kv_dtype=kv_dtype,
         memory=memory,
         host_bytes=host_bytes,
+        store_tokens=store_tokens,
+        store_bytes=store_bytes,
         policy=policy,
     )
     configs = options.configs(
@@ -149,7 +161,12 @@ def simulate(
         batch_tokens=batch_tokens if timed or model is None else None,
         max_running=max_running,
         load=load,
+        store_rate=store_rate,
+        store_deadline=store_deadline,
     )
+    store = options.store(configs[0])
+    if store is None and (store_rate, store_deadline) != (None, None):
+        raise InvalidArgument("a store needs a size: give --store-tokens or --store-bytes")
     _check_outputs(trace, log, plot, len(configs))
     with _requests(trace, tokens_per_id, timed) as requests:
         result = sweep(
@@ -158,6 +175,7 @@ def simulate(
             log=log,
             engine=engine,
             batch_tokens=BATCH_TOKENS if batch_tokens is None else batch_tokens,
+            store=store,
             real_pools=trace is None and model is None,
         )
     for warning in tables.warnings(result):

@@ -84,6 +84,16 @@ def test_an_overloaded_engine_serves_everybody(run_cli, flags, kind, tmp_path):
     assert LogReader(tmp_path / "log").closed
 
 
+@MODES
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_store_serves_every_kind_of_group(run_cli, flags, kind, mode):
+    others = [line(1700, [n] * 4, 1000 * n) for n in range(2, 8)]
+    arguments = (*flags(kind, "240kB", [TURNS[0], *others, TURNS[1]]), *mode)
+    assert simulate(run_cli, *arguments)["reused_tokens"] == 0
+    result = simulate(run_cli, *arguments, "--store-bytes", "4MiB")
+    assert result["reused_tokens"] == result["tokens_from_store"] == 1024
+
+
 def test_the_table_is_in_bytes(run_cli, flags):
     out = run_cli("simulate", *flags("plain", "0.5 MiB,1GB"))[1]
     assert [row.split()[0] for row in out.splitlines()[1:4]] == ["memory", "512KiB", "953.7MiB"]

@@ -59,6 +59,8 @@ def test_the_table_and_the_plot_show_the_ceiling(run_cli, loop, tmp_path):
         (("--timed", "--step-ms", "nan"), "step_ms"),
         (("--timed", "--max-running", 0), "max_running"),
         (("--host-tokens", "1M,2M"), "one size"),
+        (("--store-bytes", "1TiB"), "--store-bytes needs --model"),
+        (("--timed", "--store-rate", 5), "a store needs a size"),
     ],
 )
 def test_bad_options_are_refused_before_the_run(run_cli, loop, flags, cause):
@@ -73,6 +75,23 @@ def test_a_host_tier_keeps_what_the_pool_cannot(run_cli, loop, mode):
     assert simulate(run_cli, loop, *flags)["hit_rate"] == 0
     result = simulate(run_cli, loop, *flags, "--host-tokens", "8k")
     assert result["reused_tokens"] == result["tokens_from_host"] == 8 * 1008
+
+
+@pytest.mark.parametrize("mode", [(), ("--timed",)])
+@pytest.mark.parametrize(("size", "each"), [("8k", 1008), (3584, 512), (3072, 0)])
+def test_a_store_keeps_heads_longest(run_cli, loop, mode, size, each):
+    result = simulate(run_cli, loop, "--pool-tokens", 1024, "--store-tokens", size, *mode)
+    assert result["reused_tokens"] == result["tokens_from_store"] == 8 * each
+
+
+@pytest.mark.parametrize(("deadline", "loaded"), [(2, 128), (1, 96), (0, 0)])
+def test_reads_share_the_store_s_rate_up_to_their_deadline(play, deadline, loaded):
+    first = [line(65, [n] * 5, timestamp=1000 * n) for n in range(3)]
+    again = [line(65, [n] * 5, timestamp=9000) for n in range(2)]
+    store = ("--store-tokens", "1k", "--store-rate", 100, "--store-deadline", deadline)
+    result = play(first + again, "--pool-tokens", 80, *store)
+    assert result["tokens_from_store"] == loaded
+    assert 0 < result["duration"] - 9 - loaded / 100 < 0.16
 
 
 def test_the_times_of_one_request(play):
@@ -122,8 +141,10 @@ def test_a_pool_that_serves_nobody_has_no_time_to_first_token(play):
 def test_the_defaults_that_the_help_shows_can_be_typed(run_cli, loop):
     defaults = re.findall(r"\(([0-9][0-9,.]*)\)", run_cli("simulate", "--help")[1])
     flags = ("--step-ms", "--prefill-rate", "--host-rate", "--batch-tokens", "--max-running")
-    typed = [word for pair in zip((*flags, "--load"), defaults, strict=True) for word in pair]
-    assert simulate(run_cli, loop, "--timed", *typed) == simulate(run_cli, loop, "--timed")
+    flags += ("--load", "--store-rate", "--store-deadline")
+    typed = [word for pair in zip(flags, defaults, strict=True) for word in pair]
+    usual = (loop, "--timed", "--store-tokens", "1M")
+    assert simulate(run_cli, *usual, *typed) == simulate(run_cli, *usual)
 
 
 def test_times_are_needed_and_disorder_is_reported(run_cli, tmp_path):
@@ -139,7 +160,8 @@ def test_times_are_needed_and_disorder_is_reported(run_cli, tmp_path):
 
 def test_an_overloaded_engine_keeps_a_real_pool_right(run_cli):
     flags = ("--pool-tokens", "6k", "--host-tokens", "12k", "--policy", "adaptive", "--no-verify")
-    result = simulate(run_cli, "--timed", "--load", 3, *flags)
+    result = simulate(run_cli, "--timed", "--load", 3, *flags, "--store-tokens", "1M")
+    assert result["tokens_from_store"] > 0
     assert result["preemptions"] > 0
     assert result["tokens_from_host"] > 0
     assert result["wrong_tokens"] == 0
