@@ -36,7 +36,8 @@ def policies_for(
         else:
             device = BUILT_IN[config.policy](*sizes)
         device.attached(layout)
-        policies.append((device, LeastRecentlyUsed()))
+        learns = isinstance(device, Adaptive | HybridAdaptive)
+        policies.append((device, device.sibling() if learns else LeastRecentlyUsed()))
     return policies * len(layout.groups) if layout.arena else policies
 
 

@@ -235,7 +235,8 @@ def _make_host_room(
             num_chunks = -(-shortfall // state.arenas[HOST].per_chunk[group.index])
             in_use = state.groups[victim.group].num_in_use[HOST]
             shortfall = _blocks_to_free(state.arenas[HOST], victim.group, in_use, num_chunks)
-        losses += _evict(journal, victim, min(shortfall, len(victim.blocks)), cause)
+        count_taken = min(shortfall, space.policies[HOST].portion(victim))
+        losses += _evict(journal, victim, count_taken, cause)
     if state.arenas and space.blanks[HOST].count < (count := min(count, _host_room(state, group))):
         wanted = [each.num_in_use[HOST] + count * (each is group) for each in state.groups]
         arena = state.arenas[HOST]

@@ -53,15 +53,17 @@ class KindQueue:
 class Candidates:
     """A run's worth is that of its kind at its age, times 2 ** (grade / 2)."""
 
-    def __init__(self, hazards: Hazards, shadow: ShadowLRU) -> None:
+    def __init__(self, hazards: Hazards, shadow: ShadowLRU, trust: Trust | None = None) -> None:
         self._hazards = hazards
         self._shadow = shadow
-        self._trust = Trust()
-        self._last_departure = -1  # when it last chose a victim other than LRU's
+        self._trust = trust or Trust()
         self._queues: dict[int, dict[int, KindQueue]] = {}  # by priority, then kind and grade
         self._places: dict[Run, tuple[int, int]] = {}  # the queue's key, and the rank
         self._by_rank: dict[int, Run] = {}
         self._tickets = 0
+
+    def sibling(self) -> "Candidates":
+        return Candidates(self._hazards, self._shadow, self._trust)
 
     @property
     def lowest_priority(self) -> int | None:
@@ -90,7 +92,8 @@ class Candidates:
     def note_hit(self, num_blocks: int, lead: int) -> None:
         """A prompt of `num_blocks` has hit `lead` blocks more than the shadow has."""
         # The shadow is rough. Were its errors held against LRU order too, trust could never return.
-        self._trust.note(num_blocks, lead if self._last_departure >= self._shadow.horizon else 0)
+        has_departed = self._trust.last_departure >= self._shadow.horizon
+        self._trust.note(num_blocks, lead if has_departed else 0)
 
     def choose(self) -> Run:
         hazards, queues = self._hazards, self._queues[min(self._queues)]
@@ -105,7 +108,7 @@ class Candidates:
                 least = queue
         worth, rank = least.least
         if worth < _MARGIN * self._trust.level * oldest.oldest_worth:
-            self._last_departure = now
+            self._trust.last_departure = now
         else:
             rank = oldest.oldest
         return self._by_rank[rank]

@@ -6,9 +6,10 @@ Each run ranks as the stop that it serves, and a run that serves none goes first
 """
 
 from collections.abc import Iterable
+from copy import copy
 from itertools import chain
 from math import log2
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from kvstate.model.terms import TOKEN_BYTES, Layout, Media, ReuseScope
 from kvstate.policies.adaptive import kinds
@@ -67,13 +68,23 @@ class HybridAdaptive(EvictionPolicy):
         self._hazards, shadow = Hazards(kinds.NUM_STOP_KINDS), ShadowLRU(room)
         self._history = StopHistory(room, size, self._hazards, shadow, self._stop_blocks)
         self._candidates = Candidates(self._hazards, shadow)
+        self._prints = Fingerprinter(size)
+        self._prompt = ReuseScope(), b""
+        self._withdrawn_states: list[tuple[Run, Stop, int]] = []  # siblings share it
+        self._begin_empty()
+
+    def sibling(self) -> Self:
+        """A policy that ranks other runs, such as the host's, by what this one learns."""
+        twin = copy(self)
+        twin._candidates = self._candidates.sibling()
+        twin._begin_empty()
+        return twin
+
+    def _begin_empty(self) -> None:
         self._unclaimed = LeastRecentlyUsed()
         self._num_unclaimed = 0
-        self._prints = Fingerprinter(size)
         self._unranked: dict[Run, None] = {}
         self._offers: dict[Run, Offer] = {}
-        self._withdrawn_states: list[tuple[Run, Stop, int]] = []
-        self._prompt = ReuseScope(), b""
 
     def admitted(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int

@@ -1,5 +1,8 @@
 """The adaptive policy's choice of victims."""
 
+from copy import copy
+from typing import Self
+
 from kvstate.model.terms import TOKEN_BYTES, GroupLayout, Media, ReuseScope
 from kvstate.policies.adaptive import kinds
 from kvstate.policies.adaptive.candidates import Candidates
@@ -17,14 +20,20 @@ class Adaptive(EvictionPolicy):
     def __init__(self, group: GroupLayout, tokens_per_block: int) -> None:
         self._hazards = Hazards()
         self._tokens_per_block = tokens_per_block
-        shadow = ShadowLRU(group.num_blocks + group.host_blocks)
-        self._history = History(group.num_blocks, tokens_per_block, self._hazards, shadow)
+        shadow = ShadowLRU(group.num_ids)
+        self._history = History(group.num_ids, tokens_per_block, self._hazards, shadow)
         self._prints = Fingerprinter(tokens_per_block)
         self._candidates = Candidates(self._hazards, shadow)
         self._offers: dict[Run, int] = {}  # with the start of the run's segment
         self._last_victim: Run | None = None
         self._last_prompt: tuple[tuple[object, ...], list[Segment]] | None = None
         self._last_release: tuple[int, tuple[object, ...], Segment] | None = None
+
+    def sibling(self) -> Self:
+        """A policy that ranks other runs, such as the host's, by what this one learns."""
+        twin = copy(self)
+        twin._candidates, twin._offers, twin._last_victim = self._candidates.sibling(), {}, None
+        return twin
 
     def admitted(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int

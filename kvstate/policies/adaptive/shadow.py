@@ -43,6 +43,7 @@ class Trust:
 
     def __init__(self) -> None:
         self.level = 1.0
+        self.last_departure = -1  # when a victim other than LRU's was last chosen
         self._won = self._lost = self._blocks = self._requests = 0.0
 
     def note(self, num_blocks: int, lead: int) -> None:

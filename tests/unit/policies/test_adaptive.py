@@ -52,6 +52,26 @@ def loop_hit_rate(cache, request):
     return np.mean(hits[320:])
 
 
+@pytest.mark.parametrize("groups", [[{}], [{}, {"shapes": [(4,)], "dtypes": "float32"}]])
+def test_two_tiers_hit_like_one_pool_of_their_total_size(groups):
+    def rate(policy, on_device, on_host):
+        sized = [{"bytes_per_token": 4}, *groups[1:]]
+        memory = {"memory_bytes": 16 * on_device, "host_bytes": 16 * on_host}
+        cache = make(policy, num_blocks=None, groups=sized, **memory)
+
+        def hits(prompt):
+            sequence = cache.admit(prompt)
+            for stop in (*sequence.checkpoints, None):
+                cache.commit(sequence, stop)
+            cache.release(sequence)
+            return sequence.num_reused_tokens
+
+        return np.mean([hits(text(n % 32, 17)) / 17 for n in range(640)][320:])
+
+    assert rate("lru", 16, 64) < 0.01
+    assert rate("adaptive", 16, 64) > 0.8 * rate("adaptive", 80, 0) > 0.15
+
+
 @pytest.mark.parametrize("size", [1, 3, 16, 512])
 def test_a_loop_is_partly_kept_at_any_block_size(size):
     def request(n):
