@@ -12,11 +12,13 @@ from kvstate.errors import (
     OutOfBlocks,
     PinBudgetExceeded,
     PluginError,
+    QuotaExceeded,
     RequestTooLarge,
     ResizeBlocked,
     UnreadableInput,
 )
 from kvstate.log import LogConfig, replay
+from kvstate.manager.expecting import Expectation
 from kvstate.manager.handles import Hold, Pin, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.manager.warmup import WarmupPlan
@@ -35,6 +37,7 @@ __all__ = [
     "ConcurrentUse",
     "ConfigError",
     "EvictionPolicy",
+    "Expectation",
     "Hold",
     "InvalidArgument",
     "InvalidSequence",
@@ -50,6 +53,7 @@ __all__ = [
     "PinBudgetExceeded",
     "PluginError",
     "PriorityRange",
+    "QuotaExceeded",
     "RecurrentGroup",
     "RequestTooLarge",
     "ResizeBlocked",

@@ -170,12 +170,12 @@ def check_flag(name: str, value: bool) -> bool:
     return bool(value)
 
 
-def check_duration(duration: float | None) -> float | None:
+def check_duration(duration: float | None, name: str = "duration") -> float | None:
     if duration is None:
         return None
     is_number = isinstance(duration, Real) and not isinstance(duration, bool)
     if not is_number or not 0 <= duration < _ENDLESS:
-        raise InvalidArgument(f"duration must be seconds, 0 or more, not {duration!r:.60}")
+        raise InvalidArgument(f"{name} must be seconds, 0 or more, not {duration!r:.60}")
     return float(duration)
 
 

@@ -1,6 +1,7 @@
 """The errors that calls raise. Each says what happened and what to do; none changes the cache."""
 
 from collections.abc import Mapping
+from typing import TypeAlias
 
 from kvstate.model.terms import ConfigError, InvalidArgument, KVStateError
 
@@ -15,6 +16,7 @@ __all__ = [
     "OutOfBlocks",
     "PinBudgetExceeded",
     "PluginError",
+    "QuotaExceeded",
     "RequestTooLarge",
     "ResizeBlocked",
     "UnreadableInput",
@@ -49,6 +51,30 @@ class PinBudgetExceeded(KVStateError):
     """Pins would hold more of the pool than `CacheConfig.pin_budget` allows."""
 
 
+class QuotaExceeded(KVStateError):
+    """A tenant would hold more than its limit. Releasing other tenants' sequences does not help.
+
+    The numbers are tokens, in whole blocks. `salt` says whose limit it is; no message shows that.
+    """
+
+    salt: str | None = None
+
+    def __init__(self, needed: int, held: int, limit: int, label: str | None = None) -> None:
+        super().__init__(needed, held, limit, label)
+        self.needed = needed
+        self.held = held
+        self.limit = limit
+        self.label = label
+
+    def __str__(self) -> str:
+        tenant = "the tenant" if self.label is None else f"tenant {self.label!r}"
+        remedy = "release one of its sequences or pins" if self.held else "shorten the request"
+        return (
+            f"{tenant} needs blocks for {self.needed:,} tokens beside the {self.held:,} that it "
+            f"holds, and its limit is {self.limit:,}; {remedy}, or raise max_held_tokens"
+        )
+
+
 class OutOfBlocks(KVStateError):
     """Too few blocks are available now. `holders` maps who has the rest to how many."""
 
@@ -68,6 +94,9 @@ class OutOfBlocks(KVStateError):
             f"{f' (the rest is held by {holders})' if holders else ''}; "
             "release or preempt a sequence, or try again later"
         )
+
+
+Refusal: TypeAlias = OutOfBlocks | QuotaExceeded
 
 
 class RequestTooLarge(OutOfBlocks):

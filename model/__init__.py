@@ -21,6 +21,7 @@ from .events import (
     Loaded,
     Moved,
     Promoted,
+    QuotaSet,
     Released,
     Relocated,
     Rematched,
@@ -37,6 +38,7 @@ from .events import (
 )
 from .invariants import check_state
 from .lifecycle import Phase
+from .quotas import Quota
 from .reference import expected_hit, fold, step
 from .rules import InvariantViolation, Rule
 from .snapshot import RunView, SequenceView, Snapshot
@@ -71,6 +73,8 @@ __all__ = [
     "Moved",
     "Phase",
     "Promoted",
+    "Quota",
+    "QuotaSet",
     "Released",
     "Relocated",
     "Rematched",

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from .quotas import Quota
 from .terms import Blocks, Layout, Media, RetentionStep, ReuseScope, Tier, block_list
 
 Reason: TypeAlias = Literal[
@@ -33,6 +34,7 @@ Reason: TypeAlias = Literal[
     "drop",  # a subtree, an adapter or a salt was dropped
     "checkpoint",  # a hit is likely to end here, so its state or window is kept
     "resize",  # the arena got another size
+    "quota",  # a tenant's quota was set
     "clear",
     "close",
     "save",  # KV was written to a store
@@ -312,6 +314,12 @@ class Forgotten(StoreEvent, frozen=True):
     extent: Extent
 
 
+class QuotaSet(Event, frozen=True):
+    """A tenant has this quota, in place of any before."""
+
+    quota: Quota
+
+
 EVENT_TYPES: tuple[type[Event], ...] = (
     Created,
     Admitted,
@@ -344,6 +352,7 @@ EVENT_TYPES: tuple[type[Event], ...] = (
     Loaded,
     StoreFailed,
     Forgotten,
+    QuotaSet,
 )
 
 

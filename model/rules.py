@@ -27,6 +27,7 @@ class Rule(StrEnum):
     WITHIN_BUDGET = "within-budget"
     HELD_STAYS_PUT = "held-stays-put"
     STATE_COVERS_TOKENS = "state-covers-tokens"
+    FLOORS_HOLD = "floors-hold"
     CHECKPOINT_AGREES = "checkpoint-agrees"
 
 
@@ -74,6 +75,10 @@ MEANING: dict[Rule, str] = {
     Rule.STATE_COVERS_TOKENS: (
         "A recurrent state is cached under the tokens that its sequence has committed, and serves "
         "only a hit that ends exactly there."
+    ),
+    Rule.FLOORS_HOLD: (
+        "Floors fit the device when they are set. Another's need for room takes a tenant below its "
+        "floor only by blocks that have lapsed, or when no tenant above its floor has an idle one."
     ),
     Rule.CHECKPOINT_AGREES: "A checkpoint equals the state that the events before it lead to.",
 }

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 from .events import Reason
+from .quotas import Quota
 from .terms import Blocks, Layout, Media, RetentionStep, ReuseScope, Tier, block_list
 
 
@@ -74,6 +75,7 @@ class Snapshot(Struct, frozen=True):
     reservations: tuple[ReservationView, ...] = ()  # by id
     duplicates: tuple[DuplicateView, ...] = ()  # by group and block
     chunks: ChunksView | None = None
+    quotas: tuple[Quota, ...] = ()  # by salt
 
 
 class Piece(NamedTuple):

@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter
 from typing import NamedTuple, Self
@@ -13,6 +14,7 @@ from .blocks import ACTIVE, IDLE, PRIVATE, GroupModel
 from .columns import Ids, ids_of, listed
 from .events import Reason
 from .lineup import Lineup
+from .quotas import by_salt
 from .rules import InvariantViolation, Rule
 from .snapshot import (
     ChunksView,
@@ -24,6 +26,7 @@ from .snapshot import (
     Snapshot,
     add_canonical_runs,
 )
+from .tenants import Tenancy
 from .terms import NO_BLOCK, Blocks, Layout, RetentionStep, ReuseScope, block_list
 from .tree import NOWHERE, Path
 from .views import DEFAULT_RETENTION, Place
@@ -84,6 +87,7 @@ class ModelState:
     bridge: Bridge | None = None
     owners: Blocks = field(default_factory=lambda: array("b"))  # of an arena's chunks
     num_chunks: int = 0  # how many of those the device has now
+    tenancy: Tenancy | None = None  # from the first quota on
     # Both follow from `sequences`, and spare events a pass over them.
     lineup: Lineup = field(init=False, compare=False)
     num_members: Counter[int | None] = field(init=False, compare=False)  # by reservation
@@ -118,6 +122,7 @@ class ModelState:
             sequences={number: sequence.copy() for number, sequence in self.sequences.items()},
             reservations=dict(self.reservations),
             owners=self.owners[:],
+            tenancy=deepcopy(self.tenancy) if self.tenancy else None,
         )
 
     def snapshot(self) -> Snapshot:
@@ -136,6 +141,7 @@ class ModelState:
         return Snapshot(
             self.last_event, self.layout, tuple(runs), tuple(sequences), reservations, duplicates,
             ChunksView(self.num_chunks, owned) if self.layout.arena else None,
+            by_salt(self.tenancy.quotas.values()) if self.tenancy else (),
         )  # fmt: skip
 
     @classmethod
@@ -177,6 +183,10 @@ class ModelState:
                 group.enter(np.where(group.positions(ids), ACTIVE, PRIVATE), ids)
                 twins = group.tree.many.block[group.twin_positions(ids)]
                 group.enter(ACTIVE, twins[twins != NO_BLOCK])
+        if snapshot.quotas:
+            state.tenancy = Tenancy(state.layout, state.groups)
+            for quota in snapshot.quotas:
+                state.tenancy.set(state.groups, quota)
         return state
 
 

@@ -10,6 +10,7 @@ from specs.coverage import Coverage
 from specs.driver import Case, CheckFailed
 from specs.hybrids import HybridWorkload
 from specs.memory import is_flat, resident_megabytes
+from specs.sharing import SharingWorkload
 from specs.shrink import shrink
 from specs.workload import Workload
 
@@ -22,10 +23,15 @@ class Outcome(NamedTuple):
 
 
 def play(
-    seed: int, coverage: Coverage | None = None, *, light: bool = False, hybrid: bool = False
+    seed: int,
+    coverage: Coverage | None = None,
+    *,
+    light: bool = False,
+    hybrid: bool = False,
+    sharing: bool = False,
 ) -> Outcome:
     """One run, from a new cache to its close."""
-    kind = HybridWorkload if hybrid else Workload
+    kind = SharingWorkload if sharing else HybridWorkload if hybrid else Workload
     workload, failure = kind(seed, light=light, overlapped=seed % 3 != 0), None
     if coverage is not None:
         workload.on_step = coverage.note
@@ -46,7 +52,9 @@ def main(
 ) -> None:
     coverage, done, memory = Coverage(), 0, list[float]()
     for seed in count(first_seed):
-        case, failure = play(seed, coverage, light=seed % full_every != 0, hybrid=seed % 7 < 3)
+        case, failure = play(
+            seed, coverage, light=seed % full_every != 0, hybrid=seed % 7 < 3, sharing=seed % 11 < 3
+        )
         if failure is not None:
             print(f"# seed {seed} fails {failure.name}; shrinking", flush=True)
             print(shrink(case, failure))

@@ -98,6 +98,7 @@ def _tell_of_attention(cache):
 
 
 def _tell_of_states(cache):
+    cache.set_quota("salt", floor_tokens=4, max_held_tokens=400, label="tenant")
     running = cache.admit(PROMPT[:9], boundaries=[4], request_id="first")
     for stop in (*running.checkpoints, 9):
         cache.commit(running, stop)

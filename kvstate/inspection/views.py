@@ -21,6 +21,7 @@ from kvstate.inspection.questions.summary import Period, Summary, Tally
 from kvstate.inspection.questions.timelines import BlockStep, RequestLife
 from kvstate.inspection.questions.trees import Change, Difference, Tree, TreeRun
 from kvstate.model import events as ev
+from kvstate.model.quotas import Quota
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Tier
 
 EVENT_COLUMNS = ("event", "time", "kind", "request", "reason", "group", "what")
@@ -248,6 +249,8 @@ def _what(event: ev.Event) -> str:
             return f"{_blocks(event.blocks)} to {_blocks(event.targets)}"
         case ev.Granted() | ev.Surrendered():
             return f"chunks {_blocks(event.chunks)}" + " on the host" * (event.tier is Tier.HOST)
+        case ev.QuotaSet():
+            return _quota_text(event.quota)
         case ev.Resized():
             return f"to {event.num_chunks:,} chunks"
         case ev.Moved():
@@ -272,6 +275,16 @@ def _what(event: ev.Event) -> str:
             return f"{_blocks(event.blocks)} to priority {event.priority}"
     blocks = _blocks(event.blocks)  # type: ignore[attr-defined]
     return f"{blocks} on the host" if event.tier is Tier.HOST else blocks
+
+
+def _quota_text(quota: Quota) -> str:
+    terms = [f"a floor of {quota.floor_tokens:,} tokens"] * bool(quota.floor_tokens)
+    if terms and quota.lapse_after is not None:
+        terms[0] += f" that lapses after {quota.lapse_after:,g} s"
+    if quota.max_held_tokens is not None:
+        terms.append(f"a limit of {quota.max_held_tokens:,} tokens")
+    tenant = quota.label or ("no salt" if quota.salt is None else f"salt={quota.salt}")
+    return f"{tenant}: {' and '.join(terms) or 'no floor or limit'}"
 
 
 def _place(run: TreeRun | Change, without_blocks: str = "gone") -> tuple[object, ...]:

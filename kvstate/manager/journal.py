@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, TypeVarTuple, runtime_chec
 
 from msgspec.structs import astuple
 
+from kvstate.arguments import Tokens
 from kvstate.config import CacheConfig
 from kvstate.diagnostics import report
 from kvstate.errors import (
@@ -19,11 +20,22 @@ from kvstate.errors import (
     ConcurrentUse,
     ConfigError,
     KVStateError,
-    OutOfBlocks,
     PluginError,
+    QuotaExceeded,
+    Refusal,
 )
-from kvstate.model import Event, InvariantViolation, Layout, ModelState, ReuseScope, Tier, fold
+from kvstate.model import (
+    Event,
+    InvariantViolation,
+    Layout,
+    Media,
+    ModelState,
+    ReuseScope,
+    Tier,
+    fold,
+)
 from kvstate.model.events import Extent, Reason
+from kvstate.planning.line import WaitingLine
 from kvstate.planning.room import largest_holders
 from kvstate.state import LiveState
 from kvstate.state.sequence import Actor
@@ -56,8 +68,20 @@ class Pool(Protocol):
         """The manager has closed, so another may use the pool."""
 
 
+class Fetch(Protocol):
+    """A prompt's KV on its way from a store."""
+
+    def poll(self) -> bool: ...
+
+    def finish(self) -> int: ...
+
+    def cancel(self) -> None: ...
+
+
 class AttachedStore(Protocol):
     """What the manager tells a `PrefixStore`, outside any command."""
+
+    def prefetch(self, tokens: Tokens, scope: ReuseScope, *, media: tuple[Media, ...]) -> Fetch: ...
 
     def _dropped(self, extent: Extent, scope: ReuseScope) -> None: ...
 
@@ -80,6 +104,8 @@ class Journal:
         self.pool = pool
         self.clock = clock
         self.now = 0.0
+        self.asker: Actor | None = None  # for whom room was last made
+        self.line: WaitingLine | None = None  # from the first `expect` on
         self.sinks: tuple[Sink, ...] = ()
         self.failures: list[PluginError] = []
         self.refusals = 0
@@ -154,8 +180,12 @@ class Journal:
         state.apply(event)
         self._batch.append(event)
 
-    def refuse(self, refusal: OutOfBlocks) -> OutOfBlocks:
+    def refuse(self, refusal: Refusal) -> Refusal:
         """Count a refusal, and name in it who holds the most."""
+        if isinstance(refusal, QuotaExceeded):
+            assert self.state.tenants is not None
+            self.state.tenants.by_salt[refusal.salt].refusals += 1
+            return refusal
         groups = self.state.groups
         rivals = range(len(groups)) if self.state.arenas else groups[refusal.group].space.groups
         refusal.holders = largest_holders(self.state, rivals)

@@ -42,17 +42,18 @@ from kvstate.manager.commands import (
     skip,
 )
 from kvstate.manager.decoding import DecodeBatch
+from kvstate.manager.expecting import Expectation, WaitingRoom
 from kvstate.manager.handles import Hold, Pin, SequenceHandle
 from kvstate.manager.journal import AttachedStore, Journal, Pool, Sink
 from kvstate.manager.prefill import compute
 from kvstate.manager.progress import Progress, Roster
-from kvstate.model import Created, Media, ReuseScope, Tier
+from kvstate.model import Created, Media, QuotaSet, ReuseScope, Tier
 from kvstate.model.events import Extent
 from kvstate.model.terms import MAX_COUNT, TOKEN_BYTES, check_count
-from kvstate.planning import growth, pins
-from kvstate.planning.admission import terms_of
+from kvstate.planning import growth, pins, quotas
+from kvstate.planning.admission import Terms, terms_of
 from kvstate.planning.capacity import Budget, batch_blocks, num_states
-from kvstate.planning.hits import Lookup, find_hit
+from kvstate.planning.hits import Lookup, find_hit, prompt_in
 from kvstate.planning.prompt import Prompt
 from kvstate.planning.questions import CacheQuestions
 from kvstate.planning.resizing import chunks_in, plan_resize
@@ -60,6 +61,7 @@ from kvstate.planning.retention import Retention
 from kvstate.planning.room import check_firm_hold, room_in_each_group
 from kvstate.planning.stats import CacheStats
 from kvstate.policies.builtin import policies_for
+from kvstate.policies.stack import reconsider, stack_layers
 from kvstate.state import LiveState
 from kvstate.state.policy import PolicyFactory
 
@@ -100,6 +102,7 @@ class KVCacheManager(CacheQuestions):
         self._last_batch: DecodeBatch | None = None
         self._restored_pins: set[Pin] = set()  # from a file; the caller may place them again
         self._stores: tuple[AttachedStore, ...] = ()
+        self._waiting: WaitingRoom | None = None
         self._log = (
             None if log is None else LogWriter(log, config, state.snapshot, clock, state=state)
         )
@@ -116,6 +119,34 @@ class KVCacheManager(CacheQuestions):
         return self._journal.pool
 
     # Beginning and ending
+
+    def expect(
+        self,
+        tokens: Tokens | Lookup,
+        scope: ReuseScope | None = None,
+        *,
+        media: Iterable[Media] = (),
+        max_reuse: int | None = None,
+        rank: int = 0,
+    ) -> Expectation:
+        """Say that a waiting request will want this prompt, so that its hit is evicted last.
+
+        Keep the handle, and give it to `admit` or cancel it. It holds no block. Requests are taken
+        to wait by `rank`, lowest first, and then in the order of these calls.
+        """
+        request = self._request(tokens, scope, media, max_reuse)
+        prompt = request if isinstance(request, Prompt) else prompt_in(request, self._state)
+        if not prompt.tokens:
+            raise InvalidTokens("a prompt needs at least one token")
+        if type(rank) is not int:
+            rank = check_count("rank", rank, -MAX_COUNT)
+        with (journal := self._journal):
+            if self._waiting is None:
+                self._waiting = WaitingRoom(journal, self._roster, self._attached_stores)
+            handle = self._waiting.expect(prompt, rank)
+        if self._waiting.fetches:
+            self._waiting.fetch()
+        return handle
 
     def admit(
         self,
@@ -161,6 +192,11 @@ class KVCacheManager(CacheQuestions):
         )
         stops = () if boundaries is NO_BOUNDARIES else check_boundaries(boundaries)
         self._expire_some()
+        waiting = self._waiting  # loads, pins and the like leave the queue as it is
+        if waiting is not None and not (counted or isinstance(request, Expectation)):
+            waiting = None
+        if waiting is not None and waiting.fetches:
+            self._await_stores(waiting, request, terms)
         with (journal := self._journal):
             plan = self._plan(request, terms)
             if plan.refusal is not None:
@@ -168,7 +204,12 @@ class KVCacheManager(CacheQuestions):
             progress = admit.admit(
                 journal, self._roster, plan, name, store, counted, retention, stops
             )
-            return SequenceHandle(progress)
+            if waiting is not None:
+                waiting.admitted(request, plan.prompt)
+            sequence = SequenceHandle(progress)
+        if waiting is not None and waiting.fetches:
+            waiting.fetch(may_move=True)
+        return sequence
 
     def skip_ahead(self, sequence: SequenceHandle) -> int:
         """Let a chunked sequence reuse whole blocks of its prompt that were cached since.
@@ -211,6 +252,10 @@ class KVCacheManager(CacheQuestions):
             if progress.num_scheduled:
                 require.no_followers(self._roster, progress)
             branch.release(journal, self._roster, progress)
+            if self._waiting is not None and self._waiting.far:
+                self._waiting.bring_back()
+        if self._waiting is not None and self._waiting.fetches:
+            self._waiting.fetch()
 
     def add_dummy_sequences(
         self,
@@ -478,6 +523,30 @@ class KVCacheManager(CacheQuestions):
         """End a hold, completed or given up. Returns False if it had ended already."""
         return self._end(hold, Hold)
 
+    def set_quota(
+        self,
+        salt: str | None,
+        floor_tokens: int = 0,
+        max_held_tokens: int | None = None,
+        lapse_after: float | None = 600,
+        *,
+        label: str | None = None,
+    ) -> None:
+        """Give the tenant with this salt a quota, in place of any before. With only a salt, none.
+
+        Other tenants do not evict its last `floor_tokens` from the device, until a block has been
+        idle for `lapse_after` seconds or nothing else can go. A call that would have it hold more
+        than `max_held_tokens` raises `QuotaExceeded`. Metrics know it only by its `label`.
+        """
+        quota = quotas.checked_quota(salt, floor_tokens, max_held_tokens, lapse_after, label)
+        with (journal := self._journal):
+            quotas.require_fit(self._state, quota)
+            is_first = self._state.tenants is None
+            journal.emit(QuotaSet, None, "quota", 0, Tier.DEVICE, quota)
+            if is_first:
+                stack_layers(self._state, journal)
+            reconsider(self._state, quota.salt)
+
     def expire(self) -> None:
         """End the pins and priorities whose time is up. Calls that take blocks see to it too."""
         self._expire_some(MAX_COUNT)
@@ -532,6 +601,7 @@ class KVCacheManager(CacheQuestions):
         stats.refusals, stats.plugin_failures = self._journal.refusals, len(self._journal.failures)
         stats.sink_backlog = max((getattr(sink, "backlog", 0) for sink in sinks), default=0)
         stats.log_lost_events = 0 if self._log is None else self._log.lost_events
+        stats.waiting_requests = 0 if self._waiting is None else self._waiting.line.num_waiting
         return stats
 
     def subscribe(self, sink: Sink) -> None:
@@ -583,6 +653,17 @@ class KVCacheManager(CacheQuestions):
                 pin.expire_pins(journal, self._roster)
                 retain.expire_priorities(journal, most_runs)
 
+    def _attached_stores(self) -> tuple[AttachedStore, ...]:
+        return self._stores
+
+    def _await_stores(self, waiting: WaitingRoom, request: Prompt | Lookup, terms: Terms) -> None:
+        """Cache what was read for the request, unless it is about to be refused."""
+        with self._journal:
+            plan = self._plan(request, terms)
+            hint = waiting.hint_of(request, plan.prompt)
+        if plan.refusal is None and hint is not None and hint in waiting.fetches:
+            waiting.finish_fetches(hint)
+
     def _batch(self, handles: list[SequenceHandle]) -> DecodeBatch:
         batch, roster = self._last_batch, self._roster
         if batch is None or batch.num_ended != roster.num_ended or not batch.is_of(handles):
@@ -606,7 +687,7 @@ class KVCacheManager(CacheQuestions):
                 raise InvalidArgument("none of these tokens are cached; use pin_prompts instead")
             if within_budget:
                 pins.check_budget(self._state, self.config.pin_budget, hit)
-            if refusal := pins.check_hold(self._state, hit):
+            if refusal := pins.check_holder(self._state, prompt.scope, hit):
                 raise self._journal.refuse(refusal)
             for old in [each._progress for each in self._restored_pins if not each.is_released]:
                 if old.sequence.request == name or pins.is_same(old.prompt, prompt):
@@ -632,6 +713,8 @@ class KVCacheManager(CacheQuestions):
         return num_dropped
 
     def _empty(self) -> None:
+        if self._waiting is not None:
+            self._waiting.close()
         branch.finish_all(self._journal, self._roster)
         drop.drop_scopes(self._journal, self._roster, lambda scope: True, "close")
 

@@ -32,6 +32,17 @@ _COUNTERS = {
     "log_lost_events": "Events that fell into a gap of the log.",
     "plugin_failures": "Sinks and policies that failed and were dropped.",
 }
+_TENANT_COUNTERS = {
+    **{name: _COUNTERS[name] for name in ("requests", "prompt_tokens", "reused_tokens")},
+    "evicted_blocks": _COUNTERS["evicted_blocks"],
+    "refusals": "Calls refused by the tenant's limit.",
+}
+_TENANT_GAUGES = {
+    "cached_tokens": "Tokens that the tenant has cached on the device.",
+    "held_tokens": "Tokens whose blocks the tenant's sequences and pins hold.",
+    "floor_tokens": "The tenant's floor.",
+    "max_held_tokens": "The tenant's limit, if it has one.",
+}
 _BLOCKS = {  # a field of `GroupStats`: its tier and phase
     "blank": ("device", "blank"),
     "private": ("device", "private"),
@@ -89,3 +100,22 @@ def _families(stats_by_cache: Mapping[str, CacheStats]) -> Iterator[Metric]:
         buckets = list(zip(bounds, accumulate(stats.eviction_ages.values()), strict=True))
         ages.add_metric([cache], buckets, stats.eviction_age_sum)
     yield from (blocks, backlog, ages, failures)
+    waiting = GaugeMetricFamily(
+        "kvstate_waiting_requests", "Requests announced and not yet admitted.", labels=["cache"]
+    )
+    for cache, stats in stats_by_cache.items():
+        waiting.add_metric([cache], stats.waiting_requests)
+    yield waiting
+    yield from _tenant_families(stats_by_cache)
+
+
+def _tenant_families(stats_by_cache: Mapping[str, CacheStats]) -> Iterator[Metric]:
+    """Salts are secrets, so a tenant without a label is left out."""
+    for field, meaning in (_TENANT_COUNTERS | _TENANT_GAUGES).items():
+        kind = CounterMetricFamily if field in _TENANT_COUNTERS else GaugeMetricFamily
+        family = kind(f"kvstate_tenant_{field}", meaning, labels=["cache", "tenant"])
+        for cache, stats in stats_by_cache.items():
+            for tenant in stats.tenants.values():
+                if tenant.label is not None and (value := getattr(tenant, field)) is not None:
+                    family.add_metric([cache, tenant.label], value)
+        yield family

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kvstate.arguments import check_flag
-from kvstate.errors import InvalidArgument, OutOfBlocks, RequestTooLarge
+from kvstate.errors import InvalidArgument, OutOfBlocks, QuotaExceeded, Refusal, RequestTooLarge
 from kvstate.model.terms import check_count
 from kvstate.planning import capacity
 from kvstate.planning.capacity import Budget
 from kvstate.planning.hits import GroupHit, Hit, group_hit
 from kvstate.planning.prompt import Prompt
+from kvstate.planning.quotas import check_limit, is_well_within, limited
 from kvstate.planning.room import (
     check_available,
     check_room,
@@ -72,7 +73,7 @@ class AdmissionPlan(Struct):
     num_blocks: int  # the length of each attention group's table
     hits: list[GroupHit]  # by group, as are the claims
     claims: list[Claim]
-    refusal: OutOfBlocks | None = None
+    refusal: Refusal | None = None
     promised: list[int] | None = None  # afterwards: firm and claimed blocks, and the headroom
 
 
@@ -97,6 +98,8 @@ def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> 
     plan.refusal = _check_room(state, plan)
     if plan.refusal is not None or terms.chunk is not None:
         plan.refusal = _check_size(state, plan) or plan.refusal
+    if state.tenants is not None and not isinstance(plan.refusal, RequestTooLarge):
+        plan.refusal = _check_limit(state, plan) or plan.refusal
     return plan
 
 
@@ -163,6 +166,26 @@ def _check_size(state: LiveState, plan: AdmissionPlan) -> RequestTooLarge | None
     ]
     refusals = filter(None, (check_size(state, each) for each in totals))
     return max(refusals, key=lambda refusal: refusal.needed_bytes or refusal.needed, default=None)
+
+
+def _check_limit(state: LiveState, plan: AdmissionPlan) -> QuotaExceeded | None:
+    if (tenant := limited(state, plan.prompt.scope.salt)) is None:
+        return None
+    longest = plan.prompt.length + plan.terms.num_unnamed
+    if not (plan.claims or state.ledger.reservations) and is_well_within(state, tenant, longest):
+        return None
+    needed, peak = [], 0
+    for group, hit in zip(state.attention, plan.hits):
+        claim = plan.claims[group.index] if plan.claims else None
+        own = claim.firm + claim.claim if claim else hit.stop - hit.first
+        if group.kind.evicts_interior:
+            num_shared = 0 if claim else hit.end - hit.first - hit.num_idle - hit.num_on_host
+        else:
+            num_shared = hit.end - hit.num_idle - hit.num_on_host
+            peak = max(peak, blocks_for(plan.prompt.length, group.size))  # after its last chunk
+        needed.append(own - num_shared)
+        peak = max(peak, own)
+    return check_limit(state, tenant, needed, peak)
 
 
 def _check_room(state: LiveState, plan: AdmissionPlan) -> OutOfBlocks | None:

@@ -1,12 +1,13 @@
 """Planning what running sequences need for more tokens: new blocks, and copies of shared ones."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import add, itemgetter
 
 from msgspec import Struct
 
-from kvstate.errors import OutOfBlocks, RequestTooLarge
+from kvstate.errors import Refusal, RequestTooLarge
+from kvstate.planning.quotas import check_limits
 from kvstate.planning.room import (
     blocks_by_space,
     check_available,
@@ -31,7 +32,7 @@ class GrowthPlan(Struct):
     new_states: list[tuple[SequenceState, int]]  # for drafts, in a recurrent group
     needed: list[int]  # by space
     promised: list[int] | None = None  # beside reservations: the firm and claimed blocks afterwards
-    refusal: OutOfBlocks | None = None
+    refusal: Refusal | None = None
 
 
 def plan_growth(
@@ -111,7 +112,19 @@ def _plan_blocks(
         ]
         plan.promised = list(map(add, promised_blocks(state), unclaimed))
         plan.refusal = check_room(state, unclaimed) if any(unclaimed) else None
+    if state.tenants is not None and any(plan.needed):
+        plan.refusal = check_limits(state, _unreserved_blocks(state, plan)) or plan.refusal
     return plan
+
+
+def _unreserved_blocks(state: LiveState, plan: GrowthPlan) -> Iterator[tuple[str | None, int, int]]:
+    """The salt, the attention group and the count of the blocks that no reservation covers."""
+    for index in range(len(state.attention)):
+        for sequence, count in (*plan.new_blocks, *((s, 1) for s, _ in plan.copiers[index])):
+            if sequence.reservation is None and sequence.kind != "dummy":
+                yield sequence.scope.salt, index, count
+        for reservation, overruns in plan.overruns.items():
+            yield next(iter(reservation.members.values())).scope.salt, index, overruns[index]
 
 
 def never_fits(

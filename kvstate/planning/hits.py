@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from kvstate.errors import InvalidArgument
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Tier
 from kvstate.planning.prompt import Prompt
 from kvstate.state import LiveState
@@ -74,9 +75,14 @@ class Lookup:
         return f"<Lookup of {self._prompt.length} tokens>"
 
 
-def contents_of(lookup: Lookup, state: LiveState) -> tuple[Prompt, Hit] | None:
-    """The lookup's prompt and present hit, or None if it is of another cache."""
-    return (lookup._prompt, lookup._current()) if lookup._state is state else None
+def prompt_in(lookup: Lookup, state: LiveState) -> Prompt:
+    if lookup._state is not state:
+        raise InvalidArgument("the lookup was made by another cache; use that one")
+    return lookup._prompt
+
+
+def hit_in(lookup: Lookup) -> Hit:
+    return lookup._current()
 
 
 def num_written_tokens(lookup: Lookup) -> int:

@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from kvstate.errors import InvalidArgument, InvalidTokens, OutOfBlocks, PinBudgetExceeded
+from kvstate.errors import InvalidArgument, InvalidTokens, OutOfBlocks, PinBudgetExceeded, Refusal
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Media, ReuseScope, check_name
-from kvstate.planning.hits import Hit, group_hit
+from kvstate.planning.hits import GroupHit, Hit, group_hit
 from kvstate.planning.prompt import Prompt
+from kvstate.planning.quotas import check_limit, limited
 from kvstate.planning.room import check_available, check_room, num_not_firm
 from kvstate.state import LiveState
 from kvstate.state.group import Group
@@ -72,12 +73,30 @@ def check_hold(
     for space, groups in state.spaces.items():
         needed, held = 0, []
         for group in groups:
-            own = group_hit(group, hit, max(first, group.kind.first_needed(hit.num_tokens)))
-            needed += own.num_idle + own.num_on_host + bool(own.partial and not own.partial.holders)
+            needed += _num_unheld(own := _part(group, hit, first))
             held += [blocks for _, blocks, _ in own.stretches]
         taken.append(needed)
         not_firm.append(num_not_firm(state, space, held) if must_fit else 0)
     return check_available(state, taken) or (check_room(state, not_firm) if must_fit else None)
+
+
+def check_holder(
+    state: LiveState, scope: ReuseScope, hit: Hit, first: int = 0, *, reserved: bool = False
+) -> Refusal | None:
+    """As `check_hold`, and within the tenant's limit."""
+    refusal = None
+    if not reserved and (tenant := limited(state, scope.salt)):
+        needed = [_num_unheld(_part(group, hit, first)) for group in state.attention]
+        refusal = check_limit(state, tenant, needed)
+    return refusal or check_hold(state, hit, first, reserved=reserved)
+
+
+def _part(group: Group, hit: Hit, first: int) -> GroupHit:
+    return group_hit(group, hit, max(first, group.kind.first_needed(hit.num_tokens)))
+
+
+def _num_unheld(own: GroupHit) -> int:
+    return own.num_idle + own.num_on_host + bool(own.partial and not own.partial.holders)
 
 
 def _meets_unwritten(group: Group, prompt: Prompt) -> bool:

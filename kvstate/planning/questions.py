@@ -10,7 +10,7 @@ from kvstate.model.terms import check_count
 from kvstate.planning import capacity
 from kvstate.planning.admission import PLAIN, AdmissionPlan, Terms, plan_admission, terms_of
 from kvstate.planning.capacity import Budget
-from kvstate.planning.hits import Lookup, contents_of, find_hit
+from kvstate.planning.hits import Lookup, find_hit, hit_in, prompt_in
 from kvstate.planning.prompt import Prompt, prompt_of
 from kvstate.planning.room import room_in_each_group
 from kvstate.state import LiveState
@@ -168,10 +168,8 @@ class CacheQuestions:
         state = self._state
         if isinstance(request, Prompt):
             prompt, hit = request, find_hit(state, request, request.reusable)
-        elif (contents := contents_of(request, state)) is not None:
-            prompt, hit = contents
         else:
-            raise InvalidArgument("the lookup was made by another cache; use that one")
+            prompt, hit = prompt_in(request, state), hit_in(request)
         if not prompt.tokens:
             raise InvalidTokens("a prompt needs at least one token")
         if terms is not PLAIN:

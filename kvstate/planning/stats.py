@@ -1,11 +1,12 @@
 """Figures for dashboards. Only admitted requests count towards the hit rate."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Self
 
 from kvstate.state import LiveState
 from kvstate.state.counters import Counters
 from kvstate.state.group import Group
+from kvstate.state.tenants import Tenant
 from kvstate.state.tree import DEVICE, HOST
 
 
@@ -33,6 +34,39 @@ class GroupStats:
         return cls(blank[DEVICE], private, active, idle[DEVICE], blank[HOST], idle[HOST])
 
 
+@dataclass(frozen=True, slots=True)
+class TenantStats:
+    """A tenant's quota, its device blocks now, and its counts since it first had a quota.
+
+    The tokens are those of whole blocks, in the attention group that has the most.
+    """
+
+    label: str | None
+    floor_tokens: int
+    max_held_tokens: int | None
+    cached_tokens: int
+    held_tokens: int
+    requests: int
+    prompt_tokens: int
+    reused_tokens: int
+    evicted_blocks: int
+    refusals: int  # by its limit; these are in no log
+
+    @classmethod
+    def of(cls, state: LiveState, tenant: Tenant) -> Self:
+        quota, count = tenant.quota, len(state.attention)
+        return cls(
+            quota.label, quota.floor_tokens, quota.max_held_tokens,
+            max(tenant.cached[:count]) * state.size, max(tenant.held[:count]) * state.size,
+            tenant.requests, tenant.prompt_tokens, tenant.reused_tokens,
+            tenant.evicted_blocks, tenant.refusals,
+        )  # fmt: skip
+
+    @property
+    def hit_rate(self) -> float:
+        return self.reused_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
+
+
 @dataclass(slots=True, kw_only=True)
 class CacheStats(Counters):
     """`eviction_ages` counts blocks by age, under the upper bound of their bucket in seconds."""
@@ -41,11 +75,14 @@ class CacheStats(Counters):
     events: int
     memory_bytes: int | None = None  # of an arena, as is the part that no group has taken
     unassigned_bytes: int | None = None
+    # Those that have quotas, by salt. Salts are secrets, so printing the figures leaves them out.
+    tenants: dict[str | None, TenantStats] = field(default_factory=dict, repr=False)
     # The rest concern the running process, and are in no log.
     refusals: int = 0
     sink_backlog: int = 0  # events that the slowest sink has taken but not yet dealt with
     log_lost_events: int = 0  # those that fell into a gap, as when the disk was full
     plugin_failures: int = 0
+    waiting_requests: int = 0  # those that `expect` has announced
 
     @classmethod
     def of(cls, state: LiveState) -> Self:
@@ -54,6 +91,8 @@ class CacheStats(Counters):
         for arena in state.arenas[:1]:
             stats.memory_bytes = arena.num_chunks * arena.chunk_bytes
             stats.unassigned_bytes = arena.free.count * arena.chunk_bytes
+        for salt, tenant in state.tenants.by_salt.copy().items() if state.tenants else ():
+            stats.tenants[salt] = TenantStats.of(state, tenant)  # of a copy, for a scraping thread
         return stats
 
     @property

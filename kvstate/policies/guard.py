@@ -10,6 +10,7 @@ from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.policies.view import ReadOnlyRun
 from kvstate.state.policy import EvictionPolicy, Stops
 from kvstate.state.run import Run
+from kvstate.state.search import subtree
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,10 +73,8 @@ class GuardedPolicy(LeastRecentlyUsed):
 
     def _checked_victim(self) -> Run:
         run = ReadOnlyRun.run_behind(self._policy.victim())
-        below = run
-        while below.device_children and not below.offered:
-            below = next(child for child in below.children.values() if child.tier is Tier.DEVICE)
-        if run.holders or run.tier is not Tier.DEVICE or below not in self._queue:
+        is_known = run in self._queue or any(each in self._queue for each in subtree([run]))
+        if run.holders or run.tier is not Tier.DEVICE or not is_known:
             raise ValueError("victim() named a run that is held, gone or in another group")
         return run
 

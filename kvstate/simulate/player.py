@@ -1,6 +1,7 @@
 """Playing requests one at a time, prompts only."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from kvstate.config import CacheConfig
 from kvstate.errors import OutOfBlocks
+from kvstate.manager.expecting import Expectation
 from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Event, Moved, Tier
@@ -79,7 +81,11 @@ class Player:
         store: CacheConfig | None = None,
         log: str | os.PathLike[str] | None = None,
         tensors: "CheckedPool | None" = None,
+        lookahead: int = 0,
     ) -> None:
+        """The cache is told of the next `lookahead` requests."""
+        self._lookahead = lookahead
+        self._ahead: deque[tuple[Request, Expectation | None]] = deque()
         self.now = 0.0  # in the trace's seconds, so that a log does not depend on the machine
         self._origin: float | None = None
         self.tensors = tensors
@@ -101,14 +107,22 @@ class Player:
         self._store = None if store is None else Player(store, batch_tokens=batch_tokens)
 
     def submit(self, request: Request) -> None:
+        is_announced = self._lookahead and request.input_length <= self._longest
+        self._ahead.append((request, self.cache.expect(request.prompt()) if is_announced else None))
+        if len(self._ahead) > self._lookahead:
+            self._play(*self._ahead.popleft())
+
+    def _play(self, request: Request, hint: Expectation | None) -> None:
         self.now = max(self.now, self._since_first(request))
         if self._accept(request, request.input_length):
             try:
-                self._reused_tokens += self._serve(request)
+                self._reused_tokens += self._serve(request, hint)
             except OutOfBlocks:  # though it had the pool to itself
                 self._too_large += 1
 
     def finish(self) -> Result:
+        while self._ahead:
+            self._play(*self._ahead.popleft())
         config, widest = self.cache.config, self.cache.layout.groups[self._widest]
         return Result(
             config.policy,
@@ -127,11 +141,11 @@ class Player:
             None if self._store is None else self._tokens_from_store,
         )
 
-    def _serve(self, request: Request) -> int:
+    def _serve(self, request: Request, hint: Expectation | None) -> int:
         """Returns the tokens reused."""
         prompt = request.prompt()
         self._load(prompt, len(prompt))
-        sequence = self._admit(request, prompt)
+        sequence = self._admit(request, prompt, hint)
         try:
             while sequence.num_committed_tokens < len(prompt):
                 self._prefill_some(sequence, prompt, self._chunk or len(prompt))
@@ -157,9 +171,11 @@ class Player:
             self.cache.release(sequence)
             self._tokens_from_store += gain
 
-    def _admit(self, request: Request, tokens: NDArray[np.int32]) -> SequenceHandle:
+    def _admit(
+        self, request: Request, tokens: NDArray[np.int32], hint: Expectation | None
+    ) -> SequenceHandle:
         sequence = self.cache.admit(
-            tokens,
+            tokens if hint is None else hint,
             request_id=request.number,
             chunk_tokens=self._chunk,
             boundaries=request.boundaries,

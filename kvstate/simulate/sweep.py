@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvstate.config import CacheConfig
 from kvstate.simulate.ceiling import Ceiling
@@ -43,10 +43,12 @@ def sweep(
     batch_tokens: int = BATCH_TOKENS,
     store: CacheConfig | None = None,
     real_pools: bool = False,
+    lookahead: int | None = None,
 ) -> Sweep:
     """The configs differ in size and policy only. A `log` is for a single one.
 
     With an `engine`, requests arrive at their times and overlap, and it has the `batch_tokens`.
+    Each cache is told of the next `lookahead` requests: by default of none, or the engine's queue.
     """
     rest = iter(requests)
     batch = _next_batch(rest)  # a file that is no trace is refused before a log is begun
@@ -54,12 +56,13 @@ def sweep(
     with ExitStack() as stack:
         players = []
         for config, pool in zip(configs, pools, strict=True):
+            parts: dict[str, Any] = {"store": store, "log": log, "tensors": pool}
+            if lookahead is not None:
+                parts["lookahead"] = lookahead
             if engine is None:
-                players.append(
-                    Player(config, batch_tokens=batch_tokens, store=store, log=log, tensors=pool)
-                )
+                players.append(Player(config, batch_tokens=batch_tokens, **parts))
             else:
-                players.append(TimedPlayer(config, engine, store=store, log=log, tensors=pool))
+                players.append(TimedPlayer(config, engine, **parts))
             stack.enter_context(players[-1].cache)
         while batch:
             for submit in (ceiling.submit, *(player.submit for player in players)):

@@ -17,12 +17,16 @@ from pydantic import Field
 
 from kvstate.config import CacheConfig, Settings
 from kvstate.errors import OutOfBlocks, RequestTooLarge
+from kvstate.manager.expecting import Expectation
 from kvstate.manager.handles import SequenceHandle
 from kvstate.simulate.player import BATCH_TOKENS, Player, Result, Timings
 from kvstate.simulate.request import Request
 
 if TYPE_CHECKING:
     from kvstate.simulate.tensors import CheckedPool
+
+
+MOST_ANNOUNCED = 1000  # each takes the memory of its prompt, and an overload has no bound
 
 
 class Engine(Settings):
@@ -47,6 +51,7 @@ class _Job:
     num_fetched: int = 0  # how far its prefetch got
     num_reused: int | None = None  # at its first admission
     tokens: NDArray[np.int32] | None = None  # made only at the head of the queue
+    hint: Expectation | None = None
 
     def context(self) -> NDArray[np.int32]:
         if self.tokens is None:
@@ -84,10 +89,14 @@ class TimedPlayer(Player):
         store: CacheConfig | None = None,
         log: str | os.PathLike[str] | None = None,
         tensors: "CheckedPool | None" = None,
+        lookahead: int = MOST_ANNOUNCED,
     ) -> None:
+        """The cache is told of the first `lookahead` requests that wait."""
         super().__init__(
             config, batch_tokens=engine.batch_tokens, store=store, log=log, tensors=tensors
         )
+        self._lookahead = lookahead
+        self._fetched_before_step = 0
         self._engine = engine
         self._fetching: deque[tuple[float, _Job]] = deque()  # with the time at which each is done
         self._waiting: deque[_Job] = deque()
@@ -109,7 +118,7 @@ class TimedPlayer(Player):
         if self._accept(request, request.input_length + max(0, request.output_length - 1)):
             job = _Job(request, arrival)
             if not self._prefetch(job):
-                self._waiting.append(job)
+                self._enqueue(job)
 
     def finish(self) -> Result:
         while self._is_busy():
@@ -148,8 +157,8 @@ class TimedPlayer(Player):
         engine, batch = self._engine, self._batch
         self._steps += 1
         while self._fetching and self._fetching[0][0] <= self.now:
-            self._waiting.append(self._fetching.popleft()[1])
-        preemptions, from_host = self._preemptions, self._tokens_from_host
+            self._enqueue(self._fetching.popleft()[1])
+        preemptions, from_host = self._preemptions, self._fetched_before_step
         self._decode()
         num_prefilled, ready = self._prefill(may_admit=self._preemptions == preemptions)
         self.now += (
@@ -157,6 +166,7 @@ class TimedPlayer(Player):
             + num_prefilled / engine.prefill_rate
             + (self._tokens_from_host - from_host) / engine.host_rate
         )
+        self._fetched_before_step = self._tokens_from_host  # fetching early is not free either
         for job, sequence in ready:
             if not job.num_generated:
                 self._first_token_times.append(self.now - job.arrival)
@@ -195,6 +205,23 @@ class TimedPlayer(Player):
         else:
             self._waiting.appendleft(job)
             self._preemptions += 1
+            self._announce(0, rank=-self._preemptions)
+
+    def _enqueue(self, job: _Job) -> None:
+        self._waiting.append(job)
+        self._announce(len(self._waiting) - 1)
+
+    def _announce(self, place: int, rank: int = 0) -> None:
+        if 0 <= place < min(self._lookahead, len(self._waiting)):
+            job = self._waiting[place]
+            if job.hint is None:
+                job.hint, job.tokens = self.cache.expect(job.context(), rank=rank), None
+
+    def _next_waiting(self) -> _Job:
+        job = self._waiting.popleft()
+        job.hint = None
+        self._announce(self._lookahead - 1)
+        return job
 
     def _give_up(self, job: _Job) -> None:
         """The whole pool is too small for it, so no later step would change the answer."""
@@ -235,12 +262,12 @@ class TimedPlayer(Player):
         try:
             self._load(job.context(), job.num_fetched)
             job.num_fetched = 0
-            sequence = self._admit(job.request, job.context())
+            sequence = self._admit(job.request, job.context(), job.hint)
         except OutOfBlocks as refusal:
             if not num_running or isinstance(refusal, RequestTooLarge):
-                self._give_up(self._waiting.popleft())
+                self._give_up(self._next_waiting())
             return None
-        self._waiting.popleft()
+        self._next_waiting()
         if job.num_reused is None:  # finding its own blocks again after a preemption is no hit
             job.num_reused = sequence.num_reused_tokens
             self._reused_tokens += job.num_reused

@@ -11,6 +11,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from kvstate.model import events as ev
+from kvstate.model.quotas import Quota
 from kvstate.model.snapshot import (
     ChunksView,
     DuplicateView,
@@ -31,6 +32,7 @@ from kvstate.state.recurrent import StateGroup
 from kvstate.state.run import Run
 from kvstate.state.sequence import SequenceState, Table
 from kvstate.state.space import BlockSpace
+from kvstate.state.tenants import Tenants
 from kvstate.state.tree import DEVICE, HOST
 
 _piece_fields = attrgetter(*Piece._fields)
@@ -66,12 +68,14 @@ class LiveState:
         self.anchors = Anchors(layout) if layout.arena else None
         self.tallies: list[FirmBlocks | Anchors] = [self.anchors] if self.anchors else []
         self.has_deadlines = False  # whether any priority or pin was ever given a duration
+        self.tenants: Tenants | None = None  # counted from the first quota on
         self.last_event = -1
+        self._group_effects = _GROUP_EFFECTS
 
     def apply(self, event: ev.Event) -> None:
-        if (effect := _GROUP_EFFECTS.get(type(event))) is None:
-            if (on_arena := _ARENA_EFFECTS.get(type(event))) is not None:
-                on_arena(self, event)
+        if (effect := self._group_effects.get(type(event))) is None:
+            if (on_cache := _CACHE_EFFECTS.get(type(event))) is not None:
+                on_cache(self, event)
             elif event.sequence is not None:
                 _SEQUENCE_EFFECTS[type(event)](self, event.sequence, event)
             elif isinstance(event, ev.StoreEvent):
@@ -125,6 +129,12 @@ class LiveState:
         group.relocated(event, moved, [holder.tables[group.index] for holder in holders])
         self._tally(holders, group, span, 1)
 
+    def _set_quota(self, quota: Quota) -> None:
+        if self.tenants is None:
+            self.tenants = Tenants(self.layout, self.groups)
+            self._group_effects = self.tenants.counting(_GROUP_EFFECTS)
+        self.tenants.set(quota, self.sequences.values())
+
     def _admitted(self, number: int, event: ev.Admitted) -> None:
         tables = []
         for _ in self.groups:  # on every request's path, where a comprehension's call shows
@@ -142,11 +152,17 @@ class LiveState:
             counters.reused_tokens += event.num_reused_tokens
             if event.num_matched_tokens:
                 counters.stateless_tokens += event.num_matched_tokens - event.num_reused_tokens
+            if self.tenants is not None and (tenant := self.tenants.by_sequence.get(number)):
+                tenant.requests += 1
+                tenant.prompt_tokens += len(event.tokens) // TOKEN_BYTES
+                tenant.reused_tokens += event.num_reused_tokens
 
     def _rematched(self, number: int, event: ev.Rematched) -> None:
         sequence = self.sequences[number]
         if sequence.counted and sequence.kind == "request":  # or its beams would count again
             self.counters.reused_tokens += event.num_skipped_tokens
+            if self.tenants is not None and (tenant := self.tenants.by_sequence.get(number)):
+                tenant.reused_tokens += event.num_skipped_tokens
 
     def _forked(self, number: int, event: ev.Forked) -> None:
         parent = self.sequences[event.parent]
@@ -188,6 +204,8 @@ class LiveState:
             self.ledger.leave(sequence)
         for group in self.groups:
             del group.tables[number]
+        if self.tenants is not None:
+            self.tenants.by_sequence.pop(number, None)
 
     def _begin(self, sequence: SequenceState) -> None:
         self.sequences[sequence.id] = sequence
@@ -198,6 +216,8 @@ class LiveState:
         if sequence.retention or sequence.expires_at is not None:
             timed = any(step.duration is not None for step in sequence.retention)
             self.has_deadlines |= timed or sequence.expires_at is not None
+        if self.tenants is not None:
+            self.tenants.begin(sequence)
 
     def snapshot(self) -> Snapshot:
         runs: list[RunView] = []
@@ -224,6 +244,7 @@ class LiveState:
         return Snapshot(
             self.last_event, self.layout, runs,
             tuple(sequences), tuple(reservations), tuple(duplicates), self._chunks(),
+            self.tenants.quotas() if self.tenants else (),
         )  # fmt: skip
 
     def _chunks(self) -> ChunksView | None:
@@ -268,6 +289,8 @@ class LiveState:
             count_all(tally, restored, 1)
         if snapshot.reservations:
             state._count_firm()
+        for quota in snapshot.quotas:
+            state._set_quota(quota)
         return state
 
 
@@ -304,11 +327,12 @@ _GROUP_EFFECTS: dict[type[ev.Event], Callable[[Any, Any], None]] = {
     ev.Reprioritized: Group.reprioritized,
     ev.Checkpointed: StateGroup.checkpointed,
 }
-_ARENA_EFFECTS: dict[type[ev.Event], Callable[[LiveState, Any], None]] = {
+_CACHE_EFFECTS: dict[type[ev.Event], Callable[[LiveState, Any], None]] = {
     ev.Granted: LiveState._granted,
     ev.Surrendered: LiveState._surrendered,
     ev.Relocated: LiveState._relocated,
     ev.Resized: LiveState._resized,
+    ev.QuotaSet: lambda state, event: state._set_quota(event.quota),
 }
 _SEQUENCE_EFFECTS: dict[type[ev.Event], Callable[[LiveState, int, Any], None]] = {
     ev.Admitted: LiveState._admitted,

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from kvstate.errors import OutOfBlocks, UnreadableInput
+from kvstate.errors import OutOfBlocks, QuotaExceeded, UnreadableInput
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model import ReuseScope
 from kvstate.model.events import StoreFault
@@ -150,7 +150,8 @@ class Prefetch:
                         cache, entry, blocks, counted=False, request_id="load", end_only=True
                     )
                 )
-            except (OutOfBlocks, UnreadableInput):  # the latter: its head was evicted meanwhile
+            except (OutOfBlocks, QuotaExceeded, UnreadableInput):
+                # The last of these means that its head was evicted meanwhile.
                 fault, end = "no_room", before
             else:
                 reporter.remember(chain, parts, written=True)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvstate.diagnostics import report
-from kvstate.errors import InvalidArgument, OutOfBlocks, PinBudgetExceeded
+from kvstate.errors import InvalidArgument, OutOfBlocks, PinBudgetExceeded, QuotaExceeded
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model.terms import DEFAULT_PRIORITY
 from kvstate.planning.retention import PriorityRange, Retention
@@ -50,7 +50,7 @@ def restore_pin(cache: KVCacheManager, entry: Entry, saved: SavedPin) -> None:
     try:
         options: dict[str, Any] = {"name": saved.name, "duration": saved.seconds}
         restored.add(cache.pin(entry.tokens, entry.scope, media=entry.media, **options))
-    except (InvalidArgument, OutOfBlocks, PinBudgetExceeded) as error:
+    except (InvalidArgument, OutOfBlocks, PinBudgetExceeded, QuotaExceeded) as error:
         report(logging.WARNING, "a saved pin was not restored", pin=saved.name, cause=str(error))
     finally:
         cache._restored_pins = restored

@@ -14,7 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from kvstate.arguments import Tokens, check_media, pack_prompt
-from kvstate.errors import InvalidArgument, KVStateError, OutOfBlocks, UnreadableInput
+from kvstate.errors import (
+    InvalidArgument,
+    KVStateError,
+    OutOfBlocks,
+    QuotaExceeded,
+    UnreadableInput,
+)
 from kvstate.gpu import BlockPool
 from kvstate.manager.handles import Hold, SequenceHandle
 from kvstate.manager.manager import KVCacheManager
@@ -165,7 +171,7 @@ class Import(_Transfer):
         cache.release_hold(self.hold)  # or the last block, which it shares, would be copied
         try:
             cache.extend(sequence, entry.tokens[len(own) :])
-        except (OutOfBlocks, InvalidArgument):  # the import stays open
+        except (OutOfBlocks, QuotaExceeded, InvalidArgument):  # the import stays open
             self.hold = cache.hold(sequence)
             raise
         fill(cache, sequence, entry, blocks, self._loaded)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import events as ev
 from ..state import ModelState
-from . import memory, outside, removal, sequences, storing
+from . import memory, outside, removal, sequences, storing, tenants
 
 EFFECTS: dict[type[ev.Event], Callable[[ModelState, Any], None]] = {
     ev.Created: sequences.created,
@@ -42,4 +42,5 @@ EFFECTS: dict[type[ev.Event], Callable[[ModelState, Any], None]] = {
     ev.Loaded: outside.loaded,
     ev.StoreFailed: outside.store_failed,
     ev.Forgotten: outside.forgotten,
+    ev.QuotaSet: tenants.quota_set,
 }

@@ -15,7 +15,7 @@ from kvstate.model import (
     check_state,
 )
 from kvstate.model.state import NO_OWNER
-from specs.driver import blocks, checkpoints, internals, losses, needs, room, states
+from specs.driver import blocks, checkpoints, internals, losses, needs, room, sharing, states
 from specs.driver.failures import Check, require
 from specs.driver.labels import LabelledRun, cached_labels, label_runs, unwritten_along
 from specs.driver.rig import Rig
@@ -36,6 +36,8 @@ def check_step(rig: Rig) -> None:
     _check_pins(rig)
     _check_handles(rig)
     _check_sharing(rig, snapshot)
+    if rig.waiting or rig.floors:
+        sharing.check_sharing(rig, snapshot)
     _check_bytes(rig)
     if rig.has_states:
         states.check_all(rig)
@@ -145,7 +147,9 @@ def _check_pins(rig: Rig) -> None:
         padding = [0] * max([1, *(item.end - len(pin.tokens) for item in media)])
         hit = rig.cache.match(pin.tokens + padding, pin.scope, media=media)
         require(hit >= pin.num_committed, Check.HOLDS_STAY, "{} hits {} tokens", pin.handle, hit)
-    if any(event.reason == "pin" for event in rig.events):  # a later shrink ends no pin
+    if any(
+        event.reason == "pin" and event.request != "expected" for event in rig.events
+    ):  # a later shrink ends no pin
         held = [{*chain(*tables)} - {NO_BLOCK} for tables in zip(*map(rig.tables, rig.pins))]
         over = held and room.exceeds_share(rig, lambda g: len(held[g]), rig.config.pin_budget)
         require(not over, Check.PINS_WITHIN_BUDGET, "pins hold {}", held)

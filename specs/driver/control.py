@@ -23,6 +23,7 @@ from specs.driver.labels import labels_of, unwritten_along
 from specs.driver.rig import Rig
 from specs.driver.serving import UNSCOPED, release
 from specs.driver.shadow import Shadow
+from specs.driver.sharing import within_limits
 
 
 def pin(
@@ -38,7 +39,9 @@ def pin(
     padded = (*tokens,) if shift else (*tokens, 0)  # a pin has no last token to compute
     hit = check_match(rig, (padded, scope, media), min(ends, default=None))
     try:
-        handle = rig.cache.pin(tokens, scope, media=media, duration=duration)
+        handle = within_limits(
+            rig, partial(rig.cache.pin, tokens, scope, media=media, duration=duration)
+        )
     except (OutOfBlocks, PinBudgetExceeded, InvalidArgument) as error:
         require(
             isinstance(error, InvalidArgument) == (not hit), Check.HIT_EQUALS_MODEL, "{}", error
@@ -74,9 +77,8 @@ def pin_prompts(
             del labels[len(labels) - len(labels) % size :]
     is_valid = all(kept) and not any(any(unwritten_along(rig.runs, own, size)) for own in kept)
     try:
-        pins = rig.cache.pin_prompts(
-            prompts, compute, scope, duration=duration, chunk_tokens=chunk_tokens
-        )
+        call = partial(rig.cache.pin_prompts, prompts, compute, scope, duration=duration)
+        pins = within_limits(rig, partial(call, chunk_tokens=chunk_tokens))
     except (OutOfBlocks, PinBudgetExceeded, InvalidArgument) as error:
         valid = isinstance(error, InvalidArgument) != is_valid
         require(valid, Check.REFUSAL_IS_NEEDED, "{}", error)
@@ -231,6 +233,7 @@ def drain(rig: Rig) -> None:
 
 def close(rig: Rig) -> None:
     rig.cache.close()
+    rig.waiting = []
     _emptied(rig)
 
 

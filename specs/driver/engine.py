@@ -11,6 +11,7 @@ from specs.driver.failures import Check, must_refuse, require
 from specs.driver.labels import unwritten_along
 from specs.driver.rig import Rig
 from specs.driver.shadow import Handle, Shadow
+from specs.driver.sharing import OverLimit, within_limits
 
 T = TypeVar("T")
 NONSENSE = 0
@@ -22,7 +23,7 @@ def as_foretold(rig: Rig, foretold: bool, call: Callable[[], T]) -> T | OutOfBlo
     require(not caused, Check.REFUSAL_CHANGES_NOTHING, "asking emitted {}", caused)
     result: T | OutOfBlocks
     try:
-        result = call()
+        result = within_limits(rig, call)
     except OutOfBlocks as refusal:
         result, rig.refused = refusal, True
     rig.catch_up()
@@ -50,6 +51,7 @@ def accepted(
 
 def check_kind(refusal: OutOfBlocks, *, may: bool, must: bool) -> None:
     right = may if isinstance(refusal, RequestTooLarge) else not must
+    right |= isinstance(refusal, OverLimit)
     require(right, Check.TOO_LARGE_IS_EXACT, "it raised {!r}", refusal)
 
 

@@ -38,6 +38,9 @@ class Check(StrEnum):
     STATE_IS_SAVED = "state-is-saved"
     STORE_IS_EXACT = "store-is-exact"
     WINDOWS_ARE_KEPT = "windows-are-kept"
+    LIMIT_HOLDS = "limit-holds"
+    WANTED_GOES_LAST = "wanted-goes-last"
+    HINTS_HOLD_NOTHING = "hints-hold-nothing"
     CALLS_RETURN = "calls-return"
     ENDS_EMPTY = "ends-empty"
     LOG_REBUILDS_LIVE = "log-rebuilds-live"
@@ -149,6 +152,18 @@ MEANING: dict[Check, str] = {
     Check.WINDOWS_ARE_KEPT: (
         "A sparse window's blocks count as passed exactly if neither the hit nor a checkpoint "
         "needs them. Passed blocks never go to the host."
+    ),
+    Check.LIMIT_HOLDS: (
+        "No call takes a tenant past its limit, except within a reservation. A tenant without a "
+        "limit never meets `QuotaExceeded`."
+    ),
+    Check.WANTED_GOES_LAST: (
+        "Without floors, a block or state of a waiting request's hit leaves the device only when "
+        "every idle one that no waiting prompt touches does."
+    ),
+    Check.HINTS_HOLD_NOTHING: (
+        "`expect` changes no answer about room, and a hint ends exactly when its request is "
+        "admitted or cancelled, or the cache closes."
     ),
     Check.CALLS_RETURN: "A call ends, and raises nothing but its documented refusals.",
     Check.ENDS_EMPTY: "Releasing everything and clearing, or closing, leaves only blank blocks.",

@@ -122,6 +122,8 @@ def skip_is_due(rig: Rig, shadow: Shadow, end: int) -> bool:
     would_swap = rig.config.stable_tables and len(rig.tables(shadow)[0]) > kept
     if would_swap or shadow.stalled_at or has_reservations(rig) or not rig.is_storing(shadow):
         return False
+    if room.is_over_limit(rig, shadow.scope.salt, lambda group: end // size - kept):
+        return False
     return not rig.has_states and not room.is_short(rig, lambda group: end // size - kept)
 
 

@@ -47,7 +47,9 @@ class LogReader:
             limit = rig.config.max_tokens
             replayed = self._answers(CacheQuestions(self._state, limit))
             require(replayed == self._answers(rig.cache), Check.REPLAY_ANSWERS, "{}", replayed)
-            stats, live = CacheStats.of(self._state), replace(rig.cache.stats(), refusals=0)
+            stats, live = CacheStats.of(self._state), rig.cache.stats()
+            tenants = {salt: replace(told, refusals=0) for salt, told in live.tenants.items()}
+            live = replace(live, refusals=0, waiting_requests=0, tenants=tenants)
             same = stats == live if self._has_every_event else stats.groups == live.groups
             require(same, Check.REPLAY_ANSWERS, "{}, not {}", stats, live)
 

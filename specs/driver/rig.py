@@ -25,6 +25,7 @@ from specs.driver.labels import LabelledRun
 from specs.driver.priorities import Priorities
 from specs.driver.shadow import Prompt, Shadow
 from specs.driver.stores import ListStore, Store
+from specs.driver.wanted import Waiter, spared_by
 
 
 class Observer(Protocol):
@@ -116,9 +117,15 @@ class Rig:
         self.probes: list[Prompt] = []  # if there are any, looked up instead
         self.lookups: dict[tuple[Prompt, int | None], Lookup] = {}  # with `max_reuse`
         self.anchored: list[int] = []  # the chunks that could not change hands, after the last step
+        self.waiting: list[Waiter] = []
+        self.floors: dict[str | None, int] = {}  # in tokens, for each salt that has had a quota
+        self.limits: dict[str | None, int] = {}  # in blocks
+        self.held: dict[str | None, list[int]] = {}  # by those salts, after the last step
         self.forget_step()
 
     def forget_step(self) -> None:
+        self.judged_by_limit: list[str | None] = []  # whose limit, not the pool, must be short
+        self.spared: set[tuple[int, int]] = set()  # see `spared_by`
         self.events: list[Event] = []
         self.ended: list[Shadow] = []
         self.refused = False
@@ -169,6 +176,8 @@ class Rig:
         arrived = self.inbox[:]
         self.inbox.clear()
         for event in arrived:
+            if self.waiting and not any(self.floors.values()):
+                self.spared |= spared_by(self.model, event, self.waiting)
             fold(self.model, event)
             self.list_store.apply(event)
             self.priorities.apply(event, self.model, self.clock.now)

@@ -18,6 +18,8 @@ Counts = Callable[[int], int]  # of blocks, for each group
 
 def is_short(rig: Rig, needed: Counts) -> bool:
     """Whether so many more blocks cannot be held."""
+    for salt in rig.judged_by_limit:
+        return is_over_limit(rig, salt, needed)
     if rig.layout.arena is None:
         return any(
             sum(map(needed, space)) > blocks.num_available(rig.model, space[0])
@@ -27,8 +29,19 @@ def is_short(rig: Rig, needed: Counts) -> bool:
     return num_chunks(rig, wanted, anchored(rig)) > rig.model.num_chunks
 
 
+def is_over_limit(rig: Rig, salt: str | None, needed: Counts) -> bool:
+    own = [s for s in rig.model.sequences.values() if s.scope.salt == salt and s.kind != "dummy"]
+    return salt in rig.limits and any(
+        len({block for s in own for block in s.tables[group]} - {NO_BLOCK}) + needed(group)
+        > rig.limits[salt]
+        for group in rig.attention
+    )
+
+
 def overflows(rig: Rig, needed: Counts) -> bool:
     """Whether so many blocks would not fit an empty cache."""
+    for salt in rig.judged_by_limit:
+        return any(needed(group) > rig.limits[salt] for group in rig.attention)
     if rig.layout.arena is None:
         return exceeds_share(rig, needed, 1)
     return num_chunks(rig, map(needed, range(len(rig.layout.groups)))) > rig.model.num_chunks

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from kvstate import Budget, Lookup, Media, OutOfBlocks, Retention, ReuseScope, SequenceHandle
-from specs.driver import blocks, checkpoints, engine, needs, room, states
+from specs.driver import blocks, checkpoints, engine, needs, room, sharing, states
 from specs.driver.checks import check_match, check_none_due
 from specs.driver.engine import accepted, followers
 from specs.driver.failures import Check, require
@@ -54,7 +54,10 @@ def admit(
     name: dict[str, Any] = {"request_id": "same"} if len(tokens) % 2 else {}  # ids may repeat
     hit = check_match(rig, prompt, max_reuse)
     rig.recent = [*rig.recent[-2:], ((*tokens, 0), scope, media)]
-    if looked_up:
+    equal = [waiter for waiter in rig.waiting if waiter.prompt == prompt and max_reuse is None]
+    if looked_up and equal:
+        asked = {"tokens": min(equal, key=lambda waiter: waiter.rank).handle}
+    elif looked_up:
         asked = {"tokens": rig.lookups.pop((prompt, max_reuse), None) or cache.lookup(**asked)}
     call = partial(cache.admit, **asked, **terms, retention=retention, store=store, **name)
     call = partial(call, boundaries=boundaries) if boundaries else call
@@ -74,6 +77,7 @@ def admit(
     if isinstance(handle, OutOfBlocks):
         _check_refusal(rig, handle, prompt, hit, length, terms)
         return
+    sharing.admitted(rig, prompt)
     if chunk and rig.has_windows and len(handle.tokens) < length and not terms.get("exact_chunk"):
         length = max(least, hit + chunk - hit % chunk)  # as with no hit, for lack of room
     reused = handle.num_reused_tokens
@@ -223,7 +227,7 @@ def _branch(rig: Rig, old: list[Shadow], parents: Sequence[int], call: Any) -> l
         accepted(rig, call, invalid=True)
         return []
     try:
-        beams: list[SequenceHandle] = call()
+        beams: list[SequenceHandle] = sharing.within_limits(rig, call)
     except OutOfBlocks:
         short = needs.has_reservations(rig) or needs.forks_are_short(rig, forked, pruned)
         require(stable and short, Check.REFUSAL_IS_NEEDED, "the beams fit")

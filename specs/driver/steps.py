@@ -1,7 +1,7 @@
 """One step: a command, and then every check."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from kvstate import CacheConfig, InvariantViolation
-from specs.driver import control, growing, serving, writing
+from specs.driver import control, growing, serving, sharing, writing
 from specs.driver.checks import check_standing, check_step
 from specs.driver.failures import Check, CheckFailed
 from specs.driver.rig import Rig
@@ -24,6 +24,7 @@ _ALL: tuple[Callable[..., None], ...] = (
     *(control.release_subtree, control.release_scopes, control.clear, control.tick),
     *(control.expire, control.rejoin, control.mistake, control.release_twice),
     *(control.resize, control.drain, control.close),
+    *(sharing.set_quota, sharing.expect, sharing.cancel),
 )
 COMMANDS = {command.__name__: command for command in _ALL}
 STORE_COMMANDS = ("save", "prefetch", "spoil")  # in outside.py, which imports torch
@@ -75,7 +76,8 @@ class Driver(Rig):
     def has_holders_for(self, step: Step) -> bool:
         """False if the step names a sequence, pin or hold that is not there."""
         given = step.arguments
-        holders = {"unpin": self.pins, "release_hold": self.holds}.get(step.command, self.sequences)
+        lists: dict[str, Sized] = {"unpin": self.pins, "release_hold": self.holds}
+        holders = (lists | {"cancel": self.waiting}).get(step.command, self.sequences)
         indices: list[int] = [
             *given.get("batch", ()),
             given.get("sequence", -1),

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvstate import Budget, CacheConfig, Media, Retention, ReuseScope
 from kvstate.model import GroupLayout, Layout, Phase, Tier
+from kvstate.planning.waiting import Hint
 from specs.driver import Driver
 
 _IMMUTABLE = frozenset(
@@ -60,6 +61,8 @@ class Copier:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
+        if type(value) is Hint:  # a weak reference; the driver cancels, and drops no handle
+            return Hint, (value(),), (None, {name: getattr(value, name) for name in Hint.__slots__})
         if type(value) is np.ndarray:
             return np.frombuffer, (bytearray(value), value.dtype)
         return (bytes, ()) if type(value) is memoryview else NotImplemented

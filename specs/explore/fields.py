@@ -14,10 +14,10 @@ READ = {
     "DecodeBatch": "members num_ended",
     "Group": "listers num_in_use tables tree twins",
     "GuardedPolicy": "_queue",
-    "KVCacheManager": "_last_batch _roster _state",
+    "KVCacheManager": "_last_batch _roster _state _waiting",
     "LeastRecentlyUsed": "_queue",
     "Ledger": "reservations",
-    "LiveState": "arenas groups has_deadlines ledger rivals spaces",
+    "LiveState": "arenas groups has_deadlines ledger rivals spaces tenants",
     "Progress": (
         "awaited checkpoints counts head num_loaded num_reused num_scheduled prompt prompt_length "
         "sequence tail"
@@ -66,8 +66,9 @@ LEFT_OUT = {
         "DecodeBatch": "_counts _handles _rows _tails",
         "Group": "_blanks space",
         "GuardedPolicy": "_policy",
+        "Journal": "line",
         "Ledger": "claims pin_deadlines pins",
-        "LiveState": "anchors firm policies sequences tallies",
+        "LiveState": "_group_effects anchors firm policies sequences tallies",
         "Pin": "_progress",
         "Progress": "handle media_starts",
         "Prompt": "key_media keys length num_keys reusable scope",
@@ -82,7 +83,7 @@ LEFT_OUT = {
     },
     "a name, a time, or the supply of names": {
         "BlankStack": "_ids _size",
-        "Journal": "_num_commands now",
+        "Journal": "_num_commands asker now",
         "LiveState": "last_event",
         "Progress": "row",
         "ReservationView": "id",

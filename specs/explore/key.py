@@ -22,8 +22,11 @@ from xxhash import xxh3_128_digest
 
 from kvstate.manager.progress import Progress
 from kvstate.model import Tier
+from kvstate.policies.floors import Floors
 from kvstate.policies.lru import LeastRecentlyUsed
+from kvstate.policies.wanted import WantedLast
 from kvstate.state.group import Group
+from kvstate.state.policy import EvictionPolicy
 from kvstate.state.queue import RunQueue
 from kvstate.state.run import Run
 from kvstate.state.search import subtree
@@ -49,13 +52,20 @@ def state_key(driver: Driver) -> bytes:
         facts.append([(columns.phase[b], columns.holders[b]) for b in names[space] if b >= 0])
     for groups in state.rivals:
         space, runs = groups[0].space, [run for group in groups for run in _runs(group)]
-        queues = [cast(LeastRecentlyUsed, policy)._queue for policy in space.policies]
         ages = sorted({run.last_used for run in runs if run.blocks and not run.holders})
         facts += (
-            [_in_order(queue, runs) for queue in queues],
+            [_policy_facts(policy, runs) for policy in space.policies],
             [ages.index(run.last_used) for run in runs if run.blocks and not run.holders],
             [blanks.count for blanks in space.blanks],
         )
+    for tenant in state.tenants.by_salt.values() if state.tenants else ():
+        runs = [run for group in state.groups for run in _runs(group) if not run.holders]
+        most = tenant.quota.lapse_after or 0
+        facts += (
+            repr(tenant.quota),
+            [min(most, now - run.idle_since) for run in runs if run.blocks],
+        )
+    facts.append([(repr(waiter.prompt), waiter.rank) for waiter in driver.waiting])
     by_group = [names[group.space] for group in state.groups]
     families = [progress.sequence.family for progress in roster.by_id.values()]
     facts += [_progress_facts(progress, by_group, order) for progress in roster.by_id.values()]
@@ -126,6 +136,19 @@ def _group_facts(group: Group, name_of: dict[int, int], order: list[int], now: f
     facts.append(sorted((name_of.get(b, -1), len(found)) for b, found in group.listers.items()))
     facts.append([(name_of.get(b, -1), name_of.get(twin, -1)) for b, twin in group.twins.items()])
     return facts
+
+
+def _policy_facts(policy: EvictionPolicy, runs: list[Run]) -> list[Any]:
+    """Its order, and what each layer keeps back. Hints count by their prompts, in `state_key`."""
+    if isinstance(policy, WantedLast):
+        return [_in_order(policy._latest_first, runs), _policy_facts(policy.inner, runs)]
+    if isinstance(policy, Floors):
+        shelves = [
+            (key, _policy_facts(shelf.policy, runs)) for key, shelf in policy._shelves.items()
+        ]
+        shelved = list(map(runs.index, policy._shelved.values()))
+        return [shelves, shelved, _policy_facts(policy.inner, runs)]
+    return _in_order(cast(LeastRecentlyUsed, policy)._queue, runs)
 
 
 def _in_order(queue: RunQueue, runs: list[Run]) -> list[int]:

@@ -94,8 +94,13 @@ def _is_worthwhile(driver: Driver, step: Step) -> bool:
             return bool(driver.outside.sound)
         case "resize":
             return bool(step.arguments["chunks"] != driver.model.num_chunks)
+        case "set_quota":
+            return not driver.floors
+        case "expect" | "cancel":
+            return bool(driver.waiting) == (step.command == "cancel")
         case "tick" | "expire":
             timed = any(run.duration is not None for run, _, _ in driver.runs)
+            timed |= bool(driver.floors and driver.runs)
             return timed or any(pin.deadline is not None for pin in driver.pins)
     return bool(driver.runs or driver.sequences)
 
@@ -322,5 +327,19 @@ WORLDS = (
         (4, 6),
         fixed=(_do("pin", tokens=[0, 0]),),
         most_tokens=4,
+    ),
+    World(
+        "sharing",
+        "a tenant's floor that lapses, and its limit; a waiting request",
+        _cache(4, partial_reuse=False),
+        (*_asks("00", "0011", scope=SALTED), *_asks("11", "110000")),
+        "append",
+        (6, 9),
+        fixed=(
+            _do("set_quota", salt="x", floor=2, limit=4, lapse_after=1),
+            _do("expect", tokens=[1, 1, 0, 0, 0, 0]),
+            _do("cancel", index=0),
+            _do("tick"),
+        ),
     ),
 )

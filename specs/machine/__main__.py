@@ -20,7 +20,12 @@ def main(
     for done, seed in enumerate(range(first_seed, first_seed + seeds), 1):
         try:
             run_machine(
-                [seed], rules=rules, hybrid=seed % 2 == 1, stores=seed % 5 == 4, coverage=coverage
+                [seed],
+                rules=rules,
+                hybrid=seed % 2 == 1,
+                stores=seed % 5 == 4,
+                sharing=seed % 3 == 2,
+                coverage=coverage,
             )
         except Counterexample as found:
             print(f"seed {seed} fails: {found}")

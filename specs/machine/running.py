@@ -13,12 +13,14 @@ from hypothesis.stateful import run_state_machine_as_test
 from specs.coverage import Coverage
 from specs.machine.hybrid import HybridMachine
 from specs.machine.overlap import CacheMachine
+from specs.machine.sharing import SharingMachine
 from specs.machine.stores import StoreMachine
 
 RUNS_PER_SEED = 9
 CI_SEEDS = range(20)
 HYBRID_SEEDS = range(3)
 STORE_SEEDS = range(2)
+SHARING_SEEDS = range(2)
 CI_RULES = 30
 
 
@@ -29,6 +31,7 @@ def run_machine(
     light: bool = False,
     hybrid: bool = False,
     stores: bool = False,
+    sharing: bool = False,
     shrink: bool = True,
     coverage: Coverage | None = None,
 ) -> None:
@@ -36,7 +39,7 @@ def run_machine(
 
     def machine() -> CacheMachine:
         kind = StoreMachine if stores else HybridMachine if hybrid else CacheMachine
-        return kind(light=light, coverage=coverage)
+        return (SharingMachine if sharing else kind)(light=light, coverage=coverage)
 
     chosen = settings(
         max_examples=RUNS_PER_SEED,

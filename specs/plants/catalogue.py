@@ -3,6 +3,7 @@
 from specs.plants.hybrid import HYBRID
 from specs.plants.overlap import OVERLAP
 from specs.plants.planting import Edit, Plant, edited
+from specs.plants.sharing import SHARING
 
 _KEEP_EMPTY_ROOT = Edit("state.tree:Tree._unlink", "del self.roots[run.scope]", "pass")
 
@@ -353,4 +354,14 @@ _OUTSIDE = (
     ),
 )
 
-PLANTS = (*_EVENTS, *_HITS, *_HOLDERS, *_RETENTION, *_CAPACITY, *OVERLAP, *_OUTSIDE, *HYBRID)
+PLANTS = (
+    *_EVENTS,
+    *_HITS,
+    *_HOLDERS,
+    *_RETENTION,
+    *_CAPACITY,
+    *OVERLAP,
+    *_OUTSIDE,
+    *HYBRID,
+    *SHARING,
+)

@@ -32,11 +32,12 @@ class Plant(NamedTuple):
     edits: tuple[Edit, ...]
     hangs: bool = False  # so there is no use in waiting long for a call
     hybrid: bool = False  # it is left to the machine for hybrid caches
+    sharing: bool = False  # or to that for tenants and a queue
 
     @property
     def needs_observers(self) -> bool:
         """Whether it lies in the pool, the log or the feed, which a light driver leaves out."""
-        core = ("arguments", "manager.", "planning.", "state.")
+        core = ("arguments", "manager.", "planning.", "policies.", "state.")
         return not all(edit.function.startswith(core) for edit in self.edits)
 
 
@@ -66,7 +67,13 @@ def first_catch(
     """The state machine's first failing run. It knows nothing of the plant."""
     with planted(plant):
         try:
-            run_machine(seeds, light=not plant.needs_observers, hybrid=plant.hybrid, shrink=shrink)
+            run_machine(
+                seeds,
+                light=not plant.needs_observers,
+                hybrid=plant.hybrid,
+                sharing=plant.sharing,
+                shrink=shrink,
+            )
         except Counterexample as found:
             return found
     return None

@@ -2,7 +2,7 @@
 
 from kvstate import KVCacheManager
 from specs.coverage import Coverage
-from specs.machine import HYBRID_SEEDS, STORE_SEEDS, HybridMachine, run_machine
+from specs.machine import HYBRID_SEEDS, SHARING_SEEDS, STORE_SEEDS, SharingMachine, run_machine
 
 # These change no state, or none of the cache's. The driver asks them around its steps.
 QUESTIONS = "match can_admit can_append available_tokens blocks_needed snapshot stats flush"
@@ -14,6 +14,7 @@ def test_every_check_holds_after_every_call_and_every_situation_occurs():
     run_machine(coverage=coverage)
     run_machine(HYBRID_SEEDS, hybrid=True, coverage=coverage)
     run_machine(STORE_SEEDS, stores=True, coverage=coverage)
+    run_machine(SHARING_SEEDS, sharing=True, coverage=coverage)
     assert coverage.missing() == []
 
 
@@ -23,7 +24,7 @@ def test_every_command_of_the_manager_has_a_rule():
         for name in dir(KVCacheManager)
         if not name.startswith("_") and callable(getattr(KVCacheManager, name))
     }
-    assert calls - set(dir(HybridMachine)) == {*QUESTIONS.split(), *OTHERWISE.split()}
+    assert calls - set(dir(SharingMachine)) == {*QUESTIONS.split(), *OTHERWISE.split()}
 
 
 def test_an_idle_suite_is_told_what_it_missed():

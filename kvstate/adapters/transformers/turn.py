@@ -24,7 +24,7 @@ from kvstate.adapters.transformers.options import FIXED_SETTINGS, Options
 from kvstate.adapters.transformers.prompts import Prompt
 from kvstate.adapters.transformers.runner import Runner
 from kvstate.arguments import check_scope
-from kvstate.errors import OutOfBlocks
+from kvstate.errors import OutOfBlocks, QuotaExceeded
 from kvstate.manager.handles import SequenceHandle
 from kvstate.planning.capacity import Budget
 from kvstate.stores import PrefixStore
@@ -77,7 +77,7 @@ class Turn:
                     store=store,
                     boundaries=prompt.boundaries,
                 )
-            except OutOfBlocks:
+            except (OutOfBlocks, QuotaExceeded):
                 if not self._prompts:
                     raise
                 break

@@ -18,6 +18,8 @@ from kvstate.adapters.vllm import releases
 from kvstate.adapters.vllm.blocks import NULL_BLOCK, Blocks, Tables
 from kvstate.adapters.vllm.copies import Copies
 from kvstate.adapters.vllm.growth import Growth
+from kvstate.adapters.vllm.options import QuotaOptions
+from kvstate.adapters.vllm.quotas import Limits
 from kvstate.adapters.vllm.requests import name_of
 from kvstate.adapters.vllm.running import Running, commit_written
 from kvstate.adapters.vllm.views import Pool, hollow_out
@@ -28,7 +30,14 @@ _LOADING = RequestStatus.WAITING_FOR_REMOTE_KVS
 
 
 class Manager:
-    def __init__(self, scheduler: Any, cache: KVCacheManager, *, feeds: bool) -> None:
+    def __init__(
+        self,
+        scheduler: Any,
+        cache: KVCacheManager,
+        *,
+        feeds: bool,
+        quotas: Iterable[QuotaOptions] = (),
+    ) -> None:
         stock, config = scheduler.kv_cache_manager, cache.config
         self.cache = cache
         self.enable_caching: bool = stock.enable_caching
@@ -40,6 +49,7 @@ class Manager:
         self._takes_media: bool = scheduler.vllm_config.model_config.supports_multimodal_inputs
         self._zeroes: bool = scheduler.needs_kv_cache_zeroing
         self.waiting = Waiting(cache, is_caching=self.enable_caching)
+        self.limits = Limits(cache, quotas, self._max_length)
         self._running: dict[str, Running] = {}
         self._writing: dict[Running, None] = {}  # those that will soon have blocks to commit
         self._growth = Growth(cache)
@@ -191,6 +201,7 @@ class Manager:
             return None
         running.loading, running.first_commit = start if start > hit else 0, loaded
         self._running[request.request_id] = running
+        self.limits.begin(request)
         self.waiting.forget(request)
         return running
 
@@ -287,6 +298,7 @@ class Manager:
         """vLLM hands the result to `block_pool.free_blocks` when no step uses the blocks."""
         self._growth.settle()
         self.waiting.forget(request)
+        self.limits.end(request)
         running = self._running.pop(request.request_id, None)
         if running is None:
             return []

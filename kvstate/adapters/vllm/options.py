@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from kvstate import CacheConfig, ConfigError, KVCacheManager, LogConfig
-from kvstate.config import Settings
+from kvstate.config import Count, Settings
 from kvstate.log import LogExists
 
 
@@ -22,12 +22,40 @@ class RouterOptions(Settings):
     resync_on_join: bool = True
 
 
+class QuotaOptions(Settings):
+    """The arguments of `set_quota`."""
+
+    salt: str | None = Field(repr=False)
+    floor_tokens: Count = Field(default=0, ge=0)
+    max_held_tokens: Count | None = Field(default=None, ge=1)
+    lapse_after: float | None = 600
+    label: str | None = None
+
+
 class PluginOptions(Settings):
     policy: str = "lru"
     verify: bool = True
     partial_reuse: bool | None = None  # None: wherever vLLM's block copies are safe
     log: LogConfig | None = None
     router: RouterOptions = Field(default_factory=RouterOptions)
+    quotas: tuple[QuotaOptions, ...] = ()
+
+    @field_validator("quotas", mode="before")
+    @classmethod
+    def _listed(cls, quotas: object) -> object:
+        """So that a mistake is named by its place, and not by a salt."""
+        if not isinstance(quotas, Mapping):
+            return quotas
+        if not all(isinstance(terms, Mapping) for terms in quotas.values()):
+            raise ValueError("each salt needs an object, such as one with floor_tokens")
+        return [{**terms, "salt": salt} for salt, terms in quotas.items()]
+
+    @field_validator("quotas")
+    @classmethod
+    def _distinct(cls, quotas: tuple[QuotaOptions, ...]) -> tuple[QuotaOptions, ...]:
+        if len({quota.salt or None for quota in quotas}) < len(quotas):
+            raise ValueError("two quotas have the same salt")
+        return quotas
 
     @field_validator("log", mode="before")
     @classmethod

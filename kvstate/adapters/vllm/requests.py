@@ -47,7 +47,11 @@ class Scopes:
             if self._paths.setdefault(name, path) != path:
                 name = f"{name}@{_digest(path).hex()[:32]}"
             name = _storable(name)
-        return ReuseScope(name, _storable(salt) if salt else None)
+        return ReuseScope(name, salt_of(salt))
+
+
+def salt_of(cache_salt: str | None) -> str | None:
+    return _storable(cache_salt) if cache_salt else None
 
 
 def media_of(request: Any, tokens_per_block: int) -> tuple[Media, ...]:

@@ -43,7 +43,11 @@ class Sync(Scheduler):
         rank = self.parallel_config.data_parallel_index
         cache, path = open_cache(self._cache_config(options), options.log, rank)
         feeds = self.enable_kv_cache_events and not publishes
-        self.kv_cache_manager = Manager(self, cache, feeds=feeds)
+        try:
+            self.kv_cache_manager = Manager(self, cache, feeds=feeds, quotas=options.quotas)
+        except BaseException:
+            cache.close()
+            raise
         if publishes:
             self.kv_event_publisher = events.Publisher(
                 cache, self.kv_events_config, options.router, rank
@@ -82,7 +86,8 @@ class Sync(Scheduler):
 
     def add_request(self, request: Any) -> None:
         try:
-            self.kv_cache_manager.waiting.prompt(request)
+            self.kv_cache_manager.limits.fit(request)
+            self._announce(request)
         except InvalidArgument as error:
             # The way that vLLM fails one request, and not the engine, over a bad grammar.
             refusal = RequestError(code="validation_error", message=f"kvstate: {error}")
@@ -91,7 +96,16 @@ class Sync(Scheduler):
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         is_refused = request.request_id in self.grammar_compile_error_reqs
-        return not is_refused and super()._handle_blocked_waiting_request(request)
+        is_ready = not is_refused and super()._handle_blocked_waiting_request(request)
+        return bool(is_ready and self.kv_cache_manager.limits.allow(request))
+
+    def _preempt_request(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        super()._preempt_request(request, *args, **kwargs)
+        self._announce(request)
+
+    def _announce(self, request: Any) -> None:
+        by_priority = self.scheduler_config.policy == "priority"
+        self.kv_cache_manager.waiting.announce(request, request.priority if by_priority else 0)
 
     def _update_requests_with_invalid_blocks(
         self, requests: Any, block_ids: Any, num_scheduled_tokens: Any, evict_blocks: bool = True

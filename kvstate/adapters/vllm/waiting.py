@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvstate import KVCacheManager, Lookup, Media, Retention, ReuseScope
+from kvstate import Expectation, KVCacheManager, Lookup, Media, Retention, ReuseScope
 from kvstate.adapters.vllm import releases
 from kvstate.adapters.vllm.requests import Scopes, media_of, retention_of
 
@@ -25,6 +25,14 @@ class Waiting:
         self._cache, self._is_caching = cache, is_caching
         self._scopes = Scopes()
         self._prompts: dict[str, Prompt] = {}
+        self._hints: dict[str, Expectation] = {}
+
+    def announce(self, request: Any, priority: int) -> None:
+        """It has joined vLLM's queue, where a preempted request goes before its equals."""
+        found = self.prompt(request).found
+        if self.limit(request) != 0 and request.num_tokens and not request.resumable:
+            rank = 2 * priority - bool(request.num_preemptions)
+            self._hints[request.request_id] = self._cache.expect(found, rank=rank)
 
     def limit(self, request: Any) -> int | None:
         return releases.hit_limit(request) if self._is_caching else 0
@@ -46,6 +54,8 @@ class Waiting:
 
     def forget(self, request: Any) -> None:
         self._prompts.pop(request.request_id, None)
+        if (hint := self._hints.pop(request.request_id, None)) is not None:
+            hint.cancel()
 
     def _look_up(self, request: Any, limit: int | None) -> Prompt:
         scope = self._scopes.of(request)

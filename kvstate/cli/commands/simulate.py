@@ -14,7 +14,7 @@ from kvstate.policies.builtin import BUILT_IN
 from kvstate.simulate.caches import CacheOptions
 from kvstate.simulate.player import BATCH_TOKENS
 from kvstate.simulate.request import TOKENS_PER_ID, Request
-from kvstate.simulate.timed import Engine
+from kvstate.simulate.timed import MOST_ANNOUNCED, Engine
 
 _TRACE_POOL, _CHAT_POOL = "3M", "32k"
 _MODEL_PANEL, _TIMED_PANEL = "A model, and memory in bytes", "Timed mode"
@@ -53,6 +53,16 @@ HostTokens = Annotated[
 ]
 StoreTokens = Annotated[
     str | None, typer.Option(metavar="N", help="The size of a store behind each pool.")
+]
+Lookahead = Annotated[
+    int | None,
+    typer.Option(
+        metavar="REQUESTS",
+        min=0,
+        max=100_000,
+        help="Tell the cache of the next so many requests, as if they were waiting.",
+        show_default=f"0; with --timed, those that wait, up to {MOST_ANNOUNCED:,}",
+    ),
 ]
 Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Draw the hit rates: .png, .svg or .pdf.")
@@ -113,6 +123,7 @@ def simulate(
     tokens_per_id: TokensPerId = TOKENS_PER_ID,
     host_tokens: HostTokens = "0",
     store_tokens: StoreTokens = None,
+    lookahead: Lookahead = None,
     plot: Plot = None,
     model: Model = None,
     memory: Memory = None,
@@ -177,6 +188,7 @@ def simulate(
             batch_tokens=BATCH_TOKENS if batch_tokens is None else batch_tokens,
             store=store,
             real_pools=trace is None and model is None,
+            lookahead=lookahead,
         )
     for warning in tables.warnings(result):
         warn(f"warning: {warning}")

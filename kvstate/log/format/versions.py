@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kvstate.model import events as ev
+from kvstate.model.quotas import Quota
 from kvstate.model.snapshot import (
     ChunksView,
     DuplicateView,
@@ -128,12 +129,14 @@ FORMATS = {
             ArenaLayout: "chunk_bytes num_chunks max_chunks host_chunks moves_running",
             StatePart: "shape dtype offset",
             ChunksView: "num_chunks owned",
+            ev.QuotaSet: f"{_EVENT} quota",
+            Quota: "salt floor_tokens max_held_tokens lapse_after label",
         },
         added={
             ev.Admitted: {"num_matched_tokens": 0},
             GroupLayout: {"block_bytes": 0, "per_chunk": 0, "state": ()},
             Layout: {"arena": None, "sparse_windows": False},
-            Snapshot: {"chunks": None},
+            Snapshot: {"chunks": None, "quotas": ()},
         },
     ),
 }

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from kvstate.log.writing.cipher import TokenCipher, Words
 from kvstate.model import events as ev
+from kvstate.model.quotas import Quota, by_salt
 from kvstate.model.snapshot import Piece, RunView, Snapshot, add_canonical_runs
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Layout, Media, ReuseScope, block_list
 
@@ -43,6 +44,8 @@ class Redactor:
             self._remember(event.group, block_list([event.target]), histories[last_start:])
         elif isinstance(event, ev.Stored | ev.Deduplicated | ev.Advanced | ev.Moved):
             tokens = self._cached_tokens(event)
+        elif isinstance(event, ev.QuotaSet):
+            return replace(event, quota=self._quota(event.quota))
         else:
             known = self._histories[event.group]
             if isinstance(event, ev.Promoted):
@@ -67,7 +70,12 @@ class Redactor:
             scope, media = self._scope(run.scope), self._media(run.media)
             runs.append(replace(run, scope=scope, tokens=tokens, media=media))
         sequences = (replace(view, scope=self._scope(view.scope)) for view in snapshot.sequences)
-        return replace(snapshot, runs=_canonical(runs, snapshot.layout), sequences=tuple(sequences))
+        return replace(
+            snapshot,
+            runs=_canonical(runs, snapshot.layout),
+            sequences=tuple(sequences),
+            quotas=by_salt(map(self._quota, snapshot.quotas)),
+        )
 
     def _cached_tokens(self, event: ev.Stored | ev.Deduplicated | ev.Advanced | ev.Moved) -> bytes:
         known = self._histories[event.group]
@@ -108,6 +116,9 @@ class Redactor:
         if scope.salt is None:
             return scope
         return ReuseScope(scope.lora, self._digest(b"salt", scope.salt.encode()).hex())
+
+    def _quota(self, quota: Quota) -> Quota:
+        return replace(quota, salt=self._scope(ReuseScope(salt=quota.salt)).salt)
 
     def _media(self, media: Sequence[Media]) -> tuple[Media, ...]:
         return tuple(Media(m.start, m.end, self._digest(b"media", m.digest)) for m in media)

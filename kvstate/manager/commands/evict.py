@@ -1,6 +1,7 @@
 """Turning idle blocks into blank ones, by way of the host tier where there is one."""
 
 from collections.abc import Iterable, Sequence
+from math import inf
 from operator import gt
 
 from kvstate.manager.commands.chunks import Fixed, rearrange
@@ -29,7 +30,7 @@ def make_room(journal: Journal, space: BlockSpace, num_blocks: int, cause: Actor
     """
     blanks, policy = space.blanks[DEVICE], space.policies[DEVICE]
     while (shortfall := num_blocks - blanks.count) > 0:
-        _take_from(journal, policy, _victim(journal, policy), shortfall, cause)
+        _take_from(journal, policy, _victim(journal, policy, cause), shortfall, cause)
 
 
 def make_room_for_all(
@@ -132,7 +133,8 @@ def move(
     )
 
 
-def _victim(journal: Journal, policy: EvictionPolicy) -> Run:
+def _victim(journal: Journal, policy: EvictionPolicy, cause: Actor | None) -> Run:
+    journal.asker = cause
     while True:
         if journal.state.has_deadlines:
             expire_priorities(journal, 1)  # so that expiry keeps ahead of eviction
@@ -154,7 +156,8 @@ def _take_from(
         losses = _evict(journal, run, count, cause)
     for loss in losses:
         for other, top, depth in orphans(journal.state, loss):
-            release_subtrees(journal, other, [top], depth, cause, "pressure")
+            if (tenants := journal.state.tenants) is None or tenants.can_spare(top):
+                release_subtrees(journal, other, [top], depth, cause, "pressure")
 
 
 def _losses(state: LiveState, run: Run) -> list[Loss]:
@@ -183,7 +186,7 @@ def _evict_until_fit(
 ) -> list[int]:
     """Take the policy's victims, of whatever group, until all fit. Returns each group's chunks."""
     state = journal.state
-    arena, policy = state.arenas[DEVICE], state.policies[0]
+    arena, policy = state.arenas[DEVICE], state.groups[0].space.policies[DEVICE]
     while True:
         wanted = _wanted(state, needed)
         required = arena.chunks_for(at_least := list(map(max, wanted, least)), fixed.counts)
@@ -192,7 +195,7 @@ def _evict_until_fit(
         if fixed.anchors is state.anchors and is_held_back(state, at_least, fixed.counts):
             fixed.narrow(state)  # or the layout would choose the next victim
             continue
-        run = _victim(journal, policy)
+        run = _victim(journal, policy, cause)
         most = _blocks_to_free(arena, run.group, wanted[run.group], excess)
         _take_from(journal, policy, run, most, cause)
 
@@ -216,7 +219,16 @@ def _has_dependants(group: Group, run: Run) -> bool:
 
 def _goes_to_host(journal: Journal, group: Group, run: Run) -> bool:
     is_wanted = run.priority >= journal.config.offload_min_priority and not run.passed
+    if not is_wanted and journal.line is not None:
+        is_wanted = journal.line.turn_of(run) < inf
     return is_wanted or _has_dependants(group, run)
+
+
+def _outranks(journal: Journal, run: Run, other: Run) -> bool:
+    """By who is wanted sooner, and then by priority."""
+    if (line := journal.line) is not None and (turn := line.turn_of(run)) != line.turn_of(other):
+        return turn < line.turn_of(other)
+    return run.priority > other.priority
 
 
 def _make_host_room(
@@ -229,7 +241,7 @@ def _make_host_room(
         if not any(tree.num_idle[HOST] for tree in rivals):
             break
         victim = space.policies[HOST].victim()
-        if victim.priority > run.priority and not _has_dependants(group, run):
+        if _outranks(journal, victim, run) and not _has_dependants(group, run):
             break
         if state.arenas and victim.group != group.index:
             num_chunks = -(-shortfall // state.arenas[HOST].per_chunk[group.index])

@@ -9,7 +9,7 @@ from kvstate.manager.progress import Progress
 from kvstate.model import Rematched
 from kvstate.model.terms import TOKEN_BYTES
 from kvstate.planning.hits import find_hit, group_hit
-from kvstate.planning.pins import check_hold
+from kvstate.planning.pins import check_holder
 from kvstate.state.tree import DEVICE
 
 
@@ -21,7 +21,8 @@ def skip_ahead(journal: Journal, progress: Progress) -> int:
     length, kept = progress.length, progress.length // progress.size
     hit = find_hit(state, prompt, prompt.reusable, whole_blocks=True)
     end = hit.num_tokens
-    if end <= length or check_hold(state, hit, kept, reserved=sequence.reservation is not None):
+    is_reserved = sequence.reservation is not None
+    if end <= length or check_holder(state, prompt.scope, hit, kept, reserved=is_reserved):
         return 0
     expire_hit(journal, hit)
     for group in state.groups:
