@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Annotated
 
@@ -37,9 +37,14 @@ def print_json(result: object) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in table_lines(columns, rows):
+        print(line)
+
+
+def table_lines(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """A row is one line however narrow the terminal, so that no number or name is cut in two."""
     lines = [list(map(plain, row)) for row in (columns, *rows)]
     widths = [max(map(cell_len, cells)) for cells in zip_longest(*lines, fillvalue="")]
     for line in lines:
         padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths))
-        print("  ".join(padded).rstrip())
+        yield "  ".join(padded).rstrip()

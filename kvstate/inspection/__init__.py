@@ -3,6 +3,7 @@
 from kvstate.inspection.inspector import Inspector
 from kvstate.inspection.misses import Cause, Explanation, Miss
 from kvstate.inspection.questions.holders import Holder, Holdings
+from kvstate.inspection.questions.live import Moment
 from kvstate.inspection.questions.summary import Summary
 from kvstate.inspection.questions.timelines import BlockStep, RequestLife
 from kvstate.inspection.questions.trees import Difference, Tree
@@ -16,6 +17,7 @@ __all__ = [
     "Holdings",
     "Inspector",
     "Miss",
+    "Moment",
     "RequestLife",
     "Summary",
     "Tree",

@@ -3,14 +3,16 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from kvstate.arguments import Tokens, check_request_id, check_scope
 from kvstate.errors import InvalidArgument, UnreadableInput
+from kvstate.inspection.excerpts import Quoter
 from kvstate.inspection.index.file import Index, open_index
 from kvstate.inspection.misses import Explanation
 from kvstate.inspection.questions.events import Selection, kinds_named, select
 from kvstate.inspection.questions.holders import Holdings, holdings
+from kvstate.inspection.questions.live import Moment, watch
 from kvstate.inspection.questions.summary import Summary, summarize
 from kvstate.inspection.questions.timelines import BlockStep, RequestLife, block_life, request_life
 from kvstate.inspection.questions.trees import Difference, Tree, difference, tree_of
@@ -24,6 +26,7 @@ from kvstate.state import LiveState
 
 _LAST_NUMBER = (1 << 63) - 1
 _MOST_PERIODS = 10_000
+_MOST_SECONDS = 1_000_000
 
 
 class Inspector:
@@ -31,7 +34,8 @@ class Inspector:
 
     The first question that needs the index builds it, at `index` or else beside the log. Whatever
     limits the answers, such as a gap or a torn tail, goes to `warnings` and to `on_warning`.
-    `on_progress` gets the share of the log that indexing has read.
+    `on_progress` gets the share of the log that indexing has read. With a `tokenizer` of
+    transformers, answers quote the text where prompts part.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class Inspector:
         index: str | os.PathLike[str] | None = None,
         on_warning: Callable[[str], None] | None = None,
         on_progress: Callable[[float], None] | None = None,
+        tokenizer: Any = None,
     ) -> None:
         self.reader = log if isinstance(log, LogReader) else LogReader(log)
         self.warnings: list[str] = []
@@ -48,10 +53,14 @@ class Inspector:
         self._on_warning, self._on_progress = on_warning, on_progress
         self._opened: Index | None = None
         warn_of_ending(self.reader, self._warn)
+        self._quoter = None if tokenizer is None else Quoter(tokenizer, self._warn)
         if self.reader.header.redacted:
+            if tokenizer is not None:
+                raise InvalidArgument(f"{self.reader.path} is redacted, so it has no text to show")
             self._warn(
-                "the log is redacted: tokens and salts are pseudonyms, and a prompt that was seen "
-                "under another adapter or salt counts as new"
+                "the log is redacted: tokens and salts are pseudonyms, a prompt that was seen "
+                "under another adapter or salt counts as new, and `differs` includes new text "
+                "after a shared beginning"
             )
 
     @property
@@ -85,7 +94,7 @@ class Inspector:
 
     def tree(self, at: int | None = None) -> Tree:
         """The tree just after an event; by default, now."""
-        return tree_of(self._state_at(at))
+        return tree_of(self._state_at(at), self._quoter)
 
     def diff(self, before: int, after: int | None = None) -> Difference:
         """What the tree and its holders gained and lost between two events."""
@@ -98,12 +107,12 @@ class Inspector:
 
     def request(self, request: str | int) -> RequestLife:
         """All that a request, or a pin, did."""
-        return request_life(self._index, check_request_id(request), self._warn)
+        return request_life(self._index, check_request_id(request), self._warn, self._quoter)
 
     def why(self, request: str | int, *, at: int | None = None) -> Explanation:
         """Why a request reused what it did, when it was last admitted by event `at`."""
         event = self.now if at is None else _number("at", at)
-        return why_request(self._index, check_request_id(request), event)
+        return why_request(self._index, check_request_id(request), event, self._quoter)
 
     def why_prompt(
         self, tokens: Tokens, scope: ReuseScope | None = None, *, media: Iterable[Media] = ()
@@ -114,7 +123,7 @@ class Inspector:
                 f"{self.reader.path} is redacted, so it has no tokens to compare a prompt with; "
                 "ask about a request instead"
             )
-        return why_prompt(self._index, tokens, scope, media)
+        return why_prompt(self._index, tokens, scope, media, self._quoter)
 
     def holders(self, at: int | None = None) -> Holdings:
         """Who holds blocks just after an event, oldest first; by default, now."""
@@ -122,20 +131,30 @@ class Inspector:
             raise InvalidArgument(f"holders are known up to event {self.now}, not at {at}")
         return holdings(self._index, self._state_at(at))
 
-    def summary(self, *, start: int = 0, stop: int | None = None, periods: int = 10) -> Summary:
+    def summary(
+        self, *, start: int = 0, stop: int | None = None, periods: int = 10, show_salts: bool = True
+    ) -> Summary:
         """The figures of the events in `[start, stop)`, whole and in so many periods."""
         first = _number("start", start)
         last = self.now if stop is None else min(self.now, _number("stop", stop) - 1)
         if first > last:
             raise InvalidArgument(f"the range has no events; the log's are 0 to {self.now}")
-        return summarize(
-            self._index, first, last, check_count("periods", periods, 1, _MOST_PERIODS)
-        )
+        count = check_count("periods", periods, 1, _MOST_PERIODS)
+        return summarize(self._index, first, last, count, self._quoter, show_salts=show_salts)
 
-    def write_report(self, path: str | os.PathLike[str]) -> None:
+    def watch(
+        self, *, window: float = 60.0, interval: float = 1.0, show_salts: bool = True
+    ) -> Iterator[Moment]:
+        """The log's last `window` seconds, every `interval` seconds, until its writer is gone."""
+        for name, seconds in (("window", window), ("interval", interval)):
+            if not 0 < seconds <= _MOST_SECONDS:
+                raise InvalidArgument(f"{name} must be above 0 and at most {_MOST_SECONDS:,} s")
+        return watch(self._index, window, interval, self._warn, self._quoter, show_salts)
+
+    def write_report(self, path: str | os.PathLike[str], *, show_salts: bool = False) -> None:
         """Write one page that needs no network. It replaces nothing but an earlier report."""
         check_destination(Path(path))
-        write_page(self._index, Path(path), self.warnings, self._warn)
+        write_page(self._index, Path(path), self.warnings, self._warn, self._quoter, show_salts)
 
     def close(self) -> None:
         if self._opened is not None:

@@ -1,9 +1,12 @@
 """Why tokens were not reused: the causes, and how each is worded."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct
 
+from kvstate.inspection.excerpts import Excerpt
+from kvstate.inspection.scopes import scope_text
 from kvstate.model import ReuseScope
 
 
@@ -29,9 +32,13 @@ class Cause(StrEnum):
     STATE_EVICTED = "state_evicted"
 
 
+FOR_ROOM = (Cause.EVICTED, Cause.WINDOW, Cause.STATE_EVICTED)
+# No cache would have served these.
+UNAVOIDABLE = (Cause.NEVER_SEEN, Cause.DIFFERS, Cause.LAST_TOKEN, Cause.MAX_REUSE)
+
 MEANINGS = {
     Cause.NEVER_SEEN: "never seen before",
-    Cause.DIFFERS: "differs from an earlier prompt",
+    Cause.DIFFERS: "at or after a short change to an earlier prompt",
     Cause.OTHER_SCOPE: "seen only under another adapter or salt",
     Cause.NOT_COMMITTED: "not yet committed by a running request",
     Cause.NOT_STORED: "seen, but never stored",
@@ -84,19 +91,23 @@ class Miss(Struct, frozen=True):
         return self.end - self.start
 
     def __str__(self) -> str:
+        return self.sentence(self.request, scope_text(self.scope) if self.scope else None)
+
+    def sentence(self, request: str | None, scope: str | None) -> str:
+        """With these in place of the names of its request and its scope."""
         if self.cause is Cause.LAST_TOKEN and self.num_tokens > 1:
             return "their KV depends on tokens that are yet to come"
         if self.event is None or self.cause not in _SENTENCES:
             return MEANINGS[self.cause]
-        cost = "" if self.request is None else f", for request {self.request}"
+        cost = "" if request is None else f", for request {request}"
         if self.idle_seconds is not None:
             cost += f", after {duration_text(self.idle_seconds)} idle"
         return _SENTENCES[self.cause].format(
             differs_at=self.start if self.differs_at is None else self.differs_at,
             event=self.event,
             group=self.group,
-            who="a cached prompt" if self.request is None else f"request {self.request}",
-            scope=self.scope and f"[{scope_text(self.scope)}]",
+            who=_who(request),
+            scope=f"[{scope}]",
             cost=cost,
         )
 
@@ -138,6 +149,25 @@ class StoreNote(Struct, frozen=True):
         )
 
 
+class Divergence(Struct, frozen=True):
+    """The prompt leaves that of an earlier request at token `at`."""
+
+    at: int
+    request: str | None
+    event: int
+    num_matching_tokens: int | None  # missed ones that agree with it again; None if redacted
+    text: Excerpt | None = None  # given a tokenizer
+
+    def __str__(self) -> str:
+        return self.sentence(self.request)
+
+    def sentence(self, request: str | None) -> str:
+        start = f"it leaves {_who(request)} (event {self.event}) at token {self.at:,}"
+        if self.num_matching_tokens:
+            return f"{start}; {self.num_matching_tokens:,} later tokens would have matched"
+        return start if self.num_matching_tokens is None else f"{start}, and does not rejoin it"
+
+
 class Explanation(Struct, frozen=True):
     """The misses lie end to end from the hit to the prompt's end, but for what was `skipped`."""
 
@@ -152,11 +182,16 @@ class Explanation(Struct, frozen=True):
     num_loaded_tokens: int = 0  # the KV of the first so many was copied in, where not reused
     skipped: tuple[tuple[int, int], ...] = ()  # reused later, by `skip_ahead`: start and end
     store_notes: tuple[StoreNote, ...] = ()
+    divergence: Divergence | None = None
 
 
-def scope_text(scope: ReuseScope) -> str:
-    parts = [f"{name}={value}" for name in ("lora", "salt") if (value := getattr(scope, name))]
-    return " ".join(parts) or "unscoped"
+def _who(request: str | None) -> str:
+    return "a cached prompt" if request is None else f"request {request}"
+
+
+def among(causes: Iterable[Cause]) -> str:
+    """A condition in SQL."""
+    return f"cause IN ({', '.join(repr(cause.value) for cause in causes)})"
 
 
 def bytes_text(count: int) -> str:

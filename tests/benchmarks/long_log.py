@@ -29,6 +29,7 @@ def write(path, num_events):
                 cache.commit(sequence)
                 running.append((sequence, chat, sequence.num_tokens + 16 * pick.randint(2, 12)))
             now += 0.3
+            cache.flush()  # or a busy machine leaves a gap
             for sequence, chat, length in running:
                 cache.extend(sequence, pick.choices(VOCABULARY, k=16))
                 cache.commit(sequence)

@@ -4,20 +4,21 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from enum import StrEnum
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvstate.cli.output import JsonFlag, print_json, print_table, say, warn
+from kvstate.cli.output import JsonFlag, plain, print_json, say, table_lines, warn
 from kvstate.errors import InvalidArgument
 from kvstate.model import Media, ReuseScope
 from kvstate.model.schema import to_json
 
 if TYPE_CHECKING:
     from kvstate.inspection import Inspector
-    from kvstate.inspection.views import View
+    from kvstate.inspection.views.parts import View
 
 _PANEL = "Debug from a log"
 _EVENT_LINE = "{:<9} {:<10} {:<15} {:<12} {:<8} {:<5} {}"  # fixed, since events are streamed
@@ -36,10 +37,23 @@ Stop = Annotated[int | None, typer.Option(metavar="EVENT", help="Up to, and with
 Limit = Annotated[int, typer.Option(metavar="N", min=0, help="Rows in a table; 0 for all.")]
 Lora = Annotated[str | None, typer.Option(metavar="NAME", help="The scope's adapter.")]
 Salt = Annotated[str | None, typer.Option(metavar="TEXT", help="The scope's salt.")]
+Tokenizer = Annotated[
+    str | None,
+    typer.Option(metavar="NAME_OR_FOLDER", help="The model's tokenizer, to show prompts as text."),
+]
+ShowSalts = Annotated[
+    bool, typer.Option("--show-salts/--hide-salts", help="Name tenants by salt, or by an alias.")
+]
+
+
+class Order(StrEnum):
+    AGE = "age"
+    BLOCKS = "blocks"
+    UNSHARED = "unshared"
 
 
 def register(app: typer.Typer) -> None:
-    for command in (summary, why, holders, tree, diff, request, block, events, report):
+    for command in (summary, watch, why, holders, tree, diff, request, block, events, report):
         app.command(rich_help_panel=_PANEL)(command)
 
 
@@ -48,15 +62,51 @@ def summary(
     start: Start = 0,
     stop: Stop = None,
     periods: Annotated[int, typer.Option(metavar="N", help="Rows of the course over time.")] = 10,
+    limit: Limit = 10,
+    tokenizer: Tokenizer = None,
+    show_salts: ShowSalts = True,
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Hit rate, misses by cause, occupancy, age at eviction, and stored against removed."""
-    from kvstate.inspection.views import of_summary
+    """Hit rate, misses by cause and scope, who evicts whom, what breaks prompts, and occupancy."""
+    from kvstate.inspection.views.overview import of_summary
 
-    with _inspecting(log, index) as inspector:
-        answer = inspector.summary(start=start, stop=stop, periods=periods)
-        _show(inspector, to_json(answer) if as_json else of_summary(answer))
+    with _inspecting(log, index, tokenizer) as inspector:
+        answer = inspector.summary(start=start, stop=stop, periods=periods, show_salts=show_salts)
+        _show(inspector, to_json(answer) if as_json else of_summary(answer, limit))
+
+
+def watch(
+    log: Log,
+    window: Annotated[float, typer.Option(metavar="SECONDS", help="How far to look back.")] = 60,
+    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Between two looks.")] = 1,
+    once: Annotated[bool, typer.Option("--once", help="Show one view, and end.")] = False,
+    limit: Limit = 3,
+    tokenizer: Tokenizer = None,
+    show_salts: ShowSalts = True,
+    index: IndexPath = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a view.")] = False,
+) -> None:
+    """One live view of a growing log, until its writer closes it or dies."""
+    from rich.live import Live
+    from rich.text import Text
+
+    from kvstate.inspection.views.overview import of_moment
+
+    with _inspecting(log, index, tokenizer, follow=True) as inspector, suppress(KeyboardInterrupt):
+        moments = inspector.watch(window=window, interval=interval, show_salts=show_salts)
+        if sys.stdout.isatty() and not (as_json or once):
+            with Live(auto_refresh=False) as screen:
+                for moment in moments:
+                    text = "\n".join(_lines(of_moment(moment, limit)))
+                    screen.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
+            return
+        for _, alike in groupby(moments, key=lambda m: (m.holdings.event, m.is_last)):
+            moment = next(alike)
+            _show(inspector, to_json(moment) if as_json else of_moment(moment, limit))
+            print(end="" if as_json or once else "\n", flush=True)
+            if once:
+                return
 
 
 def why(
@@ -76,11 +126,12 @@ def why(
     media: Annotated[
         list[str] | None, typer.Option(metavar="START:END:HEX", help="A media item of the prompt.")
     ] = None,
+    tokenizer: Tokenizer = None,
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Why a request reused what it did, or what a prompt would reuse now."""
-    from kvstate.inspection.views import of_explanation
+    from kvstate.inspection.views.details import of_explanation
 
     if [request, tokens, tokens_file].count(None) != 2:
         raise InvalidArgument("give one of a request's id, --tokens and --tokens-file")
@@ -88,7 +139,7 @@ def why(
         raise InvalidArgument("--lora, --salt and --media describe a prompt; a request has its own")
     if request is None and at is not None:
         raise InvalidArgument("--at chooses among a request's admissions; a prompt is judged now")
-    with _inspecting(log, index) as inspector:
+    with _inspecting(log, index, tokenizer) as inspector:
         if request is not None:
             answer = inspector.why(request, at=at)
         else:
@@ -99,23 +150,35 @@ def why(
 
 
 def holders(
-    log: Log, at: At = None, limit: Limit = 50, index: IndexPath = None, as_json: JsonFlag = False
+    log: Log,
+    at: At = None,
+    sort: Annotated[Order, typer.Option(help="The oldest first, or the largest.")] = Order.AGE,
+    limit: Limit = 50,
+    index: IndexPath = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Who holds the pool, oldest first, and what is never released."""
-    from kvstate.inspection.views import of_holdings
+    """Who holds the pool, and what is never released."""
+    from kvstate.inspection.views.details import of_holdings
 
     with _inspecting(log, index) as inspector:
         answer = inspector.holders(at)
+        if sort is not Order.AGE:
+            answer = answer.largest_first(unshared=sort is Order.UNSHARED)
         _show(inspector, to_json(answer) if as_json else of_holdings(answer, limit))
 
 
 def tree(
-    log: Log, at: At = None, limit: Limit = 50, index: IndexPath = None, as_json: JsonFlag = False
+    log: Log,
+    at: At = None,
+    limit: Limit = 50,
+    tokenizer: Tokenizer = None,
+    index: IndexPath = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """The tree of cached prefixes at an event."""
-    from kvstate.inspection.views import of_tree
+    from kvstate.inspection.views.details import of_tree
 
-    with _inspecting(log, index) as inspector:
+    with _inspecting(log, index, tokenizer) as inspector:
         answer = inspector.tree(at)
         _show(inspector, to_json(answer) if as_json else of_tree(answer, limit))
 
@@ -129,7 +192,7 @@ def diff(
     as_json: JsonFlag = False,
 ) -> None:
     """What the tree gained and lost between two events."""
-    from kvstate.inspection.views import of_difference
+    from kvstate.inspection.views.details import of_difference
 
     with _inspecting(log, index) as inspector:
         answer = inspector.diff(before, after)
@@ -139,13 +202,14 @@ def diff(
 def request(
     log: Log,
     request: Annotated[str, typer.Argument(help="A request's id, or a pin's name.")],
+    tokenizer: Tokenizer = None,
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
     """One request's whole life."""
-    from kvstate.inspection.views import of_request
+    from kvstate.inspection.views.details import of_request
 
-    with _inspecting(log, index) as inspector:
+    with _inspecting(log, index, tokenizer) as inspector:
         answer, start = inspector.request(request), inspector.reader.header.clock_time
         _show(inspector, to_json(answer) if as_json else of_request(answer, start))
 
@@ -157,7 +221,7 @@ def block(
     as_json: JsonFlag = False,
 ) -> None:
     """One block's whole life."""
-    from kvstate.inspection.views import of_block
+    from kvstate.inspection.views.details import of_block
 
     with _inspecting(log) as inspector:
         steps, start = inspector.block(block, group=group), inspector.reader.header.clock_time
@@ -184,7 +248,7 @@ def events(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
 ) -> None:
     """List events, filtered by kind, request, block, scope or range."""
-    from kvstate.inspection.views import EVENT_COLUMNS, event_row
+    from kvstate.inspection.views.details import EVENT_COLUMNS, event_row
 
     is_scoped = lora is not None or salt is not None
     if unscoped and is_scoped:
@@ -218,13 +282,15 @@ def report(
         Path | None,
         typer.Option("-o", "--output", metavar="FILE", help="The page.", show_default="LOG.html"),
     ] = None,
+    tokenizer: Tokenizer = None,
+    show_salts: ShowSalts = False,
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write one offline page: charts, misses by cause, the tree at any event, and search."""
-    with _inspecting(log, index) as inspector:
+    """Write one offline page that leads from a symptom to its cause."""
+    with _inspecting(log, index, tokenizer) as inspector:
         output = output or Path(f"{log.resolve()}.html")
-        inspector.write_report(output)
+        inspector.write_report(output, show_salts=show_salts)
         size = output.stat().st_size
         result = {"path": str(output), "bytes": size, "last_event": inspector.now}
         _show(inspector, result if as_json else iter([f"wrote {output} ({size / 1e6:.2f} MB)"]))
@@ -232,10 +298,11 @@ def report(
 
 @contextmanager
 def _inspecting(
-    log: Path, index: Path | None = None, *, follow: bool = False
+    log: Path, index: Path | None = None, tokenizer: str | None = None, *, follow: bool = False
 ) -> Iterator["Inspector"]:
     from kvstate.inspection import Inspector
     from kvstate.log.reading.reader import PATIENCE, LogReader
+    from kvstate.tokenizer import load_tokenizer
 
     shown = ""
 
@@ -257,6 +324,7 @@ def _inspecting(
         index=index,
         on_warning=on_warning,
         on_progress=on_progress if sys.stderr.isatty() else None,
+        tokenizer=None if tokenizer is None else load_tokenizer(tokenizer),
     ) as inspector:
         yield inspector
 
@@ -265,11 +333,13 @@ def _show(inspector: "Inspector", result: "dict[str, object] | View") -> None:
     if isinstance(result, dict):
         print_json({**result, "warnings": inspector.warnings})
         return
-    for part in result:
-        if isinstance(part, str):
-            say(part)
-        else:
-            print_table(*part)
+    for line in _lines(result):
+        print(line)
+
+
+def _lines(view: "View") -> Iterator[str]:
+    for part in view:
+        yield from [plain(part)] if isinstance(part, str) else table_lines(*part)
 
 
 def _read(path: Path) -> str:

@@ -27,6 +27,7 @@ SEEN = -1
 PASSED, OFFERED = 1, 2  # a prompt had the token; and in a block from which it could be reused
 
 _SHORT_STRAND = 2048  # tokens
+_decode_media = msgspec.msgpack.Decoder(tuple[Media, ...]).decode
 _decode_track = msgspec.msgpack.Decoder(Track).decode
 
 
@@ -36,6 +37,15 @@ class Stretch(NamedTuple):
     strand: int
     start: int
     end: int
+
+
+class Link(NamedTuple):
+    """A strand has tokens `[start, stop)`, and follows the earlier ones of its parent."""
+
+    parent: int
+    start: int
+    stop: int
+    media: bytes  # the items with which it begins, encoded
 
 
 class Origin(NamedTuple):
@@ -54,6 +64,7 @@ class History:
         rows = database.execute("SELECT lora, salt FROM scopes ORDER BY id")
         self.scopes = [ReuseScope(*row) for row in rows]
         self.scope_ids = {scope: index for index, scope in enumerate(self.scopes)}
+        self._links = {ROOT: Link(ROOT, 0, 0, b"")}
 
     def follow(
         self, tokens: bytes, media: Sequence[Media], strand: int = ROOT, start: int = 0
@@ -61,7 +72,7 @@ class History:
         """As much as is known of `tokens`, which come after the first `start` of a strand."""
         items = media_by_block(media, 1)
         path, position, end = [], start, start + len(tokens) // TOKEN_BYTES
-        first, stop = self.extent(strand)
+        _, first, stop, _ = self.link(strand)
         is_new_strand = False
         while position < end:
             offset = (position - start) * TOKEN_BYTES
@@ -82,21 +93,44 @@ class History:
             (strand, stop), first, is_new_strand = branch, position, True
         return path
 
-    def extent(self, strand: int) -> tuple[int, int]:
-        row = self.database.execute("SELECT start, stop FROM strands WHERE id = ?", (strand,))
-        return row.fetchone() or (0, 0)
+    def link(self, strand: int) -> Link:
+        if strand not in self._links:
+            query = "SELECT parent, start, stop, key FROM strands WHERE id = ?"
+            parent, start, stop, key = self.database.execute(query, (strand,)).fetchone()
+            self._links[strand] = Link(parent, start, stop, key[TOKEN_BYTES:])
+        return self._links[strand]
+
+    def ending_in(self, strand: int, start: int, end: int) -> Iterator[Stretch]:
+        """Tokens `[start, end)` of the sequence whose last one is on `strand`, last first."""
+        while start < end and strand != ROOT:
+            parent, first, _, _ = self.link(strand)
+            if first < end:
+                yield Stretch(strand, max(start, first), end)
+                end = first
+            strand = parent
+
+    def read(self, strand: int, start: int, end: int) -> tuple[bytes, list[Media]]:
+        """Up to tokens `[start, end)` of the sequence that ends with a strand, and their media."""
+        parts: list[bytes] = []
+        media: list[Media] = []
+        for part in self.ending_in(strand, start, min(end, self.link(strand).stop)):
+            _, first, stop, items = self.link(part.strand)
+            count = part.end - part.start
+            parts.append(self._read(part.strand, part.start - first, count, stop - first))
+            media += _decode_media(items) if items else ()
+        return b"".join(reversed(parts)), media
 
     def origin(self, strand: int) -> Origin:
         query = "SELECT event, request, scope FROM strands WHERE id = ?"
         return Origin(*self.database.execute(query, (strand,)).fetchone())
 
-    def continuation(self, last: Stretch) -> Origin | None:
-        """The first sequence that went on past the end of a path, if any did."""
-        if last.end < self.extent(last.strand)[1]:
-            return self.origin(last.strand)
+    def continuation(self, last: Stretch) -> int | None:
+        """The first strand that went on past the end of a path, if any did."""
+        if last.end < self.link(last.strand).stop:
+            return last.strand
         query = "SELECT min(id) FROM strands WHERE parent = ? AND start = ?"
-        (strand,) = self.database.execute(query, (last.strand, last.end)).fetchone()
-        return None if strand is None else self.origin(strand)
+        strand: int | None = self.database.execute(query, (last.strand, last.end)).fetchone()[0]
+        return strand
 
     def along(self, path: Sequence[Stretch], scope: int, track: int) -> Track:
         """One track's marks for the tokens of a path."""
@@ -122,13 +156,12 @@ class History:
 
 
 class GrowingHistory(History):
-    """The history of an index that is being built."""
+    """The history of an index that is being built, or extended."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         super().__init__(database)
-        self._parents = [ROOT]
-        self._extents = [(0, 0)]
-        self._tracks: dict[tuple[int, int, int], Track] = {}
+        (self._last_saved,) = database.execute("SELECT ifnull(max(id), 0) FROM strands").fetchone()
+        self._tracks: dict[tuple[int, int, int], Track] = {}  # those in use since the last save
 
     def scope_id(self, scope: ReuseScope) -> int:
         if scope not in self.scope_ids:
@@ -152,42 +185,37 @@ class GrowingHistory(History):
         strand, position = (path[-1].strand, path[-1].end) if path else (strand, start)
         while position < end:
             stop = min([end, *(at for at in items if at > position)])
-            offset, new = (position - start) * TOKEN_BYTES, len(self._parents)
+            offset = (position - start) * TOKEN_BYTES
             key = _key(tokens, offset, items.get(position, ()))
             packed = memoryview(tokens)[offset : (stop - start) * TOKEN_BYTES]
-            row = (new, strand, position, stop, key, *origin)
-            self.database.execute("INSERT INTO strands VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            query = "INSERT INTO strands VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)"
+            new = self.database.execute(query, (strand, position, stop, key, *origin)).lastrowid
+            assert new is not None
             self.database.execute("INSERT INTO tokens VALUES (?, ?)", (new, packed))
-            self._parents.append(strand)
-            self._extents.append((position, stop))
+            self._links[new] = Link(strand, position, stop, key[TOKEN_BYTES:])
             path = [*path, Stretch(new, position, stop)]
             strand, position = new, stop
         return path
 
-    def extent(self, strand: int) -> tuple[int, int]:
-        return self._extents[strand]
-
-    def ending_in(self, strand: int, start: int, end: int) -> Iterator[Stretch]:
-        """Tokens `[start, end)` of the sequence whose last one is on `strand`, last first."""
-        while start < end and strand != ROOT:
-            first = self._extents[strand][0]
-            if first < end:
-                yield Stretch(strand, max(start, first), end)
-                end = first
-            strand = self._parents[strand]
-
     def paint(self, part: Stretch, scope: int, track: int, change: Callable[[Mark], Mark]) -> None:
         key = (part.strand, scope, track)
-        if key not in self._tracks:
-            self._tracks[key] = Track.blank()
-        self._tracks[key].paint(part.start, part.end, change)
+        if (found := self._track(*key)) is None:
+            found = self._tracks[key] = Track.blank()
+        found.paint(part.start, part.end, change)
 
     def save(self) -> None:
         rows = ((*key, msgspec.msgpack.encode(track)) for key, track in self._tracks.items())
-        self.database.executemany("INSERT INTO tracks VALUES (?, ?, ?, ?)", rows)
+        self.database.executemany("REPLACE INTO tracks VALUES (?, ?, ?, ?)", rows)
+        self._last_saved = max(self._last_saved, *self._links)
+        self._tracks, self._links = {}, {ROOT: self._links[ROOT]}
 
     def _track(self, strand: int, scope: int, track: int) -> Track | None:
-        return self._tracks.get((strand, scope, track))
+        found = self._tracks.get((strand, scope, track))
+        if found is None and strand <= self._last_saved:
+            found = self._tracks[strand, scope, track] = (
+                super()._track(strand, scope, track) or Track.blank()
+            )
+        return found
 
 
 def _key(tokens: bytes, offset: int, items: Sequence[Media]) -> bytes:

@@ -20,6 +20,7 @@ from operator import itemgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
+from kvstate.inspection.index.forks import Fork
 from kvstate.inspection.index.history import OFFERED, SEEN, History, Stretch
 from kvstate.inspection.index.tracks import UNMARKED
 from kvstate.inspection.misses import Cause, Miss
@@ -36,6 +37,7 @@ class Prompt(Struct, array_like=True):
     limit: int  # the most that it may reuse
     media: tuple[Media, ...]
     path: list[Stretch]  # as far as the history has it
+    fork: Fork | None = None
 
 
 def explain(
@@ -152,6 +154,7 @@ class _MissFinder:
 
     def _cuts(self) -> list[int]:
         places = {self._start, self._end, self._known, *self._seen.starts}
+        places.add(self._prompt.fork.end if self._prompt.fork else 0)
         places.update(part.start for part in self._path)
         places.update(self._first_media.values())
         places.update(place for item in self._whole_items for place in (item.start, item.end))
@@ -198,9 +201,8 @@ class _MissFinder:
     def _never_cached(self, start: int, end: int) -> Miss:
         history, witnesses = self._history, self._witnesses(start)
         if start >= self._known:
-            path = self._prompt.path
-            if other := path and history.continuation(path[-1]):
-                at = self._known + self._layout.kv_lookahead
+            if (fork := self._prompt.fork) and start < fork.end:
+                other, at = history.origin(fork.strand), fork.at + self._layout.kv_lookahead
                 return Miss(start, end, Cause.DIFFERS, other.event, other.request, differs_at=at)
             return Miss(start, end, Cause.NEVER_SEEN)
         for rival, shared in self._rivals:

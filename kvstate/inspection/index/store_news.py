@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections import OrderedDict
+from typing import TypeAlias
 
 from msgspec.structs import astuple
 from xxhash import xxh3_128, xxh3_128_digest
@@ -12,15 +13,28 @@ from kvstate.model.terms import TOKEN_BYTES, ReuseScope
 
 _MOST_WAITING = 1 << 16
 
+_Key: TypeAlias = tuple[ReuseScope, int, bytes]  # a prefix's scope, length and digest
+_Drop: TypeAlias = tuple[str, str | None, str | None]
+SavedNews: TypeAlias = tuple[list[tuple[_Key, list[StoreNote]]], list[tuple[_Drop, int]]]
+
 
 class StoreNews:
     """News waits for the next request that begins with its tokens, as far as it concerns them."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self._waiting: OrderedDict[tuple[ReuseScope, int, bytes], list[StoreNote]] = OrderedDict()
+        self._waiting: OrderedDict[_Key, list[StoreNote]] = OrderedDict()
         self._lengths: dict[ReuseScope, dict[int, int]] = {}  # to how many keys have each
-        self._drops: dict[tuple[str, str | None, str | None], int] = {}  # to the latest event
+        self._drops: dict[_Drop, int] = {}  # to the latest event
+
+    def saved(self) -> SavedNews:
+        return list(self._waiting.items()), list(self._drops.items())
+
+    def restore(self, saved: SavedNews) -> None:
+        self._waiting, self._drops = OrderedDict(saved[0]), dict(saved[1])
+        for scope, length, _ in self._waiting:
+            lengths = self._lengths.setdefault(scope, {})
+            lengths[length] = lengths.get(length, 0) + 1
 
     def note(self, event: ev.StoreEvent) -> None:
         start, end = event.first_token, len(event.tokens) // TOKEN_BYTES
@@ -74,7 +88,7 @@ class StoreNews:
         if len(self._waiting) > _MOST_WAITING:
             self._take(next(iter(self._waiting)))
 
-    def _take(self, key: tuple[ReuseScope, int, bytes]) -> list[StoreNote]:
+    def _take(self, key: _Key) -> list[StoreNote]:
         if key in self._waiting:
             lengths, length = self._lengths[key[0]], key[1]
             lengths[length] -= 1

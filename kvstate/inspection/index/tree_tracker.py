@@ -1,5 +1,6 @@
 """Keeping the history's tracks in step with what the tree holds, while an index is built."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -27,15 +28,16 @@ class TreeTracker:
         self._history, self._database = history, history.database
         self._size, self._recurrent = layout.tokens_per_block, layout.recurrent
         # By group and cached block: the strand of its last token.
-        self._strands = [np.zeros(group.num_ids, np.int32) for group in layout.groups]
+        self.strands = [np.zeros(group.num_ids, np.int32) for group in layout.groups]
         self._bridge = ROOT  # the strand on which the latest `Bridged` ended
         self.window_releases: set[int] = set()  # the events that left blocks behind a window
+        self.cached = [Counter[int]() for _ in layout.groups]  # blocks by scope
 
     def stored(self, event: Stored) -> None:
         if event.parent is None:
             above = self._bridge if event.start else ROOT
         else:
-            above = int(self._strands[event.group][event.parent])
+            above = int(self.strands[event.group][event.parent])
         path = self._place(event, above, event.number, event.request)
         scope = self._history.scope_id(event.scope)
         if event.replaced:
@@ -50,9 +52,8 @@ class TreeTracker:
         path = history.follow(event.tokens, event.media)
         origin = Origin(event.number, event.request, scope)
         last = history.complete(path, event.tokens, event.media, origin)[-1]
-        lost = self._loss(
-            event.number, Cause.NOT_STORED, event.request, event.group, None, 0, False
-        )
+        facts = (event.request, event.group, None, 0, False, scope, None)
+        lost = self._loss(event.number, Cause.NOT_STORED, *facts)
         for span in servable_spans(event.media, self._size, 0, last.end):
             for part in history.ending_in(last.strand, *span):
                 history.paint(part, scope, event.group, lambda mark: mark if mark[0] else lost)
@@ -66,27 +67,29 @@ class TreeTracker:
         path = list(history.ending_in(strand, (end - 1) // self._size * self._size, end))
         for part in path:
             history.paint(part, scope, SEEN, lambda mark: max(mark, (PASSED, 0)))
-        self._strands[event.group][event.target] = strand
+        self.strands[event.group][event.target] = strand
         self._enter(event, 1, path, event.number, "stored")
         self._record(event.number, event.group, scope, path, Tier.DEVICE, 1)
 
     def renumbered(self, group: int, old: Blocks, new: Blocks) -> None:
-        self._strands[group][_ids(new)] = self._strands[group][_ids(old)]
+        self.strands[group][_ids(new)] = self.strands[group][_ids(old)]
 
     def moved(self, event: Moved) -> None:
-        strands, scope = self._strands[event.group], self._history.scope_id(event.scope)
+        strands, scope = self.strands[event.group], self._history.scope_id(event.scope)
         path = self._path_of(event, event.group)
         strands[_ids(event.targets)] = strands[_ids(event.blocks)]
         self._record(event.number, event.group, scope, path, Tier(1 - event.tier), -1)
         self._record(event.number, event.group, scope, path, event.tier, 1)
 
     def removed(self, event: Event, blocks: Blocks, state: LiveState) -> None:
+        scope_id, actor = self._history.scope_id, state.sequences.get(event.sequence or -1)
+        evictor = None if actor is None else scope_id(actor.scope)
         for run in state.groups[event.group].tree.carve(blocks):
             is_idle = run.last_used and not run.holders  # a checkpoint does not say since when
             idle = event.time - run.idle_since if is_idle else None
             facts = (self._cause(event, run), event.request, run.group, idle, len(run.blocks))
-            lost = self._loss(event.number, *facts, event.reason in FOR_LACK_OF_ROOM)
-            self._leave(run, event.number, lost)
+            blame = (event.reason in FOR_LACK_OF_ROOM, scope_id(run.scope), evictor)
+            self._leave(run, event.number, self._loss(event.number, *facts, *blame))
 
     def jump(self, state: LiveState, snapshot: Snapshot) -> None:
         """Go over a gap, from the state before it to the checkpoint after it."""
@@ -95,7 +98,8 @@ class TreeTracker:
             for run in subtree(group.tree.roots.values()):
                 if run.blocks:
                     facts = (Cause.UNKNOWN, None, run.group, None, len(run.blocks))
-                    self._leave(run, number, self._loss(number, *facts, False))
+                    blame = (False, self._history.scope_id(run.scope), None)
+                    self._leave(run, number, self._loss(number, *facts, *blame))
         ends: list[int] = []
         for view in snapshot.runs:
             path = self._place(view, ROOT if view.parent is None else ends[view.parent], number)
@@ -125,14 +129,14 @@ class TreeTracker:
         origin = Origin(number, request, history.scope_id(run.scope))
         path = history.follow(run.tokens, run.media, above, start)
         path = history.complete(path, run.tokens, run.media, origin, above, start)
-        strands, ids = self._strands[run.group], _ids(run.blocks)
+        strands, ids = self.strands[run.group], _ids(run.blocks)
         for part in path:
             end = len(ids) if part is path[-1] else (part.end - start) // size
             strands[ids[(part.start - start) // size : end]] = part.strand
         return path
 
     def _path_of(self, run: Run | Moved, group: int) -> list[Stretch]:
-        strand, start = int(self._strands[group][run.blocks[-1]]), run.start * self._size
+        strand, start = int(self.strands[group][run.blocks[-1]]), run.start * self._size
         return list(self._history.ending_in(strand, start, start + len(run.tokens) // TOKEN_BYTES))
 
     def _enter(
@@ -143,15 +147,16 @@ class TreeTracker:
         number: int,
         origin: str,
     ) -> None:
-        row = (number, origin, num_blocks)
-        self._database.execute("INSERT INTO stores VALUES (?, ?, ?)", row)
         scope = self._history.scope_id(run.scope)
+        row = (number, origin, num_blocks, scope, run.group)
+        self._database.execute("INSERT INTO stores VALUES (?, ?, ?, ?, ?)", row)
+        self.cached[run.group][scope] += num_blocks
         for part in self._served(run.group, path, run.media):
             self._history.paint(part, scope, run.group, lambda mark: (mark[0] + 1, 0))
 
     def _loss(self, number: int, cause: str, *rest: object) -> Mark:
         """Add a row to `losses`, and return the mark of a token that it took."""
-        query = "INSERT INTO losses VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)"
+        query = "INSERT INTO losses VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         return 0, self._database.execute(query, (number, str(cause), *rest)).lastrowid or 0
 
     def _leave(self, run: Run, number: int, lost: Mark) -> None:
@@ -160,13 +165,18 @@ class TreeTracker:
         for part in self._served(group, path, run.media):
             self._history.paint(part, scope, group, lambda m: (m[0] - 1, 0) if m[0] > 1 else lost)
         assert run.tier is not None
+        self.cached[group][scope] -= len(run.blocks)
         self._record(number, group, scope, path, run.tier, -1)
 
     def _record(
         self, number: int, group: int, scope: int, path: list[Stretch], tier: Tier, delta: int
     ) -> None:
-        for part in path:
-            self._database.execute(_CHANGE, (number, group, scope, *part, int(tier), delta))
+        size, end = self._size, max(path[0].end, path[-1].end)
+        for strand, start, stop in path:
+            span = (start - start % size, stop if stop == end else stop - stop % size)
+            if span[0] < span[1]:
+                row = (number, group, scope, strand, *span, int(tier), delta)
+                self._database.execute(_CHANGE, row)
 
     def _served(self, group: int, path: list[Stretch], media: Sequence[Media]) -> list[Stretch]:
         """The tokens on which a hit can end, thanks to the blocks along this path."""

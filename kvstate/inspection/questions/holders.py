@@ -1,7 +1,10 @@
 """Who holds the pool."""
 
+from operator import attrgetter
+
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.index.occupancy import ARENA, bytes_per_block, counts_of
@@ -28,9 +31,14 @@ class Holdings(Struct, frozen=True):
     event: int
     num_blocks: int  # on the device, over all groups; in an arena, of the chunks that they own
     num_held_blocks: int
-    holders: tuple[Holder, ...]  # oldest first
+    holders: tuple[Holder, ...]  # oldest first, unless they were asked for in another order
     num_bytes: int | None = None  # of an arena
     num_held_bytes: int | None = None
+
+    def largest_first(self, *, unshared: bool = False) -> "Holdings":
+        unit = "blocks" if self.num_bytes is None else "bytes"
+        size = attrgetter(f"num_unshared_{unit}" if unshared else f"num_{unit}")
+        return replace(self, holders=tuple(sorted(self.holders, key=size, reverse=True)))
 
 
 def holdings(index: Index, state: LiveState) -> Holdings:

@@ -5,13 +5,21 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from kvstate.inspection.excerpts import Quoter
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.index.occupancy import ARENA, Counts, pools_of
-from kvstate.inspection.misses import Cause
+from kvstate.inspection.misses import FOR_ROOM, UNAVOIDABLE, Cause, among
+from kvstate.inspection.questions.breaks import Break, breaks
+from kvstate.inspection.questions.scopes import (
+    Displacement,
+    ScopeUse,
+    cached_by_scope,
+    displacements,
+    scope_uses,
+)
 
 _NUM_NAMED = 5
-_AVOIDABLE = "cause NOT IN ('never_seen', 'differs', 'last_token', 'max_reuse')"
-_FOR_ROOM = "cause IN ('evicted', 'window', 'state_evicted')"
+_AVOIDABLE, _FOR_ROOM = f"NOT {among(UNAVOIDABLE)}", among(FOR_ROOM)
 
 
 class Period(Struct, frozen=True):
@@ -93,12 +101,23 @@ class Summary(Struct, frozen=True):
     costliest_evictors: tuple[Tally, ...]  # for whom the most of the missed tokens were evicted
     evicted_blocks: int = 0  # those removed for lack of room, as in `stats()`
     memory: Memory | None = None
+    scopes: tuple[ScopeUse, ...] = ()
+    displacements: tuple[Displacement, ...] = ()
+    breaks: tuple[Break, ...] = ()
 
 
-def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
+def summarize(
+    index: Index,
+    first: int,
+    last: int,
+    num_periods: int,
+    quoter: Quoter | None = None,
+    *,
+    show_salts: bool = True,
+) -> Summary:
     """Events `first` to `last`, both included."""
     first, last = index.without_gaps_at_ends(first, last)
-    whole = _period(index, first, last, 0.0)
+    whole, shown = _period(index, first, last, 0.0), index.scopes(show_salts=show_salts)
     stored = "SELECT origin, sum(blocks) FROM stores WHERE event BETWEEN ? AND ? GROUP BY 1"
     losses = "FROM losses WHERE event BETWEEN ? AND ? AND blocks"
     victims = f"""
@@ -114,15 +133,18 @@ def summarize(index: Index, first: int, last: int, num_periods: int) -> Summary:
         wall_time=index.reader.header.wall_time_of(index.facts.first_time),
         occupancy=_occupancy(index, first, last),
         eviction_ages=_ages(index, first, last),
-        cached_before=_num_cached(index, first - 1),
+        cached_before=cached_by_scope(index, first - 1).total(),
         stored=dict(index.rows(stored, first, last)),
         removed=dict(index.rows(f"SELECT cause, sum(blocks) {losses} GROUP BY 1", first, last)),
-        cached_after=_num_cached(index, last),
+        cached_after=cached_by_scope(index, last).total(),
         costliest_misses=_largest(index, victims, first, last),
         costliest_evictors=_largest(index, evictors, first, last),
         evicted_blocks=index.one(f"SELECT sum(blocks) {losses} AND is_eviction", first, last)[0]
         or 0,
         memory=Memory(*_fill(index, ARENA, first, last)) if index.layout.arena else None,
+        scopes=scope_uses(index, first, last, shown),
+        displacements=displacements(index, first, last, shown),
+        breaks=breaks(index, first, last, quoter),
     )
 
 
@@ -192,14 +214,6 @@ def _ages(index: Index, first: int, last: int) -> Ages | None:
     totals = np.cumsum(counts)
     picks = np.searchsorted(totals, totals[-1] * np.array([0, 0.1, 0.5, 0.9, 1]))
     return Ages(int(totals[-1]), *ages[picks].tolist())
-
-
-def _num_cached(index: Index, event: int) -> int:
-    stored, removed = (
-        index.one(f"SELECT ifnull(sum(blocks), 0) FROM {table} WHERE event <= ?", event)[0]
-        for table in ("stores", "losses")
-    )
-    return int(stored - removed)
 
 
 def _largest(index: Index, query: str, first: int, last: int) -> tuple[Tally, ...]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from kvstate.errors import InvalidArgument
+from kvstate.inspection.excerpts import Quoter
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.misses import Explanation
 from kvstate.inspection.questions.events import (
@@ -58,7 +59,7 @@ def block_life(reader: LogReader, block: int, group: int, warn: Warn) -> Iterato
         yield BlockStep(event, _phase_of(part, block, bool(holders)), len(holders))
 
 
-def request_life(index: Index, request: str, warn: Warn) -> RequestLife:
+def request_life(index: Index, request: str, warn: Warn, quoter: Quoter | None) -> RequestLife:
     # One that a checkpoint brought in has that checkpoint's number for its first, and no event.
     query = "SELECT first + (began IS NULL), last, ended FROM sequences WHERE request = ?"
     rows = index.rows(query, request)
@@ -70,7 +71,9 @@ def request_life(index: Index, request: str, warn: Warn) -> RequestLife:
         start, done = max(first, done), max(last + 1, done)
         wanted = Selection(kinds=kinds_named(()), request=request, start=start, stop=done)
         events += select(index.reader, wanted, warn, follow=False)
-    explanations = tuple(explanation_at(index, event) for event in admissions_of(index, request))
+    explanations = tuple(
+        explanation_at(index, event, quoter) for event in admissions_of(index, request)
+    )
     is_released = all(ended is not None for _, _, ended in rows)
     return RequestLife(request, explanations, tuple(events), is_released)
 

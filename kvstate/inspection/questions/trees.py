@@ -1,14 +1,16 @@
 """The tree at an event, and the difference between two."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
 
+from kvstate.inspection.excerpts import NUM_AFTER, NUM_BEFORE, Excerpt, Quoter
 from kvstate.model import Media, ReuseScope, RunView, Snapshot, Tier, unpack_tokens
 from kvstate.model.terms import TOKEN_BYTES, Blocks
 from kvstate.state import LiveState
 from kvstate.state.run import Run
-from kvstate.state.search import walk
+from kvstate.state.search import common_tokens, walk
 
 _PREVIEW_BYTES = 8 * TOKEN_BYTES
 
@@ -28,6 +30,7 @@ class TreeRun(Struct, frozen=True):
     priority: int
     holders: tuple[str, ...]  # the requests and pins that hold any of the blocks
     written: bool = True  # False while the step that writes them is only scheduled
+    text: Excerpt | None = None  # where it parts from the nearest sibling, given a tokenizer
 
 
 class Tree(Struct, frozen=True):
@@ -60,9 +63,10 @@ class Difference(Struct, frozen=True):
     ended: tuple[str, ...]
 
 
-def tree_of(state: LiveState) -> Tree:
+def tree_of(state: LiveState, quoter: Quoter | None) -> Tree:
     snapshot, size = state.snapshot(), state.layout.tokens_per_block
     holders, shift = _holders_by_run(state, snapshot), state.layout.kv_lookahead
+    texts = _excerpts(snapshot, quoter) if quoter else [None] * len(holders)
     runs = (
         TreeRun(
             group=run.group,
@@ -77,8 +81,9 @@ def tree_of(state: LiveState) -> Tree:
             priority=run.priority,
             holders=tuple(names),
             written=run.written,
+            text=text,
         )
-        for run, names, lead in zip(snapshot.runs, holders, _leads(snapshot))
+        for run, names, lead, text in zip(snapshot.runs, holders, _leads(snapshot), texts)
     )
     return Tree(snapshot.last_event, tuple(runs), state.layout.recurrent)
 
@@ -113,6 +118,29 @@ def _leads(snapshot: Snapshot) -> list[bytes]:
         else:
             leads.append((leads[run.parent] + runs[run.parent].tokens[-size:])[-size:])
     return leads
+
+
+def _excerpts(snapshot: Snapshot, quoter: Quoter) -> list[Excerpt | None]:
+    """A run begins with a block, so siblings may part some way into it."""
+    runs, size = snapshot.runs, (snapshot.layout.tokens_per_block + NUM_AFTER) * TOKEN_BYTES
+    families: dict[object, list[int]] = defaultdict(list)
+    befores: list[bytes] = []
+    kept = NUM_BEFORE * TOKEN_BYTES
+    for index, (run, lead) in enumerate(zip(runs, _leads(snapshot))):
+        families[run.group, run.scope, run.parent].append(index)
+        above = run.parent
+        befores.append(
+            lead if above is None else befores[above][-kept:] + runs[above].tokens[-kept:]
+        )
+    excerpts: list[Excerpt | None] = [None] * len(runs)
+    for family in families.values():
+        heads = [runs[index].tokens[:size] for index in family]  # a snapshot sorts them
+        for place, (index, own) in enumerate(zip(family, heads)):
+            neighbours = heads[max(0, place - 1) : place] + heads[place + 1 : place + 2]
+            count, other = max(((common_tokens(own, n), n) for n in neighbours), default=(0, b""))
+            cut = count * TOKEN_BYTES
+            excerpts[index] = quoter.excerpt(befores[index] + own[:cut], own[cut:], other[cut:])
+    return excerpts
 
 
 def _preview(tokens: bytes, start: int, end: int) -> tuple[int, ...]:

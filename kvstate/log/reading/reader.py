@@ -84,6 +84,11 @@ class LogReader:
         return self._segments[-1].ended
 
     @property
+    def is_being_written(self) -> bool:
+        """Whether a living process is seen to have the log open."""
+        return self._segments[-1].is_being_written()
+
+    @property
     def torn_tail(self) -> TornTail | None:
         """An incomplete last record, unless a living writer may be about to complete it."""
         last = self._segments[-1]

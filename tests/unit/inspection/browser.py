@@ -18,6 +18,7 @@ LOADED = """new Promise((done) => {
         ? done(document.body.dataset.state) : setTimeout(look, 10);
     look();
 })"""
+KEY_CODES = {"Tab": 9, "Enter": 13, "Escape": 27, "Home": 36, "ArrowRight": 39, "ArrowDown": 40}
 
 
 class Browser:
@@ -52,11 +53,15 @@ class Browser:
         assert "error" not in reply, reply
         return reply["result"]
 
-    def open(self, path):
-        self.notices.clear()
-        self.call("Page.navigate", url=path.absolute().as_uri())
-        while not self.noticed("Page.loadEventFired"):
-            self._read()
+    def open(self, path, view=""):
+        for address in ("about:blank", path.absolute().as_uri() + view):
+            self.notices.clear()
+            self.call("Page.navigate", url=address)
+            while not self.noticed("Page.loadEventFired"):
+                self._read()
+        self.settle()
+
+    def settle(self):
         assert self.run(LOADED) == "ready", self.text("#subtitle")
 
     def run(self, script):
@@ -69,13 +74,48 @@ class Browser:
     def text(self, selector):
         return self.run(f"document.querySelector({json.dumps(selector)}).innerText")
 
-    def slide_to(self, event):
-        self.run(f"slider.value = {event}; slider.dispatchEvent(new Event('input'))")
+    def rows(self, selector):
+        cells = "(row) => [...row.cells].map((cell) => cell.innerText)"
+        return self.run(f"[...document.querySelectorAll('{selector} tbody tr')].map({cells})")
 
-    def search(self, by, query):
-        self.run(f"byId('search-by').value = '{by}'; query.value = {json.dumps(query)}")
-        self.run("document.querySelector('#search button').click()")
+    def box(self, selector, text=""):
+        """Scrolls to the first such element that has the text; gives its left, top and size."""
+        return self.run(f"""(() => {{
+            const node = [...document.querySelectorAll({json.dumps(selector)})]
+                .find((node) => node.textContent.includes({json.dumps(text)}));
+            node.scrollIntoView({{ block: "center" }});
+            const {{ x, y, width, height }} = node.getBoundingClientRect();
+            return [x, y, width, height];
+        }})()""")
+
+    def mouse(self, kind, x, y):
+        button = {"button": "left", "clickCount": 1} if kind != "Moved" else {}
+        self.call("Input.dispatchMouseEvent", type=f"mouse{kind}", x=x, y=y, **button)
+        self.settle()
+
+    def click(self, selector, text=""):
+        x, y, width, height = self.box(selector, text)
+        for kind in ("Pressed", "Released"):
+            self.mouse(kind, x + width / 2, y + height / 2)
+
+    def press(self, key):
+        event = {"key": key, "windowsVirtualKeyCode": KEY_CODES[key]}
+        self.call("Input.dispatchKeyEvent", type="keyDown", text="\r" * (key == "Enter"), **event)
+        self.call("Input.dispatchKeyEvent", type="keyUp", **event)
+        self.settle()
+
+    def enter(self, box, text):
+        self.run(f"byId('{box}').focus(); byId('{box}').select()")
+        self.call("Input.insertText", text=str(text))
+        self.press("Enter")
+
+    def search(self, query):
+        self.enter("query", query)
         return self.text("#results")
+
+    def back(self):
+        self.run("new Promise((done) => { addEventListener('popstate', done); history.back(); })")
+        self.settle()
 
     def noticed(self, method):
         return [notice["params"] for notice in self.notices if notice.get("method") == method]

@@ -1,6 +1,6 @@
 import pytest
 
-from kvstate import CacheConfig, KVCacheManager, LogConfig
+from kvstate import CacheConfig, KVCacheManager, LogConfig, ReuseScope
 
 
 class Story:
@@ -50,5 +50,20 @@ def eviction(begin):
     story.cache.admit(list(range(9)), request_id="again")
     story.now = 45.0
     story.serve("last", [100, 101, 102, 103, 104, 7, 7])
+    story.cache.close()
+    return story.log
+
+
+@pytest.fixture
+def flood(begin):
+    """A quiet tenant hits at 10 s, is flooded out by a noisy one from 20 s, and misses at 40 s."""
+    story, quiet = begin(), ReuseScope("legal", "quiet-secret")
+    for story.now in (0, 10):
+        story.serve(f"quiet-{story.now}", range(8), scope=quiet)
+    for story.now in (20, 21, 22, 23):
+        prompt = range(100 * story.now, 100 * story.now + 8)
+        story.serve(f"noisy-{story.now}", prompt, scope=ReuseScope(salt="noisy-secret"))
+    story.now = 40
+    story.serve("quiet-40", range(8), scope=quiet)
     story.cache.close()
     return story.log

@@ -12,23 +12,43 @@ import pytest
 from kvstate.inspection import Cause
 
 PAGE = (Path(__file__).parents[3] / "docs" / "debugging.md").read_text()
+ALIAS = r"#[0-9a-f]{8}"  # each log has its own
 
 
 def fenced(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 
-def test_the_walk_through_prints_what_the_page_shows(run_cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_programs(monkeypatch, folder):
+    """All but the one that needs other libraries, which is returned."""
+    monkeypatch.chdir(folder)
+    *programs, last = fenced("python")
     with monkeypatch.context() as patch:
         patch.setattr("time.time", datetime(2026, 12, 1, 9, 30, tzinfo=UTC).timestamp)
-        for program in fenced("python"):
-            exec(program, {})
-    assert len(fenced("console")) == 3
+        exec("\n".join(programs), {})
+    return last
+
+
+def test_the_walk_through_prints_what_the_page_shows(run_cli, tmp_path, monkeypatch):
+    run_programs(monkeypatch, tmp_path)
+    assert len(fenced("console")) == 4
     for session in fenced("console"):
-        command, *shown = session.splitlines()
+        command, shown = re.sub(ALIAS, "#", session).split("\n", 1)
         status, out, _ = run_cli(*shlex.split(command.removeprefix("$ kvstate ")))
-        assert (status, [line.rstrip() for line in out.splitlines()]) == (0, shown)
+        assert status == 0
+        assert shown.strip(".\n") in re.sub(ALIAS, "#", out)
+
+
+@pytest.mark.slow
+def test_the_events_load_into_duckdb_and_pandas(run_cli, tmp_path, monkeypatch):
+    pytest.importorskip("duckdb")
+    pytest.importorskip("pandas")
+    program, found = run_programs(monkeypatch, tmp_path), {}
+    Path("events.jsonl").write_text(run_cli("events", "run.kvlog", "--json")[1])
+    exec(program, found)
+    summary = json.loads(run_cli("summary", "run.kvlog", "--json")[1])
+    assert found["hit_rate"] == summary["hit_rate"]
+    assert sum(count for _, count in found["evictors"]) == summary["removed"]["evicted"]
 
 
 def test_every_cause_is_described():

@@ -42,7 +42,7 @@ def serve(story, name, tokens, **options):
 class Hybrid:
     """Random traffic, with the snapshot and the counters after each call."""
 
-    def __init__(self, seed, log):
+    def __init__(self, seed, log, between=lambda: None):
         self.pick = pick = random.Random(seed)
         groups = [(FULL, STATES), (FULL, WINDOW, STATES), (FULL, WINDOW)][seed % 3]
         sizes = {"memory_bytes": 20 * CHUNK, "host_bytes": seed % 2 * 6 * CHUNK}
@@ -55,6 +55,7 @@ class Hybrid:
             for number in range(70 if IS_LONG else 30):
                 with suppress(OutOfBlocks, RequestTooLarge, PinBudgetExceeded):
                     self.move(f"r{number}", pick)
+                between()
                 snapshot = self.cache.snapshot()
                 self.after[snapshot.last_event] = snapshot, self.cache.stats()
         self.layout = snapshot.layout

@@ -1,14 +1,11 @@
-// The figures and charts of the whole log.
+// The two charts. They share their steps, and a click, a drag or the keys select some as the period.
 
-const COLORS = {
-  reused: "#2f9e63", evicted: "#d9482b", window: "#f08c2e", dropped: "#8c3b22",
-  taken_over: "#e878a6", other_scope: "#8957d6", not_committed: "#e3b505", not_stored: "#2aa7b8",
-  retracted: "#a39400", max_reuse: "#5f8a8b", partial_media: "#27408b",
-  partial_block: "#3f6fd1", unknown: "#333a45", last_token: "#7d8796", differs: "#bcc4d0",
-  state_evicted: "#a8327d", no_state: "#c9a27e", blank: "#eef0f4",
-  never_seen: "#dde2e9", held: "#1f4fa8", idle: "#8fb4ee", device: "#4a7fdb", host: "#e3a008",
-};
-const CHART = { width: 620, height: 190, left: 62, right: 8, top: 8, bottom: 20 };
+const CHART = { height: 190, left: 70, right: 10, top: 8, bottom: 22 };
+const ROUND_TIMES = [
+  ...[1, 2, 5, 10, 20, 50, 100, 200, 500], ...[1, 2, 5, 10, 15, 30].flatMap((n) => [n * 1e3, n * 60e3]),
+  ...[1, 2, 3, 6, 12, 24].map((hours) => hours * 3600e3),
+].sort((a, b) => a - b);
+const LEAST_STEPS = 24, REQUESTS_PER_STEP = 12, LEAST_STEP_PIXELS = 5, TICK_PIXELS = 90;
 
 function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -17,108 +14,194 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-// Stacked steps: `values[i]` holds from `xs[i]` to `xs[i + 1]`. A click picks an x.
-function drawChart(id, { xs, layers, top, xLabel, yLabel, onPick }) {
-  const { width, height, left, right, bottom } = CHART;
-  const reach = xs.at(-1) || 1;
-  const x = (value) => left + (value / reach) * (width - left - right);
-  const y = (value) => height - bottom - (value / top) * (height - bottom - CHART.top);
-  const chart = shape("svg", { viewBox: `0 0 ${width} ${height}`, role: "img" });
-  let below = xs.slice(1).map(() => 0);
-  for (const { name, values } of layers) {
-    const above = below.map((base, i) => base + values[i]);
-    const edge = (ys) => ys.flatMap((value, i) => [i, i + 1].map((at) => `${x(xs[at])},${y(value)}`));
-    const points = [...edge(above), ...edge(below).reverse()].join(" ");
-    chart.append(shape("polygon", { points, fill: COLORS[name] }, shape("title", {}, name)));
-    below = above;
+function roundSize(log, least) {
+  if (log.hasTime) return ROUND_TIMES.find((size) => size >= least) ?? Math.ceil(least / 86400e3) * 86400e3;
+  const power = 10 ** Math.floor(Math.log10(Math.max(1, least)));
+  return [1, 2, 5, 10].map((n) => n * power).find((size) => size >= least);
+}
+
+// A stretch of a chart in words, such as "09:30:00–09:30:10".
+function stretchText(log, view, from, to) {
+  if (!log.hasTime) return `events ${span(from, Math.max(to, from + 1))}`;
+  const [[day, time, ms], [lastDay, lastTime, lastMs]] = [clockOf(from, view.zone), clockOf(to, view.zone)];
+  if (day !== lastDay) return `${day} ${time} – ${lastDay} ${lastTime}`;
+  return to - from < 1000 ? `${time}${ms}–${lastTime}${lastMs}` : `${time}–${lastTime}`;
+}
+
+class Chart {
+  constructor(id, log, view, top, yLabel) {
+    Object.assign(this, { log, view, top, box: byId(id) });
+    this.width = this.box.clientWidth;
+    const room = this.width - CHART.left - CHART.right, [first, end] = rowsBetween(log.request, view.from, view.to);
+    const [from, to] = [log.xOf(view.from), log.xOf(view.to - 1) + 1];
+    const wanted = Math.min(room / LEAST_STEP_PIXELS, Math.max(LEAST_STEPS, (end - first) / REQUESTS_PER_STEP));
+    const size = roundSize(log, (to - from) / Math.max(1, wanted));
+    const edges = range(Math.floor(from / size), Math.ceil(to / size) + 1).map((n) => n * size);
+    this.steps = edges.slice(1).map((edge, i) =>
+      ({ from: edges[i], to: edge, start: log.eventFrom(edges[i]), stop: log.eventFrom(edge) }));
+    this.x = (value) => CHART.left + clamp((value - edges[0]) / (edges.at(-1) - edges[0]), 0, 1) * room;
+    this.stepAt = (pixel) => clamp(Math.floor(((pixel - CHART.left) / room) * this.steps.length), 0, this.steps.length - 1);
+    this.layers = shape("g", { "shape-rendering": "crispEdges" });
+    this.cursor = shape("rect", { class: "cursor" });
+    this.marks = shape("g", {});
+    this.tip = element("div", { className: "tip", hidden: true, role: "status" });
+    const picture = shape("svg", { width: this.width, height: CHART.height, "aria-hidden": true },
+      this.layers, ...this.axes(edges[0], edges.at(-1), room, yLabel), this.marks, this.cursor);
+    this.box.replaceChildren(picture, this.tip);
+    this.listen();
   }
-  for (const share of [0, 0.25, 0.5, 0.75, 1]) {
-    const level = y(share * top);
-    const anchor = { 0: "start", 1: "end" }[share] ?? "middle";
-    chart.append(
-      shape("path", { d: `M${left} ${level}H${width - right}`, stroke: "#0002" }),
-      shape("text", { x: left - 5, y: level + 4, "text-anchor": "end" }, yLabel(share * top)),
-      shape("text", { x: x(share * reach), y: height - 4, "text-anchor": anchor }, xLabel(share * reach)),
-    );
+
+  y(value) {
+    return CHART.height - CHART.bottom - (value / this.top) * (CHART.height - CHART.bottom - CHART.top);
   }
-  chart.onclick = (click) => {
-    const box = chart.getBoundingClientRect();
-    onPick(((((click.clientX - box.left) / box.width) * width - left) / (width - left - right)) * reach);
+
+  axes(from, to, room, yLabel) {
+    const { log, view } = this, size = roundSize(log, (to - from) / Math.max(2, room / TICK_PIXELS));
+    const xLabel = (x) => {
+      if (!log.hasTime) return count(x);
+      const [day, time, ms] = clockOf(x, view.zone);
+      if (size >= 86400e3 || time + ms === "00:00:00.000") return day.slice(5);
+      return size >= 60e3 ? time.slice(0, 5) : size >= 1000 ? time : time + ms;
+    };
+    const ticks = range(Math.ceil(from / size), Math.floor(to / size) + 1).map((n) => n * size);
+    return [
+      ...[0, 0.25, 0.5, 0.75, 1].flatMap((share) => [
+        shape("path", { d: `M${CHART.left} ${this.y(share * this.top)}h${room}`, stroke: "#0002" }),
+        shape("text", { x: CHART.left - 5, y: this.y(share * this.top) + 4, "text-anchor": "end" }, yLabel(share * this.top)),
+      ]),
+      ...ticks.flatMap((x) => [
+        shape("path", { d: `M${this.x(x)} ${this.y(0)}v4`, stroke: "#0006" }),
+        shape("text", { x: Math.min(this.x(x), this.width - 4 * xLabel(x).length), y: CHART.height - 4, "text-anchor": "middle" }, xLabel(x)),
+      ]),
+    ];
+  }
+
+  // A bar is [its left pixel, its right one, a value for each name].
+  stack(names, bars) {
+    names.forEach((name, layer) => {
+      const boxes = bars.filter(([, , values]) => values[layer]).map(([left, right, values]) => {
+        const below = total(values.slice(0, layer));
+        return `M${left} ${this.y(below)}H${right}V${this.y(below + values[layer])}H${left}z`;
+      });
+      this.layers.append(shape("path", { d: boxes.join(""), fill: COLORS[name], "data-name": name }));
+    });
+    fill(`${this.box.id}-legend`, names.map((name) => labelled(name)));
+  }
+
+  band(left, right) {
+    return { x: left, width: Math.max(3, right - left), y: CHART.top, height: this.y(0) - CHART.top };
+  }
+
+  mark(view) {
+    const { log } = this, isShown = (start, stop) => start < view.to && stop > view.from;
+    this.marks.replaceChildren();
+    if (view.hasPeriod && isShown(view.start, view.stop)) {
+      const band = this.band(this.x(log.xOf(view.start)), this.x(log.xOf(view.stop - 1) + 1));
+      this.marks.append(shape("rect", { class: "selection", ...band }));
+    }
+    if (isShown(view.at, view.at + 1)) {
+      this.marks.append(shape("path", { class: "at", d: `M${this.x(log.xOf(view.at))} 2V${this.y(0)}` }));
+    }
+  }
+
+  // The steps from `anchor` to `step` are under the pointer, or under the keys' cursor.
+  point(step, anchor = step) {
+    Object.assign(this, { step, anchor });
+    const [first, last] = [this.steps[Math.min(step, anchor)], this.steps[Math.max(step, anchor)]];
+    this.stretch = { from: first.from, to: last.to, start: first.start, stop: last.stop };
+    const band = this.band(this.x(first.from), this.x(last.to));
+    for (const [name, value] of Object.entries(band)) this.cursor.setAttribute(name, value);
+    const lines = [element("b", {}, stretchText(this.log, this.view, first.from, last.to)), ...this.describe(this.stretch)];
+    this.tip.replaceChildren(...lines.map((line) => element("div", {}, line)));
+    this.tip.hidden = false;
+    const x = this.x(this.steps[step].from), width = this.tip.offsetWidth;
+    this.tip.style.left = `${clamp(x > this.width / 2 ? x - width - 12 : x + 24, 0, this.width - width)}px`;
+  }
+
+  leave() {
+    this.tip.hidden = true;
+    this.cursor.setAttribute("width", 0);
+  }
+
+  select() {
+    const { log, view, stretch: { start, stop } } = this;
+    if (start === stop) return report.go({ at: Math.max(log.first, start - 1) });
+    const fullest = log.pools[view.space].event[log.fullest(view.space, start, stop)];
+    return report.go({ start, stop, at: Math.max(start, fullest) });
+  }
+
+  listen() {
+    const { box } = this, stepOf = (pointer) => this.stepAt(pointer.clientX - box.getBoundingClientRect().left);
+    let isDragging = false;
+    box.onpointerdown = (pointer) => {
+      if (pointer.button) return;
+      isDragging = true;
+      box.setPointerCapture(pointer.pointerId);
+      this.point(stepOf(pointer));
+    };
+    box.onpointermove = (pointer) => this.point(stepOf(pointer), isDragging ? this.anchor : undefined);
+    box.onpointerup = () => {
+      if (isDragging) this.select();
+      isDragging = false;
+    };
+    box.onpointercancel = box.onpointerleave = box.onblur = ({ type }) => {
+      if (type === "pointercancel") isDragging = false;
+      this.leave();
+    };
+    box.onkeydown = (press) => {
+      const last = this.steps.length - 1, step = this.step ?? last + 1;
+      const next = { ArrowLeft: step - 1, ArrowRight: step + 1, Home: 0, End: last }[press.key];
+      if (press.altKey) return;
+      if (next !== undefined) this.point(clamp(next, 0, last), press.shiftKey ? this.anchor : undefined);
+      else if (press.key === "Enter" && this.stretch) this.select();
+      else if (press.key === "Escape") report.go({ start: null, stop: null });
+      else return;
+      press.preventDefault();
+    };
+  }
+}
+
+function hitChart(log, view) {
+  const chart = new Chart("hits", log, view, 1, (share) => `${100 * share}%`);
+  const sums = chart.steps.map(({ start, stop }) => hitsOf(log, start, stop, view.scope));
+  const place = (code) => Object.keys(COLORS).indexOf(log.causes[code].name);
+  const codes = [...log.causes.keys()].filter((code) => sums.some((sum) => sum.misses[code])).sort((a, b) => place(a) - place(b));
+  const bars = sums.flatMap((sum, i) => {
+    if (!sum.requests) return [];
+    // Beside a step without requests, a bar reaches only as far as its own do.
+    const left = chart.x(sums[i - 1]?.requests ? chart.steps[i].from : log.xOf(sum.first));
+    const right = chart.x(sums[i + 1]?.requests ? chart.steps[i].to : log.xOf(sum.last));
+    const shares = [sum.reused, ...codes.map((code) => sum.misses[code])].map((tokens) => tokens / sum.tokens);
+    return [[Math.min(left, right - 1), Math.max(right, left + 2), shares]];
+  });
+  chart.stack(["reused", ...codes.map((code) => log.causes[code].name)], bars);
+  chart.describe = ({ start, stop }) => {
+    const sum = hitsOf(log, start, stop, view.scope);
+    if (!sum.requests) return ["no requests"];
+    const line = (name, tokens) => [labelled(name), ` ${percent(tokens, sum.tokens)}`];
+    const misses = codes.filter((code) => sum.misses[code]).map((code) => line(log.causes[code].name, sum.misses[code]));
+    return [counted(sum.requests, "request"), line("reused", sum.reused), ...misses];
   };
-  byId(id).replaceChildren(chart);
-  byId(`${id}-legend`).replaceChildren(...layers.map(({ name }) => labelled(name, COLORS[name])));
+  return chart;
 }
 
-// Charts go by time, or by event if the clock stood still.
-function axisOf(data, goTo) {
-  if (!(data.seconds > 0)) {
-    return { xLabel: (x) => `event ${count(Math.round(x))}`, onPick: (x) => goTo(Math.round(x)) };
-  }
-  const eventAt = (seconds) => data.event.number[Math.max(0, countUpTo(data.event.ms, seconds * 1000) - 1)];
-  return { xLabel: duration, onPick: (x) => goTo(eventAt(x) ?? data.now) };
-}
-
-function drawHits(data, goTo) {
-  const { periods, misses } = data.summary;
-  const shares = (part) => periods.map((period) => part(period) / period.prompt_tokens);
-  const layers = [
-    { name: "reused", values: shares((period) => period.reused_tokens) },
-    ...Object.keys(COLORS).filter((name) => misses[name])
-      .map((name) => ({ name, values: shares((period) => period.misses[name]) })),
-  ];
-  const xs = data.seconds > 0
-    ? [...periods.map((period) => period.time), data.seconds]
-    : [...periods.map((period) => period.first_event), data.now];
-  drawChart("hits", { xs, layers, top: 1, yLabel: (y) => `${100 * y}%`, ...axisOf(data, goTo) });
-}
-
-function drawOccupancy(data, group, goTo) {
-  const points = data.occupancy[group];
-  const { memory, occupancy } = data.summary;
-  const hostSize = memory ? memory.host_bytes : occupancy[group].host_blocks;
-  const size = Math.max(...points.map((point) => point[4]));
-  const columns = { held: (p) => p[1], idle: (p) => p[2], blank: (p) => p[4] - p[1] - p[2], host: (p) => p[3] };
-  const layers = ["held", "idle", ...(memory ? ["blank"] : []), ...(hostSize ? ["host"] : [])]
-    .map((name) => ({ name, values: points.map(columns[name]) }));
-  const xs = [...points.map((point) => point[0]), data.seconds > 0 ? data.seconds : data.now];
-  const yLabel = (y) => (memory ? bytes : count)(Math.round(y));
-  drawChart("occupancy", { xs, layers, top: size + hostSize, yLabel, ...axisOf(data, goTo) });
-}
-
-function showFigures(data) {
-  const { summary, layout } = data;
-  document.title = visible(`${data.log}: kvstate report`);
-  byId("title").textContent = visible(data.log);
-  byId("subtitle").textContent =
-    `Events ${count(summary.first_event)} to ${count(data.now)}, over ${duration(data.seconds)}; ` +
-    `${summary.memory ? `${bytes(summary.memory.num_bytes)} in` : summary.occupancy.map((space) => count(space.num_blocks)).join(" + ")} ` +
-    `blocks of ${layout.tokens_per_block} tokens. Click a chart to see the tree at that moment.`;
-  byId("warnings").replaceChildren(...data.warnings.map((warning) => element("li", {}, warning)));
-  const figures = {
-    "hit rate": percent(summary.hit_rate),
-    "requests": count(summary.requests),
-    "prompt tokens": count(summary.prompt_tokens),
-    "not reused": count(summary.prompt_tokens - summary.reused_tokens),
-    "median idle when evicted": summary.eviction_ages ? duration(summary.eviction_ages.median) : "–",
-    "never released": count(data.holders.filter((holder) => holder[3] === null).length),
+// Each column of pixels shows its fullest moment, so that a short peak is not lost.
+function occupancyChart(log, view) {
+  const pool = log.pools[view.space], host = pool.hostSize[0];
+  const names = ["held", "idle", ...(log.blockBytes ? ["blank"] : []), ...(host ? ["host"] : [])]; // an arena's size varies
+  const chart = new Chart("occupancy", log, view, pool.size.reduce((a, b) => Math.max(a, b)) + host, (y) => log.amount(Math.round(y)));
+  const valuesOf = (start, stop) => {
+    const row = log.fullest(view.space, start < stop ? start : start - 1, stop);
+    const isMissing = log.gapAt(start - 1) && start === stop;
+    return isMissing || stop <= log.first ? null : names.map((name) => pool[name]?.[row] ?? pool.size[row] - pool.held[row] - pool.idle[row]);
   };
-  byId("figures").replaceChildren(...Object.entries(figures).map(([name, value]) =>
-    element("div", {}, element("dt", {}, name), element("dd", {}, value))));
-  const [stored, removed] = [summary.stored, summary.removed].map((flow) => total(Object.values(flow)));
-  const before = summary.cached_before ? `${count(summary.cached_before)} cached at the start, ` : "";
-  byId("flows").textContent =
-    `${before}${count(stored)} blocks stored, ${count(removed)} removed, ${count(summary.cached_after)} cached at the end.`;
-}
-
-function showCauses(data, onChoose) {
-  const { misses, prompt_tokens: all } = data.summary;
-  const rows = data.causes
-    .map(([name, meaning], code) => ({ name, meaning, code }))
-    .filter(({ name }) => misses[name])
-    .sort((one, other) => misses[other.name] - misses[one.name])
-    .map(({ name, meaning, code }) => [
-      link(labelled(name, COLORS[name]), () => onChoose(code)),
-      count(misses[name]), percent(misses[name] / all), meaning,
-    ]);
-  byId("causes").replaceChildren(...table(["cause", "tokens", "of all", "meaning"], rows).children);
+  const [from, to] = [log.xOf(view.from), log.xOf(view.to - 1) + 1], columns = Math.ceil(chart.x(to) - chart.x(from));
+  const edges = range(0, columns + 1).map((i) => from + ((to - from) * i) / columns);
+  chart.stack(names, range(0, columns).map((i) =>
+    [chart.x(edges[i]), chart.x(edges[i + 1]), valuesOf(log.eventFrom(edges[i]), log.eventFrom(edges[i + 1])) ?? []]));
+  chart.describe = ({ start, stop }) => {
+    const values = valuesOf(start, stop);
+    return values ? ["at its fullest:", ...names.map((name, i) => [labelled(name), ` ${log.amount(values[i])}`])] : ["not in the log"];
+  };
+  return chart;
 }

@@ -1,85 +1,133 @@
 "use strict";
-// Unpacking the data, and the few ways in which anything gets on the page. Text from the log goes
-// only into text nodes.
+// The log as the page has it: an overview, and chapters that are unpacked when they are needed.
+// A table is an object of columns, and most have a sorted column `event`.
 
-async function loadData() {
-  const data = { event: {}, range: {}, change: {}, strand: {} };
-  for (const part of document.querySelectorAll("script[data-name]")) {
-    const bytes = await inflate(part.textContent);
-    const [table, column] = part.dataset.name.split(".");
-    if (column) data[table][column] = unpackColumn(bytes);
-    else Object.assign(data, JSON.parse(new TextDecoder().decode(bytes)));
-    part.remove();
+const MOST_PARTS_KEPT = 24;
+
+// The inverse of `pack` in columns.py.
+async function unpack(name) {
+  const text = byId(`part-${name}`).textContent;
+  const packed = Uint8Array.fromBase64?.(text) ?? Uint8Array.from(atob(text), (c) => c.charCodeAt(0));
+  const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
+  const bytes = new Uint8Array(await new Response(stream).arrayBuffer());
+  let from = bytes.indexOf(10) + 1;
+  const part = JSON.parse(new TextDecoder().decode(bytes.subarray(0, from)));
+  for (const [table, column, length, width, isStepped] of part.columns) {
+    (part[table] ??= {})[column] = unpackColumn(bytes.subarray(from), length, width, isStepped);
+    from += length * width;
   }
-  return data;
+  return part;
 }
 
-async function inflate(base64) {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length);
-  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return new Uint8Array(await new Response(stream).arrayBuffer());
-}
-
-// The inverse of `_packed` in page.py.
-function unpackColumn(planes) {
-  const column = new Float64Array(planes.length / 8);
-  const bytes = new Uint8Array(column.buffer);
-  for (let plane = 0, from = 0; plane < 8; plane++) {
-    for (let to = plane; to < bytes.length; to += 8) bytes[to] = planes[from++];
+function unpackColumn(planes, length, width, isStepped) {
+  const column = new Float64Array(length);
+  for (let row = 0, last = 0; row < length && width; row++) {
+    let high = 0;
+    for (let plane = width - 1; plane > 0; plane--) high = high * 256 + planes[plane * length + row];
+    const size = high * 128 + (planes[row] >> 1);
+    column[row] = last = (planes[row] & 1 ? -size - 1 : size) + (isStepped ? last : 0);
   }
-  for (let i = 1; i < column.length; i++) column[i] += column[i - 1];
   return column;
 }
 
-// How many of the sorted values are at most `value`.
-function countUpTo(sorted, value) {
+// How many of the sorted values are less than `value`.
+function countBelow(sorted, value) {
   let low = 0, high = sorted.length;
   while (low < high) {
     const middle = (low + high) >>> 1;
-    if (sorted[middle] <= value) low = middle + 1;
+    if (sorted[middle] < value) low = middle + 1;
     else high = middle;
   }
   return low;
 }
 
-const byId = (id) => document.getElementById(id);
-const count = (number) => number.toLocaleString("en-US");
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const rowsBetween = (table, start, stop) => [countBelow(table.event, start), countBelow(table.event, stop)];
+const rowAt = (table, event) => countBelow(table.event, event + 1) - 1; // the last one by then
+const range = (first, end) => Array.from({ length: Math.max(0, end - first) }, (_, i) => first + i);
 const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
-const span = (start, end) => (end === start + 1 ? count(start) : `${count(start)}–${count(end - 1)}`);
+const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 
-function bytes(number) {
-  const [unit, size] = [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10]].find(([, size]) => number >= size) ?? [];
-  return unit ? `${(number / size).toFixed(1)} ${unit}` : `${number} B`;
+function entry(map, key, make) {
+  if (!map.has(key)) map.set(key, make());
+  return map.get(key);
 }
 
-function duration(seconds) {
-  for (const [unit, size] of [["d", 86400], ["h", 3600], ["min", 60]]) {
-    if (seconds >= 2 * size) return `${+(seconds / size).toFixed(1)} ${unit}`;
+class Log {
+  constructor(overview) {
+    Object.assign(this, overview);
+    this.parts = new Map();
+    // A size cap may have removed all but the last few of a billion events.
+    this.first = this.gaps[0]?.[0] === 0 ? this.gaps[0][1] : 0;
+    // What can run full: an arena, which is counted in bytes, or else each space of ids.
+    this.pools = range(0, this.blockBytes ? 1 : this.spaces.length).map((i) => this[`pool${i}`]);
+    this.amount = this.blockBytes ? bytes : count;
+    // Charts go by event if the clock stood still, or is no time of day.
+    this.hasTime = this.clock.ms.at(-1) > 0 && this.began >= 0 && this.began + this.clock.ms.at(-1) < 2e14;
   }
-  return seconds >= 1 || !seconds ? `${+seconds.toFixed(1)} s` : `${+(seconds * 1000).toPrecision(3)} ms`;
-}
 
-// Control and direction characters are spelled out, so that a name cannot disguise its neighbours.
-const visible = (text) => text.replace(/[\p{Cc}\p{Cf}]/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
+  part(name) {
+    const part = this.parts.get(name) ?? unpack(name);
+    this.parts.delete(name);
+    this.parts.set(name, part);
+    if (this.parts.size > MOST_PARTS_KEPT) this.parts.delete(this.parts.keys().next().value);
+    return part;
+  }
 
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.map((child) => (typeof child === "string" ? visible(child) : child)));
-  return node;
-}
+  chapterOf(event) {
+    return Math.max(0, countBelow(this.chapters, event + 1) - 1);
+  }
 
-const link = (text, onclick) => element("button", { className: "link", type: "button", onclick }, text);
+  msOf(event) {
+    return this.clock.ms[Math.max(0, rowAt(this.clock, event))];
+  }
 
-function table(columns, rows) {
-  const line = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
-  return element("table", {}, line("th", columns), ...rows.map((row) => line("td", row)));
-}
+  // An event's place along a chart, and the first event at or after a place.
+  xOf(event) {
+    return this.hasTime ? Math.round(this.began) + this.msOf(event) : event;
+  }
 
-function labelled(label, color) {
-  const swatch = element("i", { className: "swatch" });
-  swatch.style.background = color;
-  return element("span", {}, swatch, label);
+  eventFrom(x) {
+    if (!this.hasTime) return clamp(Math.ceil(x), this.first, this.now + 1);
+    return this.clock.event[countBelow(this.clock.ms, x - Math.round(this.began))] ?? this.now + 1;
+  }
+
+  gapAt(event) {
+    return this.gaps.find(([first, last]) => first <= event && event < last);
+  }
+
+  // The row of a pool with the largest share held, of those that hold during these events.
+  fullest(pool, start, stop) {
+    const { event, held, size } = this.pools[pool];
+    let best = Math.max(0, countBelow(event, start + 1) - 1);
+    for (let row = best, end = countBelow(event, stop); row < end; row++) {
+      if (held[row] * size[best] > held[best] * size[row]) best = row;
+    }
+    return best;
+  }
+
+  sizesAt(event) {
+    return this.pools.map((pool) => pool.size[Math.max(0, rowAt(pool, event))]);
+  }
+
+  // A group's blocks in the pools' unit.
+  weigh(blocks, group) {
+    return blocks * (this.blockBytes?.[group] ?? 1);
+  }
+
+  // Events as objects: those of a chapter whose row passes the test.
+  async eventsOf(chapter, test) {
+    const { event: table } = await this.part(`events${chapter}`), found = [];
+    for (let row = 0; row < table.event.length; row++) {
+      if (test(table, row)) found.push(Object.fromEntries(Object.keys(table).map((key) => [key, table[key][row]])));
+    }
+    return found;
+  }
+
+  async admissionsOf(chapter, test) {
+    const { admissions } = await this.part(`admissions${chapter}`);
+    return admissions
+      .map(([event, name, scope, tokens, reused, counted, misses, divergence, storeNotes]) =>
+        ({ event, name, scope, tokens, reused, counted, misses, divergence, storeNotes }))
+      .filter(test);
+  }
 }

@@ -1,186 +1,167 @@
-// The slider, the lists of events and the search. No list is ever put on the page whole.
+// Drawing the view that the address names, and the controls that change it.
 
-const PAGE_ROWS = 100, NEARBY_ROWS = 7, MOST_NAMES = 12;
+let report;
 
 class Report {
-  constructor(data) {
-    this.data = data;
-    // A size cap may have removed all but the last few of a billion events.
-    this.first = data.gaps[0]?.[0] === 0 ? data.gaps[0][1] : 0;
-    this.state = new TreeState(data);
-    this.view = new TreeView((row) => this.labelOf(row));
-    const goTo = (event) => this.goTo(event);
-    showFigures(data);
-    showCauses(data, (code) => this.listWorst([code], data.causes[code][0]));
-    drawHits(data, goTo);
-    const group = byId("group");
-    group.append(...data.layout.groups.map(({ window }, i) =>
-      element("option", { value: i }, `group ${i}${window ? `, window ${window}` : ""}`)));
-    group.hidden = data.occupancy.length < 2; // groups that share their ids have one chart
-    (group.onchange = () => drawOccupancy(data, +group.value, goTo))();
-    for (const input of [byId("slider"), byId("event")]) {
-      input.min = this.first;
-      input.max = data.now;
-      input.oninput = () => input.value !== "" && goTo(Math.round(+input.value));
+  constructor(log) {
+    this.log = log;
+    this.drawn = new Map(); // by section: what it was last drawn for
+    this.showHeader();
+    this.listen();
+  }
+
+  // `target` is the section to bring into view.
+  go(changes, target = null) {
+    const next = address.after(changes);
+    if (next !== (location.hash || "#")) history.pushState(null, "", next);
+    return this.show(address.read(), target);
+  }
+
+  // Of the views that are asked for while one is drawn, only the last is drawn next.
+  async show(asked, target = null) {
+    this.wanted = { asked, target };
+    if (this.isDrawing) return;
+    this.isDrawing = true;
+    document.body.dataset.state = "loading";
+    try {
+      for (let next; next !== this.wanted;) await this.draw(next = this.wanted);
+      document.body.dataset.state = "ready";
+    } catch (error) {
+      fail(error);
     }
+    this.isDrawing = false;
+  }
+
+  async draw({ asked, target }) {
+    const { log } = this, view = viewOf(log, asked), period = ["start", "stop", "scope"];
+    const focused = document.activeElement, home = focused.closest("section, header, #filters");
+    const gridId = focused.closest(".grid")?.dataset.grid;
+    const sections = [
+      [showFound, ["find", "zone", "like", "request", "misses", "block"]],
+      [this.showCharts, ["from", "to", "scope", "space", "zone"]],
+      [showFigures, [...period, "space", "cause"]],
+      [showMissed, [...period, "cause", "zone", "missed", "evictors"]],
+      [showScopes, [...period, "pairs"]],
+      [showBreaks, [...period, "breaks"]],
+      [showMoment, ["at", "scope", "zone", "holders", "tree"]],
+    ];
+    this.showControls(view);
+    for (const [section, prefixes] of sections) {
+      const needs = JSON.stringify(Object.entries(asked).filter(([key]) => prefixes.some((prefix) => key.startsWith(prefix))));
+      if (this.drawn.get(section) !== needs) await section.call(this, log, view);
+      this.drawn.set(section, needs);
+    }
+    for (const chart of this.charts) chart.mark(view);
+    if (target && !byId(target).hidden) this.visit(target);
+    else if (!focused.isConnected || !focused.checkVisibility()) this.refocus(focused.dataset.key, gridId, home);
+  }
+
+  visit(id) {
+    byId(id).scrollIntoView();
+    byId(id).focus({ preventScroll: true });
+  }
+
+  // The link that had the focus was drawn anew, or is gone.
+  refocus(key, gridId, home) {
+    const box = home.querySelector(`[data-grid="${gridId}"]`) ?? home, links = [...box.querySelectorAll("a")];
+    const heir = links.find((node) => node.dataset.key === key) ?? (gridId && links.at(-1)) ?? home;
+    (heir.checkVisibility() ? heir : byId("query")).focus({ preventScroll: true });
+  }
+
+  showHeader() {
+    const { log } = this;
+    document.title = visible(`${log.log}: kvstate report`);
+    fill("title", element("bdi", {}, log.log));
+    fill("warnings", log.warnings.map((warning) => element("li", {}, warning)));
+    fill("privacy", log.hasText ? "This page quotes prompts. " : "",
+      log.hidesSalts ? "Salts are hidden; kvstate summary lists each beside its alias." : "");
+    fill("space", log.spaces.map(({ groups }, i) => element("option", { value: i }, `group ${groups}`)));
+    byId("space").hidden = log.pools.length < 2;
+    byId("local").parentNode.hidden = !log.hasTime;
+    Object.assign(byId("slider"), { min: log.first, max: log.now });
+    fill("tree-legend", ["held", "idle", "host"].map((name) => labelled(name)),
+      labelled("stored by this event", COLORS.reused), labelled("removed by this event", COLORS.evicted));
+  }
+
+  showCharts(log, view) {
+    this.charts = [hitChart(log, view), occupancyChart(log, view)];
+  }
+
+  showControls(view) {
+    const { log } = this, zone = view.zone ?? "local time";
+    const time = (event) => clockOf(log.xOf(event), view.zone).slice(0, 2).join(" ");
+    const stretch = (start, stop) => `events ${span(start, stop)}`;
+    fill("subtitle", log.hasTime ? `${time(log.first)} to ${time(log.now)} ${zone}; ` : "", `${stretch(log.first, log.now + 1)}; `,
+      `${log.sizesAt(log.now).map(log.amount).join(" + ")}${log.blockBytes ? " in" : ""} blocks of ${log.blockSize} tokens.`);
+    const chip = (what, content, changes) => {
+      const remove = link("×", changes);
+      remove.ariaLabel = `Clear the ${what}`;
+      return element("span", { className: "chip" }, content, remove);
+    };
+    const when = log.hasTime ? `${stretchText(log, view, log.xOf(view.start), log.xOf(view.stop - 1))}, ` : "";
+    const isZoomed = "from" in view.asked, isOnPeriod = view.from === view.start && view.to === view.stop;
+    fill("filters",
+      view.hasPeriod ? chip("period", when + stretch(view.start, view.stop), { start: null, stop: null, from: null, to: null })
+        : element("span", { className: "quiet" }, "The whole log. Click or drag on a chart to choose a period."),
+      view.scope === null ? [] : chip("scope", named(log.scopes[view.scope]), { scope: null }),
+      view.cause === null ? [] : chip("cause", log.causes[view.cause].name, { cause: null }),
+      view.hasPeriod && !isOnPeriod ? link("Zoom in", { from: view.start, to: view.stop }) : [],
+      isZoomed ? link("Zoom out", { from: null, to: null }) : []);
+    fill("moment-time", log.hasTime && !log.gapAt(view.at) ? `${time(view.at)} ${zone}` : "");
+    byId("slider").value = view.at;
+    byId("space").value = view.space;
+    byId("local").checked = !view.zone;
+    // A box keeps what was typed into it until its part of the view changes.
+    if (view.at !== this.at) {
+      byId("event").value = view.at;
+      fill("event-error");
+    }
+    if (view.query !== this.query) byId("query").value = view.query;
+    Object.assign(this, { at: view.at, query: view.query });
+  }
+
+  listen() {
+    const { log } = this;
+    window.onpopstate = () => this.show(address.read());
+    window.onresize = () => {
+      if (this.charts[0].width === byId("hits").clientWidth) return;
+      this.drawn.delete(this.showCharts);
+      this.show(address.read());
+    };
+    for (const node of document.querySelectorAll("[data-visit]")) node.onclick = () => this.visit(node.dataset.visit);
     byId("search").onsubmit = (submit) => {
       submit.preventDefault();
-      this.search(byId("search-by").value, byId("query").value);
+      this.go({ find: byId("query").value || null });
     };
-    this.search("request", "");
-    goTo(data.now);
+    byId("close").onclick = () => this.go({ find: null });
+    byId("space").onchange = ({ target }) => this.go({ space: target.value });
+    byId("local").onchange = ({ target }) => this.go({ zone: target.checked ? "local" : null });
+    byId("slider").oninput = ({ target }) => this.show({ ...address.read(), at: target.value });
+    byId("slider").onchange = ({ target }) => this.slideTo(target.value);
+    byId("event-form").onsubmit = byId("event").onchange = (submit) => {
+      submit.preventDefault();
+      const typed = byId("event").value.replace(/[\s,]/g, ""), isKnown = /^\d+$/.test(typed) && +typed <= log.now;
+      fill("event-error", isKnown ? "" : `The log's events are ${log.first} to ${log.now}.`);
+      if (isKnown) this.go({ at: this.at = +typed });
+    };
   }
 
-  rowOf(event) {
-    const row = countUpTo(this.data.event.number, event) - 1;
-    return this.data.event.number[row] === event ? row : -1;
-  }
-
-  labelOf(row) {
-    const { names, event, scopes, layout } = this.data;
-    const parts = [names[event.request[this.rowOf(row.event)]] ?? "(before the log)"];
-    if (scopes.length > 1) parts.push(scopes[row.scope]);
-    if (layout.groups.length > 1) parts.push(`group ${row.group}`);
-    return visible(parts.join(", "));
-  }
-
-  goTo(wanted) {
-    const { data } = this;
-    const event = byId("slider").value = byId("event").value = Math.max(0, Math.min(data.now, wanted));
-    const gap = data.gaps.find(([first, last]) => first <= event && event < last);
-    this.state.moveTo(event);
-    const rows = gap ? [] : this.state.rows();
-    this.view.show(rows);
-    const tokens = [0, 0];
-    for (const row of rows) for (const [start, end, tier] of row.spans) tokens[tier] += end - start;
-    byId("tree-figures").textContent = gap
-      ? `The log lacks events ${gap[0]} to ${gap[1]}; the tree is known again from ${gap[1]} on.`
-      : `${count(tokens[0] + tokens[1])} distinct tokens cached` +
-        `${tokens[1] ? `, ${count(tokens[1])} of them on the host` : ""}, ` +
-        `in ${count(rows.filter((row) => row.spans.length).length)} branches.`;
-    this.showSurroundings(event, gap);
-  }
-
-  showSurroundings(event, gap) {
-    const { data } = this;
-    const row = countUpTo(data.event.number, event) - 1;
-    const first = Math.max(0, row - NEARBY_ROWS), end = Math.min(data.event.number.length, row + NEARBY_ROWS + 1);
-    const nearby = this.eventTable(Array.from({ length: end - first }, (_, i) => first + i));
-    if (this.rowOf(event) >= 0) nearby.rows[row - first + 1].className = "current";
-    byId("nearby").replaceChildren(nearby);
-    const running = data.holders.filter(([, , began, ended]) => began <= event && (ended ?? Infinity) > event);
-    const links = running.slice(0, MOST_NAMES).flatMap(([name, kind]) => [this.requestLink(name), ` (${kind}) `]);
-    const heading = `Holders: ${count(running.length)}${running.length ? ", oldest first: " : ""}`;
-    byId("running").replaceChildren(...(gap ? [] : [heading, ...links]));
-  }
-
-  eventLink(event) {
-    return link(String(event), () => {
-      this.goTo(event);
-      byId("tree-section").scrollIntoView({ block: "nearest" });
-    });
-  }
-
-  requestLink(id) {
-    const name = this.data.names[id];
-    return name === null ? "–" : link(element("bdi", {}, name), () => {
-      this.search("request", name);
-      byId("search").scrollIntoView({ block: "nearest" });
-    });
-  }
-
-  eventTable(rows) {
-    const { event, kinds, reasons, layout } = this.data;
-    const place = (row) => (layout.groups.length > 1 ? `, group ${event.group[row]}` : "") + (event.tier[row] ? ", host" : "");
-    return table(["event", "seconds", "kind", "request", "reason", "blocks"], rows.map((row) => [
-      this.eventLink(event.number[row]), (event.ms[row] / 1000).toFixed(3), kinds[event.kind[row]],
-      this.requestLink(event.request[row]), reasons[event.reason[row]],
-      event.blocks[row] ? count(event.blocks[row]) + place(row) : "",
-    ]));
-  }
-
-  search(by, query) {
-    byId("search-by").value = by;
-    byId("query").value = query;
-    if (query === "") {
-      const isNew = ([name]) => ["never_seen", "differs", "last_token", "max_reuse"].includes(name);
-      const codes = this.data.causes.flatMap((cause, code) => (isNew(cause) ? [] : [code]));
-      this.listWorst(codes, "misses of what had been seen");
-    } else if (by === "block") this.findBlock(query.trim());
-    else this.findRequest(query);
-  }
-
-  showResults(heading, ...parts) {
-    byId("results").replaceChildren(element("p", {}, heading), ...parts);
-    byId("results").scrollTop = 0;
-  }
-
-  listWorst(codes, title) {
-    const found = this.data.requests
-      .filter((request) => request[6])
-      .map((request) => [request, total(request[5].map(([a, b, code]) => (codes.includes(code) ? b - a : 0)))])
-      .filter(([, lost]) => lost)
-      .sort((one, other) => other[1] - one[1]);
-    const render = (part) => table(["request", "event", "tokens", "reused", "lost"], part.map(
-      ([[event, name, , length, reused], lost]) =>
-        [this.requestLink(name), this.eventLink(event), count(length), count(reused), count(lost)]));
-    this.showResults(`${count(found.length)} requests lost tokens to ${title}.`, paged(found, render));
-  }
-
-  findRequest(query) {
-    const { names, requests, event, scopes } = this.data;
-    const id = names.indexOf(query);
-    if (id < 0) {
-      const alike = names.flatMap((name, i) => (name?.includes(query.trim()) ? [i] : []));
-      const render = (part) => table(["request"], part.map((i) => [this.requestLink(i)]));
-      this.showResults(`No request has this id; ${count(alike.length)} contain it.`, paged(alike, render));
-      return;
-    }
-    const explain = ([number, , scope, length, reused, misses, counted]) => element("div", {},
-      element("p", {}, "Admitted at event ", this.eventLink(number),
-        ` (${scopes[scope]}): ${count(reused)} of ${count(length)} tokens reused.`,
-        counted ? "" : " It is left out of the hit rate."),
-      paged(misses, (part) => table(["tokens", "why", "event"], part.map(([start, end, , blamed, why]) =>
-        [span(start, end), element("bdi", {}, why), blamed === null ? "" : this.eventLink(blamed)]))));
-    const rows = [];
-    for (let row = event.request.indexOf(id); row >= 0; row = event.request.indexOf(id, row + 1)) rows.push(row);
-    this.showResults(
-      `Request ${query}: ${count(rows.length)} events.`,
-      paged(requests.filter((request) => request[1] === id), (part) => element("div", {}, ...part.map(explain))),
-      paged(rows, (part) => this.eventTable(part)),
-    );
-  }
-
-  findBlock(query) {
-    if (!/^[0-9]+$/.test(query)) return this.showResults("A block is named by its number.");
-    const { row, first, count: length } = this.data.range;
-    const block = +query, rows = [];
-    for (let i = 0; i < row.length; i++) {
-      if (first[i] <= block && block < first[i] + length[i] && rows.at(-1) !== row[i]) rows.push(row[i]);
-    }
-    this.showResults(`Block ${query}: ${count(rows.length)} events.`, paged(rows, (part) => this.eventTable(part)));
+  // A run of steps with the slider is one step for Back.
+  slideTo(at) {
+    const next = address.after({ at });
+    history[history.state === "slid" ? "replaceState" : "pushState"]("slid", "", next);
+    this.show({ ...address.read(), at });
   }
 }
 
-function paged(items, render) {
-  const box = element("div", {});
-  const show = (start) => {
-    const end = Math.min(items.length, start + PAGE_ROWS);
-    const starts = { first: 0, previous: Math.max(0, start - PAGE_ROWS), next: end < items.length ? end : start,
-                     last: Math.max(start, items.length - PAGE_ROWS) };
-    const links = Object.entries(starts).filter(([, to]) => to !== start)
-      .flatMap(([label, to]) => [" ", link(label, () => show(to))]);
-    const pager = links.length ? [element("p", { className: "quiet" }, `${span(start + 1, end + 1)}:`, ...links)] : [];
-    box.replaceChildren(...pager, ...(items.length ? [render(items.slice(start, end))] : []));
-  };
-  show(0);
-  return box;
+function fail(error) {
+  byId("subtitle").textContent = `This page could not be shown: ${error}`;
+  document.body.dataset.state = "failed";
+  console.error(error);
 }
 
-loadData()
-  .then((data) => new Report(data))
-  .then(() => { document.body.dataset.state = "ready"; })
-  .catch((error) => {
-    byId("subtitle").textContent = `This page could not be shown: ${error}`;
-    document.body.dataset.state = "failed";
-  });
+unpack("overview").then((overview) => {
+  report = new Report(new Log(overview));
+  const asked = address.read(), isOfMoment = asked.at && !asked.start && !asked.find;
+  return report.show(asked, isOfMoment ? "moment" : null);
+}).catch(fail);

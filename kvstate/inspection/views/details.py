@@ -1,25 +1,16 @@
-"""The answers as lines and tables for a terminal. Nothing here prints."""
+"""The answers about one request, block, event or moment."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kvstate.inspection.misses import (
-    MEANINGS,
-    STORE_FAULTS,
-    Cause,
-    Explanation,
-    bytes_text,
-    duration_text,
-    scope_text,
-)
+from kvstate.inspection.misses import STORE_FAULTS, Divergence, Explanation, bytes_text
 from kvstate.inspection.questions.holders import Holder, Holdings
-from kvstate.inspection.questions.summary import Period, Summary, Tally
 from kvstate.inspection.questions.timelines import BlockStep, RequestLife
 from kvstate.inspection.questions.trees import Change, Difference, Tree, TreeRun
+from kvstate.inspection.scopes import scope_text
+from kvstate.inspection.views.parts import Table, View, duration, more, size, span
 from kvstate.model import events as ev
 from kvstate.model.quotas import Quota
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Tier
@@ -28,14 +19,6 @@ EVENT_COLUMNS = ("event", "time", "kind", "request", "reason", "group", "what")
 _PLACE_COLUMNS = ("begins with", "scope", "group", "tier", "blocks")
 _MOST_RANGES = _MOST_NAMES = 4
 _DEEPEST_INDENT = 12
-
-
-class Table(NamedTuple):
-    columns: Sequence[str]
-    rows: Iterable[Sequence[object]]
-
-
-View: TypeAlias = Iterator[str | Table]
 
 
 def event_row(event: ev.Event, clock_start: float) -> tuple[object, ...]:
@@ -53,11 +36,13 @@ def of_tree(tree: Tree, limit: int) -> View:
         depths.append(0 if run.parent is None else depths[run.parent] + 1)
         indent = "  " * min(depths[-1], _DEEPEST_INDENT)
         holders = _names(run.holders) or "-"
+        text = [f"{run.text.before!r} + {run.text.own!r}"] if run.text else []
         place = _place(run, "no state" if run.group == tree.recurrent_group else "gone")
-        rows.append((indent + _span(run.start, run.end), *place, run.priority, holders))
+        rows.append((indent + span(run.start, run.end), *place, run.priority, holders, *text))
     if rows:
-        yield Table(("tokens", *_PLACE_COLUMNS, "priority", "held by"), rows)
-    yield from _more(len(tree.runs), limit, "runs")
+        text = ["text where it branches"] if tree.runs[0].text else []
+        yield Table(("tokens", *_PLACE_COLUMNS, "priority", "held by", *text), rows)
+    yield from more(len(tree.runs), limit, "runs")
 
 
 def of_difference(difference: Difference, limit: int) -> View:
@@ -67,9 +52,9 @@ def of_difference(difference: Difference, limit: int) -> View:
     for kind, changes in kinds.items():
         if changes:
             yield ""
-            rows = ((_span(c.start, c.end), *_place(c)) for c in changes[: limit or None])
+            rows = ((span(c.start, c.end), *_place(c)) for c in changes[: limit or None])
             yield Table((f"tokens {kind}", *_PLACE_COLUMNS), rows)
-            yield from _more(len(changes), limit, "runs")
+            yield from more(len(changes), limit, "runs")
     for kind, names in (("began", difference.began), ("ended", difference.ended)):
         if names:
             yield f"holders that {kind}: {_names(names, limit or len(names))}"
@@ -99,13 +84,15 @@ def of_explanation(answer: Explanation) -> View:
     parts: list[tuple[int, int, str, object]] = [
         (m.start, m.end, m.cause, m) for m in answer.misses
     ]
-    parts += [(*span, "-", "reused after all, by skipping ahead") for span in answer.skipped]
+    parts += [(*part, "-", "reused after all, by skipping ahead") for part in answer.skipped]
     parts.sort(key=lambda part: part[0])
-    rows = ((_span(start, end), f"{end - start:,}", *why) for start, end, *why in parts)
+    rows = ((span(start, end), f"{end - start:,}", *why) for start, end, *why in parts)
     yield Table(("tokens", "count", "cause", "why"), rows)
+    if answer.divergence:
+        yield from _of_divergence(answer.divergence)
     if answer.num_loaded_tokens > parts[0][0]:
-        span = _span(parts[0][0], answer.num_loaded_tokens)
-        yield f"the KV of tokens {span} was to be copied in, not computed"
+        loaded = span(parts[0][0], answer.num_loaded_tokens)
+        yield f"the KV of tokens {loaded} was to be copied in, not computed"
     yield from map(str, answer.store_notes)
     if not answer.counted:
         yield "this admission is left out of the hit rate"
@@ -113,11 +100,19 @@ def of_explanation(answer: Explanation) -> View:
         yield f"it was also admitted at event {_names(others, 10)}; choose with --at"
 
 
+def _of_divergence(divergence: Divergence) -> View:
+    yield str(divergence)
+    if text := divergence.text:
+        yield f"  both:    {text.before!r}"
+        yield f"  this:    {text.own!r}"
+        yield f"  earlier: {text.other!r}"
+
+
 def of_holdings(holdings: Holdings, limit: int) -> View:
     holders, in_bytes = holdings.holders, holdings.num_bytes is not None
     held = f"{holdings.num_held_blocks:,} of {holdings.num_blocks:,} blocks"
     if in_bytes:
-        held = f"{_bytes(holdings.num_held_bytes)} of {_bytes(holdings.num_bytes)}"
+        held = f"{size(holdings.num_held_bytes)} of {size(holdings.num_bytes)}"
     yield (
         f"after event {holdings.event}: {held} held by {len(holders):,} sequences, "
         "of which the log never releases "
@@ -126,8 +121,8 @@ def of_holdings(holdings: Holdings, limit: int) -> View:
     rows = [
         (
             *(h.request, h.sequence, h.kind, scope_text(h.scope), _moment(h, h.since_event)),
-            *(_duration(h.age_seconds), f"{h.num_blocks:,}", f"{h.num_unshared_blocks:,}"),
-            *[_bytes(h.num_bytes), _bytes(h.num_unshared_bytes)] * in_bytes,
+            *(duration(h.age_seconds), f"{h.num_blocks:,}", f"{h.num_unshared_blocks:,}"),
+            *[size(h.num_bytes), size(h.num_unshared_bytes)] * in_bytes,
             *(_moment(h, h.last_event), "never" if h.released_at is None else h.released_at),
         )
         for h in holders[: limit or None]
@@ -136,86 +131,13 @@ def of_holdings(holdings: Holdings, limit: int) -> View:
         who = ("request", "sequence", "kind", "scope")
         sizes = ("blocks", "unshared", *["bytes", "unshared bytes"] * in_bytes)
         yield Table((*who, "since", "age", *sizes, "last event", "released"), rows)
-    yield from _more(len(holders), limit, "holders")
-
-
-def of_summary(summary: Summary) -> View:
-    yield (
-        f"events {summary.first_event} to {summary.last_event}: {summary.requests:,} requests "
-        f"reused {summary.reused_tokens:,} of {summary.prompt_tokens:,} tokens, "
-        f"a hit rate of {summary.hit_rate:.1%}"
-    )
-    if summary.requests:
-        causes = sorted(summary.misses.items(), key=lambda pair: -pair[1])
-        rows = (
-            (cause, f"{count:,}", f"{count / summary.prompt_tokens:.1%}", MEANINGS[Cause(cause)])
-            for cause, count in causes
-            if count
-        )
-        yield from ("", Table(("cause", "tokens", "of all", "meaning"), rows), "")
-        columns = ("events", "from", "hit rate", "largest causes", "peak held", "evicted after")
-        yield Table(columns, map(_period_row, summary.periods))
-        yield f"times count from {_date(summary.wall_time)}"
-    yield from ("", *_of_blocks(summary))
-    for title, tallies in (
-        ("missed the most that had been seen", summary.costliest_misses),
-        ("evicted the most that was then missed", summary.costliest_evictors),
-    ):
-        if tallies:
-            yield f"{title}: {', '.join(map(_tally, tallies))}"
-
-
-def _of_blocks(summary: Summary) -> View:
-    if m := summary.memory:
-        host = f"; host {_bytes(m.on_host)} of {_bytes(m.host_bytes)}" if m.host_bytes else ""
-        yield (
-            f"memory: {_bytes(m.held)} held (peak {_bytes(m.peak_held)}), {_bytes(m.idle)} idle "
-            f"and {_bytes(m.blank)} blank of {_bytes(m.num_bytes)}{host}"
-        )
-    for g in summary.occupancy:
-        host = f"; host {g.on_host:,} of {g.host_blocks:,}" if g.host_blocks else ""
-        name = f"group{'s' * (g.num_groups > 1)} {_span(g.group, g.group + g.num_groups)}"
-        yield (
-            f"{name}: {g.held:,} held (peak {g.peak_held:,}), {g.idle:,} idle and "
-            f"{g.blank:,} blank of {g.num_blocks:,} blocks{host}"
-        )
-    removed = ", ".join(f"{cause} {count:,}" for cause, count in summary.removed.items())
-    yield (
-        f"cached blocks: {summary.cached_before:,} + {sum(summary.stored.values()):,} stored - "
-        f"{sum(summary.removed.values()):,} removed = {summary.cached_after:,}"
-        + (removed and f" ({removed})")
-    )
-    if ages := summary.eviction_ages:
-        names = ("least", "p10", "median", "p90", "most")
-        figures = (f"{name} {duration_text(getattr(ages, name))}" for name in names)
-        yield f"idle when evicted: {', '.join(figures)}"
+    yield from more(len(holders), limit, "holders")
 
 
 def _moment(holder: Holder, event: int) -> str:
     """Of one that began in a missing part of the log, only that part's end is known."""
     is_bound = holder.age_seconds is None and event == holder.since_event
     return f"by {event}" if is_bound else str(event)
-
-
-def _period_row(period: Period) -> tuple[object, ...]:
-    largest = sorted(period.misses.items(), key=lambda pair: -pair[1])[:2]
-    causes = (f"{cause} {count / period.prompt_tokens:.0%}" for cause, count in largest if count)
-    return (
-        f"{period.first_event}-{period.last_event}",
-        *(duration_text(period.time), f"{period.hit_rate:.1%}", ", ".join(causes)),
-        *(f"{period.peak_held_share:.0%}", _duration(period.median_eviction_age)),
-    )
-
-
-def _date(seconds: float) -> str:
-    try:
-        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    except (ValueError, OverflowError, OSError):  # an engine's own clock may not be in seconds
-        return "an unknown date"
-
-
-def _tally(tally: Tally) -> str:
-    return f"{tally.request or 'no request'} ({tally.num_tokens:,})"
 
 
 def _what(event: ev.Event) -> str:
@@ -270,7 +192,7 @@ def _what(event: ev.Event) -> str:
         case ev.StoreFailed():
             return f"from token {event.first_token:,} on: {STORE_FAULTS[event.cause]}"
         case ev.StoreEvent():
-            return f"tokens {_span(event.first_token, len(event.tokens) // TOKEN_BYTES)}"
+            return f"tokens {span(event.first_token, len(event.tokens) // TOKEN_BYTES)}"
         case ev.Reprioritized():
             return f"{_blocks(event.blocks)} to priority {event.priority}"
     blocks = _blocks(event.blocks)  # type: ignore[attr-defined]
@@ -300,28 +222,11 @@ def _blocks(blocks: Blocks) -> str:
         return "0"
     ids = np.sort(np.frombuffer(blocks, np.int32))
     edges = [0, *(np.flatnonzero(np.diff(ids) != 1)[:_MOST_RANGES] + 1).tolist(), len(ids)]
-    ranges = [_span(int(ids[a]), int(ids[b - 1]) + 1) for a, b in pairwise(edges)]
+    ranges = [span(int(ids[a]), int(ids[b - 1]) + 1) for a, b in pairwise(edges)]
     ranges[_MOST_RANGES:] = ["..."] if len(ranges) > _MOST_RANGES else []
     return f"{len(ids):,} [{' '.join(ranges)}]"
-
-
-def _span(start: int, end: int) -> str:
-    return str(start) if end == start + 1 else f"{start}-{end - 1}"
 
 
 def _names(names: Sequence[str], limit: int = _MOST_NAMES) -> str:
     rest = len(names) - limit
     return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
-
-
-def _bytes(count: int | None) -> str:
-    return bytes_text(count or 0)
-
-
-def _duration(seconds: float | None) -> str:
-    return "-" if seconds is None else duration_text(seconds)
-
-
-def _more(count: int, limit: int, what: str) -> Iterator[str]:
-    if 0 < limit < count:
-        yield f"and {count - limit:,} more {what}; --limit 0 shows all"

@@ -1,0 +1,1 @@
+"""The answers as lines and tables for a terminal. Nothing here prints."""
