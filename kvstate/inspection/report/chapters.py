@@ -20,6 +20,7 @@ LEAST_EVENTS = 1 << 15
 _EVENTS_PER_OPENING_ROW = 3  # at least; so openings stay a small part of the page
 _REQUEST, _SCOPE = "\0", "\1"  # in a sentence: where the script puts a name
 _CAUSES = list(Cause)
+_ALIKE = ("event", "branch", "tier", "delta")
 
 
 class Chapters:
@@ -35,7 +36,7 @@ class Chapters:
         changes["branch"] = branches.of(changes)
         holds["branch"] = np.where(holds["strand"], branches.of(holds), -1)
         branches.table["name"] = self._first_to_store(changes)
-        self._changes = {k: changes[k] for k in changes if k not in ("group", "scope", "strand")}
+        self._changes = _merged({k: changes[k] for k in (*_ALIKE, "start", "stop")})
         self._holds = {k: holds[k] for k in holds if k not in ("scope", "strand")}
         self.starts: list[int] = []  # the first event of each, once `parts` has made it
 
@@ -93,6 +94,15 @@ class Chapters:
 
 def _between(table: Table, start: int, stop: int) -> Table:
     return rows_of(table, slice(*np.searchsorted(table["event"], [start, stop])))
+
+
+def _merged(changes: Table) -> Table:
+    """Decoding makes a strand of each block, and they leave together."""
+    changes = rows_of(changes, np.lexsort([changes[k] for k in ("start", *reversed(_ALIKE))]))
+    is_head = changes["start"] != np.roll(changes["stop"], 1)
+    for key in _ALIKE:
+        is_head |= np.diff(changes[key], prepend=-2) != 0
+    return {**rows_of(changes, is_head), "stop": changes["stop"][np.roll(is_head, -1)]}
 
 
 def _net(changes: Table, event: int) -> Table:

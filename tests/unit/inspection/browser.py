@@ -44,9 +44,10 @@ class Browser:
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **size)
 
-    def call(self, method, **params):
+    def call(self, method, *, of_page=True, **params):
         self._next_id += 1
-        message = {"id": self._next_id, "method": method, "params": params, **self._session}
+        message = {"id": self._next_id, "method": method, "params": params}
+        message |= self._session if of_page else {}
         self._process.stdin.write(json.dumps(message).encode() + b"\0")
         while (reply := self._read()).get("id") != self._next_id:
             pass

@@ -21,10 +21,11 @@ async function unpack(name) {
 
 function unpackColumn(planes, length, width, isStepped) {
   const column = new Float64Array(length);
+  for (let plane = 1, worth = 128; plane < width; plane++, worth *= 256) {
+    for (let row = 0, from = plane * length; row < length; row++) column[row] += worth * planes[from + row];
+  }
   for (let row = 0, last = 0; row < length && width; row++) {
-    let high = 0;
-    for (let plane = width - 1; plane > 0; plane--) high = high * 256 + planes[plane * length + row];
-    const size = high * 128 + (planes[row] >> 1);
+    const size = column[row] + (planes[row] >> 1);
     column[row] = last = (planes[row] & 1 ? -size - 1 : size) + (isStepped ? last : 0);
   }
   return column;
@@ -43,9 +44,14 @@ function countBelow(sorted, value) {
 
 const rowsBetween = (table, start, stop) => [countBelow(table.event, start), countBelow(table.event, stop)];
 const rowAt = (table, event) => countBelow(table.event, event + 1) - 1; // the last one by then
-const range = (first, end) => Array.from({ length: Math.max(0, end - first) }, (_, i) => first + i);
 const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
+
+function range(first, end, test = () => true) {
+  const numbers = [];
+  for (let number = first; number < end; number++) if (test(number)) numbers.push(number);
+  return numbers;
+}
 
 function entry(map, key, make) {
   if (!map.has(key)) map.set(key, make());

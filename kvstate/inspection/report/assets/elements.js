@@ -12,20 +12,22 @@ const COLORS = {
 const byId = (id) => document.getElementById(id);
 const NUMBERS = new Intl.NumberFormat("en-US");
 const count = (number) => NUMBERS.format(number);
+// Halves go to the even digit, as in the terminal.
+const tenths = new Intl.NumberFormat("en-US", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven" }).format;
 const counted = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
-const percent = (part, whole) => (whole ? `${((100 * part) / whole).toFixed(1)}%` : "–");
+const percent = (part, whole) => (whole ? `${tenths((100 * part) / whole)}%` : "–");
 const span = (start, end) => (end === start + 1 ? count(start) : `${count(start)}–${count(end - 1)}`);
 
 function bytes(number) {
   const [unit, size] = [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10]].find(([, size]) => number >= size) ?? [];
-  return unit ? `${(number / size).toFixed(1)} ${unit}` : `${number} B`;
+  return unit ? `${tenths(number / size)} ${unit}` : `${number} B`;
 }
 
 function duration(ms) {
   for (const [unit, size] of [["d", 86400e3], ["h", 3600e3], ["min", 60e3]]) {
-    if (ms >= 2 * size) return `${(ms / size).toFixed(1)} ${unit}`;
+    if (ms >= 2 * size) return `${tenths(ms / size)} ${unit}`;
   }
-  return ms >= 1000 || !ms ? `${(ms / 1000).toFixed(1)} s` : `${ms} ms`;
+  return ms >= 1000 || !ms ? `${tenths(ms / 1000)} s` : `${ms} ms`;
 }
 
 // The day, the time and its milliseconds, such as ["2026-12-01", "09:30:00", ".250"].

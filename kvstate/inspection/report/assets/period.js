@@ -27,26 +27,21 @@ function hitsOf(log, start, stop, scope) {
 }
 
 function evictionsOf({ loss }, { start, stop, scope }) {
-  return range(...rowsBetween(loss, start, stop)).filter((row) => scope === null || loss.scope[row] === scope);
+  return range(...rowsBetween(loss, start, stop), (row) => scope === null || loss.scope[row] === scope);
 }
 
-// Found by halving, which is far faster than sorting a long log's evictions.
 function medianIdle({ loss: { idle, blocks } }, rows) {
-  const upTo = (ms) => rows.reduce((sum, row) => (idle[row] >= 0 && idle[row] <= ms ? sum + blocks[row] : sum), 0);
-  const half = upTo(Infinity) / 2;
-  let low = 0, high = rows.reduce((most, row) => Math.max(most, idle[row]), 0);
-  while (low < high) {
-    const middle = Math.floor((low + high) / 2);
-    if (upTo(middle) < half) low = middle + 1;
-    else high = middle;
-  }
-  return half ? duration(low) : "–";
+  const counts = new Map();
+  for (const row of rows) if (idle[row] >= 0) counts.set(idle[row], (counts.get(idle[row]) ?? 0) + blocks[row]);
+  let left = total([...counts.values()]) / 2;
+  const median = Float64Array.from(counts.keys()).sort().find((ms) => (left -= counts.get(ms)) <= 0);
+  return median === undefined ? "–" : duration(median);
 }
 
 function showFigures(log, view) {
   const sum = hitsOf(log, view.start, view.stop, view.scope), { sequence } = log;
   const pool = log.pools[view.space], fullest = log.fullest(view.space, view.start, view.stop);
-  const leaked = range(0, sequence.id.length).filter((row) => sequence.life[row] < 0
+  const leaked = range(0, sequence.id.length, (row) => sequence.life[row] < 0
     && sequence.first[row] >= view.start && sequence.first[row] < view.stop
     && (view.scope === null || sequence.scope[row] === view.scope));
   const figures = {

@@ -14,7 +14,7 @@ async function showFound(log, view) {
 }
 
 function ofLikeNames(log, view, query, mustAnswer) {
-  const wanted = query.toLowerCase(), ids = range(1, log.names.length).filter((id) => log.names[id].toLowerCase().includes(wanted));
+  const wanted = query.toLowerCase(), ids = range(1, log.names.length, (id) => log.names[id].toLowerCase().includes(wanted));
   if (!ids.length && !mustAnswer) return [];
   const heading = element("h3", {}, "No request is named ", element("bdi", {}, query), `; ${count(ids.length)} contain it.`);
   return [heading, grid("like", view, [nameColumn(log, (id) => id)], ids, { empty: "" })];
