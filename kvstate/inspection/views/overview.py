@@ -3,11 +3,11 @@
 from datetime import UTC, datetime
 
 from kvstate.inspection.misses import MEANINGS, Cause, duration_text
+from kvstate.inspection.questions.holders import Holdings
 from kvstate.inspection.questions.live import Moment
 from kvstate.inspection.questions.scopes import ScopeUse
 from kvstate.inspection.questions.summary import Period, Summary, Tally
 from kvstate.inspection.scopes import scope_text
-from kvstate.inspection.views.details import of_holdings
 from kvstate.inspection.views.parts import Table, View, duration, more, size, span
 from kvstate.model import ReuseScope
 
@@ -53,8 +53,8 @@ def of_moment(moment: Moment, limit: int) -> View:
     if recent.requests:
         course = (_LEVELS[min(7, int(8 * period.hit_rate))] for period in recent.periods)
         yield f"hit rate {''.join(course)}  missed: {_largest_causes(recent, 3)}"
-    yield from (*_of_occupancy(recent), *_of_ages(recent), "")
-    yield from of_holdings(moment.holdings.largest_first(), limit)
+    yield from (*_of_occupancy(recent), *_of_ages(recent))
+    yield from _of_holders(moment.holdings, limit)
     yield from _of_scopes(recent, limit)
     yield from _of_breaks(recent, limit)
 
@@ -66,6 +66,19 @@ def _hits(summary: Summary) -> str:
         f"{summary.requests:,} requests reused {summary.reused_tokens:,} of "
         f"{summary.prompt_tokens:,} tokens, a hit rate of {summary.hit_rate:.1%}"
     )
+
+
+def _of_holders(holdings: Holdings, limit: int) -> View:
+    rows = [
+        (
+            *(h.request, h.kind, scope_text(h.scope), duration(h.age_seconds)),
+            f"{h.num_blocks:,} blocks" if h.num_bytes is None else size(h.num_bytes),
+        )
+        for h in holdings.largest_first().holders[: limit or None]
+    ]
+    if rows:
+        title = f"largest of {len(holdings.holders):,} holders"
+        yield from ("", Table((title, "kind", "scope", "age", "holds"), rows))
 
 
 def _of_scopes(summary: Summary, limit: int) -> View:

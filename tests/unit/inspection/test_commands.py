@@ -30,6 +30,15 @@ def test_each_question_has_a_table_and_json(run_cli, eviction, arguments, line, 
     assert json.loads(run_cli(command, eviction, *rest, "--json")[1])[key] == value
 
 
+def test_holders_are_sorted_by_age_or_size(run_cli, begin):
+    story = begin()
+    story.cache.commit(story.cache.admit(range(12), request_id="old"))
+    story.cache.admit(range(13), request_id="large")
+    story.cache.admit(range(100, 108), request_id="alone")
+    for order, first in (("age", "old"), ("blocks", "large"), ("unshared", "alone")):
+        assert run_cli("holders", story.log, "--sort", order)[1].splitlines()[2].startswith(first)
+
+
 def test_events_are_filtered_and_are_json_lines(run_cli, eviction):
     def listed(*filters):
         out = run_cli("events", eviction, "--json", *filters)[1]
@@ -132,6 +141,7 @@ def test_a_name_that_the_locale_lacks_is_spelled_out(begin):
         (["block", 8], "from 0 to 7"),
         (["block", 0, "--group", 1], "from 0 to 0"),
         (["events", "--kind", "Lost"], "no kind of event 'Lost'"),
+        (["watch", "--window", "nan"], "window must be above 0"),
         (["summary", "--start", 999], "the range has no events"),
     ],
 )
