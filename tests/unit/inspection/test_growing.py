@@ -11,9 +11,8 @@ import pytest
 from kvstate import LogConfig, ReuseScope
 from kvstate.inspection import Inspector
 from kvstate.inspection.index.builder import Builder
-from tests.unit.inspection.test_hybrid import Hybrid
 from tests.unit.inspection.test_random import IS_LONG
-from tests.unit.inspection.workload import Recorded
+from tests.unit.inspection.workload import Recorded, RecordedHybrid
 
 
 @pytest.fixture
@@ -32,7 +31,7 @@ def indexed(monkeypatch):
 @pytest.mark.parametrize("seed", range(100 if IS_LONG else 4))
 def test_an_index_built_in_steps_answers_as_one_built_at_once(tmp_path, indexed, seed):
     log = tmp_path / "log"
-    work = Recorded(
+    work = (RecordedHybrid if seed % 4 > 1 else Recorded)(
         seed, LogConfig(log, max_bytes=1 << 30, checkpoint_events=90) if seed % 2 else log
     )
     for _ in range(8):
@@ -56,19 +55,6 @@ def test_an_index_built_in_steps_answers_as_one_built_at_once(tmp_path, indexed,
                 ]
             )
     assert answers[0] == answers[1]
-
-
-@pytest.mark.parametrize("seed", range(12) if IS_LONG else [1])
-def test_so_does_that_of_a_hybrid_cache(tmp_path, seed):
-    def summary(index=None):
-        with Inspector(tmp_path / "log", index=index) as inspector:
-            return inspector.summary()
-
-    Hybrid(seed, tmp_path / "log", between=summary)
-    found = summary()
-    assert found == summary(tmp_path / "fresh")
-    if memory := found.memory:
-        assert memory.idle <= sum(use.cached_bytes for use in found.scopes) - memory.on_host
 
 
 def test_an_index_forgets_what_the_cap_has_taken(begin):

@@ -1,31 +1,23 @@
 """Logs of caches with one memory budget, resizing and a recurrent group."""
 
-import os
-import random
-from contextlib import suppress
-
+import numpy as np
 import pytest
 
 from kvstate import (
     AttentionGroup,
-    CacheConfig,
-    KVCacheManager,
     LogConfig,
-    OutOfBlocks,
-    PinBudgetExceeded,
     RecurrentGroup,
-    RequestTooLarge,
-    ReuseScope,
 )
 from kvstate.inspection import Inspector
 from kvstate.model import ModelState, Phase, fold, unpack_tokens
 from tests.unit.inspection.oracle import cached_blocks, spell
 from tests.unit.inspection.test_causes import why
+from tests.unit.inspection.test_random import IS_LONG
+from tests.unit.inspection.workload import RecordedHybrid
 
 FULL, WINDOW = AttentionGroup(bytes_per_token=4), AttentionGroup(window=4, bytes_per_token=8)
 STATES = RecurrentGroup(shapes=[(16,)], dtypes="float32")
 CHUNK = 64  # bytes: four blocks of FULL, two of WINDOW or one state
-IS_LONG = os.environ.get("KVSTATE_FUZZ") == "long"
 
 
 def prefill(cache, name, tokens, **options):
@@ -39,55 +31,12 @@ def serve(story, name, tokens, **options):
     story.cache.release(prefill(story.cache, name, tokens, **options))
 
 
-class Hybrid:
-    """Random traffic, with the snapshot and the counters after each call."""
-
-    def __init__(self, seed, log, between=lambda: None):
-        self.pick = pick = random.Random(seed)
-        groups = [(FULL, STATES), (FULL, WINDOW, STATES), (FULL, WINDOW)][seed % 3]
-        sizes = {"memory_bytes": 20 * CHUNK, "host_bytes": seed % 2 * 6 * CHUNK}
-        sizes = {"num_blocks": 20, "host_blocks": 4} if seed % 4 == 3 else sizes
-        config = CacheConfig(tokens_per_block=4, groups=groups, **sizes)
-        self.events, self.after, self.running, self.texts = [], {}, [], [[]]
-        log = LogConfig(log, checkpoint_events=150)
-        with KVCacheManager(config, log=log, clock=self.events.__len__) as self.cache:
-            self.cache.subscribe(self.events.extend)
-            for number in range(70 if IS_LONG else 30):
-                with suppress(OutOfBlocks, RequestTooLarge, PinBudgetExceeded):
-                    self.move(f"r{number}", pick)
-                between()
-                snapshot = self.cache.snapshot()
-                self.after[snapshot.last_event] = snapshot, self.cache.stats()
-        self.layout = snapshot.layout
-
-    def move(self, name, pick):
-        cache, running, choice = self.cache, self.running, pick.random()
-        text = pick.choice(self.texts)
-        text = text[: pick.choice([len(text), pick.randint(0, 24)])][:24]
-        if choice < 0.08 and cache.layout.arena:
-            cache.resize(pick.randint(8, 20) * CHUNK)
-        elif choice < 0.12 and text and cache.match([*text, 9]):
-            cache.pin(text, name=name, duration=60)
-        elif choice < 0.14 and text:
-            cache.release_subtree(text)
-        elif choice < 0.2 and running:
-            running.append(cache.fork(running[0]))
-        else:
-            self.texts.append(text := text + pick.choices(range(3), k=pick.randint(1, 9)))
-            scope = ReuseScope(salt="x") if choice > 0.9 else None
-            running.append(prefill(cache, name, text, scope=scope))
-            cache.extend(running[-1], answer := pick.choices(range(3), k=pick.randint(1, 3)))
-            cache.commit(running[-1])
-            text += answer
-        while len(running) > pick.randrange(3):
-            cache.release(running.pop(pick.randrange(len(running))))
-
-
-@pytest.fixture(scope="module", params=range(48 if IS_LONG else 4))
+@pytest.fixture(scope="module", params=range(60 if IS_LONG else 4))
 def played(request, tmp_path_factory):
     tmp_path = tmp_path_factory.mktemp("hybrid")
-    work = Hybrid(request.param, tmp_path / "log")
-    with Inspector(tmp_path / "log") as inspector:
+    log = LogConfig(tmp_path / "log", checkpoint_events=150)
+    work = RecordedHybrid(request.param, log).played(90 if IS_LONG else 45)
+    with work.cache, Inspector(tmp_path / "log") as inspector:
         yield work, inspector
 
 
@@ -139,16 +88,22 @@ def test_a_resize_shows_in_every_command(begin, run_cli):
 
 def test_the_figures_are_those_of_the_cache_at_every_moment(played):
     work, inspector = played
-    arena = work.layout.arena
-    for event, (snapshot, stats) in list(work.after.items())[::3]:
+    layout = work.cache.layout
+    for event, stats in list(work.stats.items())[1::2]:
+        snapshot = work.snapshots[event]
         summary, held = inspector.summary(stop=event + 1, periods=1), inspector.holders(event)
         for name in ("requests", "prompt_tokens", "reused_tokens", "evicted_blocks"):
             assert getattr(summary, name) == getattr(stats, name)
         assert sum(summary.misses.values()) == stats.prompt_tokens - stats.reused_tokens
         assert summary.cached_after == len(cached_blocks(snapshot))
-        assert [(s.blank, s.idle, s.held, s.on_host, s.host_blocks) for s in summary.occupancy] == [
-            (g.blank, g.idle, g.private + g.active, g.host_idle, g.host_idle + g.host_blank)
-            for g in stats.groups
+        counts = np.array(
+            [
+                (g.blank, g.idle, g.private + g.active, g.host_idle, g.host_idle + g.host_blank)
+                for g in stats.groups
+            ]
+        )
+        assert [[s.blank, s.idle, s.held, s.on_host, s.host_blocks] for s in summary.occupancy] == [
+            counts[groups].sum(axis=0).tolist() for groups in layout.spaces
         ]
         assert [r.blocks for r in inspector.tree(event).runs] == [r.blocks for r in snapshot.runs]
         tables = [
@@ -156,13 +111,13 @@ def test_the_figures_are_those_of_the_cache_at_every_moment(played):
             for s in snapshot.sequences
         ]
         assert held.num_held_blocks == len(set().union(*tables))
-        if arena:
-            weights = [group.block_bytes for group in work.layout.groups]
+        if arena := layout.arena:
+            weights = [arena.chunk_bytes // group.per_chunk for group in layout.groups]
             sizes = [sum(weights[g] for g, _ in t) for t in (set().union(*tables), *tables)]
             assert [held.num_held_bytes, *(h.num_bytes for h in held.holders)] == sizes
             assert (summary.memory.num_bytes, summary.memory.held) == (stats.memory_bytes, sizes[0])
-        before = work.pick.choice(list(work.after))
-        gained = cached_blocks(snapshot).keys() - cached_blocks(work.after[before][0]).keys()
+        before = work.random.choice(list(work.snapshots))
+        gained = cached_blocks(snapshot).keys() - cached_blocks(work.snapshots[before]).keys()
         assert sum(len(change.blocks) for change in inspector.diff(before, event).added) == len(
             gained
         )
@@ -171,15 +126,15 @@ def test_the_figures_are_those_of_the_cache_at_every_moment(played):
 def test_each_state_s_and_block_s_story_is_the_model_s(played):
     """By brute force: what has left the tree is found by comparing it before and after an event."""
     work, inspector = played
-    model, cached, history, phases = ModelState.empty(work.layout), {}, {}, []
+    model, cached, history, phases = ModelState.empty(work.cache.layout), {}, {}, []
     for event in inspector.events(stop=inspector.now + 1):
         if (event.kind, event.reason) == ("Admitted", "request"):
-            check_misses(inspector.why(event.request), event, cached, history, work.layout)
+            check_misses(inspector.why(event.request), event, cached, history, work.cache.layout)
         fold(model, event)
         before, cached = cached, cached_blocks(model.snapshot())
         history[event.number] = dict.fromkeys(before.keys() - cached.keys(), event)
         phases.append([list(group.phase) for group in model.groups])
-    for group, block in ((0, 0), (0, 17), (len(model.groups) - 1, 9)):
+    for group, block in ((0, 0), (0, 1), (len(model.groups) - 1, 0)):
         steps = {step.event.number: step.phase for step in inspector.block(block, group=group)}
         found = Phase.BLANK
         for number, expected in enumerate(phases):
@@ -196,7 +151,8 @@ def check_misses(answer, event, cached, history, layout):
         if miss.start >= end:
             assert "state" not in miss.cause
             if miss.cause in ("evicted", "window"):
-                heads = [key[2][: (len(key[2]) - 1) // 4 * 4 + 1] for key in history[miss.event]]
+                size, lost = layout.tokens_per_block, (key[2] for key in history[miss.event])
+                heads = [block[: (len(block) - 1) // size * size + 1] for block in lost]
                 assert any(head == text[: len(head)] for head in heads)
         elif last is None or miss.start >= len(last[2]):
             assert (miss.cause, miss.end, miss.event) == ("no_state", end, None)

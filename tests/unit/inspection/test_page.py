@@ -13,9 +13,9 @@ from kvstate.inspection.views.details import of_holdings
 from kvstate.inspection.views.parts import size
 from tests.tiny_tokenizer import save_tiny_tokenizer
 from tests.unit.inspection.browser import CHROMIUM, Browser
-from tests.unit.inspection.test_hybrid import Hybrid
+from tests.unit.inspection.test_hybrid import CHUNK, FULL, STATES, serve
 from tests.unit.inspection.test_random import IS_LONG
-from tests.unit.inspection.workload import Recorded
+from tests.unit.inspection.workload import Recorded, RecordedHybrid
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 
@@ -131,10 +131,10 @@ def test_hours_without_requests_are_a_gap(nine_thirty, show, begin):
     assert "no requests" in page.text("#hits .tip")
 
 
-@pytest.mark.parametrize("seed", range(40) if IS_LONG else [0, 3, 7])
+@pytest.mark.parametrize("seed", range(40) if IS_LONG else [0, 2, 5])
 def test_the_page_agrees_with_the_commands(show, tmp_path, monkeypatch, seed):
     monkeypatch.setattr("kvstate.inspection.report.chapters.LEAST_EVENTS", 40)
-    work = Recorded(seed, tmp_path / "log").played(60)
+    work = (RecordedHybrid if seed % 4 > 1 else Recorded)(seed, tmp_path / "log").played(60)
     work.cache.close()
     page = show(tmp_path / "log")
     with Inspector(tmp_path / "log") as inspector:
@@ -289,15 +289,15 @@ def test_limits_are_told_and_a_bad_address_is_harmless(show, begin, monkeypatch)
     assert "The log lacks events 0 to" in page.text("#tree-figures")
 
 
-@pytest.mark.parametrize("seed", range(12) if IS_LONG else [1])
-def test_the_page_agrees_with_the_commands_on_a_hybrid_cache(show, tmp_path, seed):
-    work = Hybrid(seed, tmp_path / "log")
-    page = show(tmp_path / "log")
-    with Inspector(tmp_path / "log") as inspector:
-        for event in list(work.after)[::4]:
-            page.run(f"report.go({{ at: {event} }})")
-            check_moment(page, inspector, event)
-    assert ("KiB" in page.text("#occupancy")) == bool(work.layout.arena)
+def test_an_arena_is_told_in_bytes_and_a_missing_state_is_a_cause(show, begin):
+    story = begin(num_blocks=None, memory_bytes=32 * CHUNK, groups=(FULL, STATES))
+    serve(story, "first", range(22))
+    story.cache.resize(16 * CHUNK)
+    story.cache.admit([*range(14), 91, 92], request_id="branch")
+    page = show(story.log)
+    assert "2.0 KiB" in page.text("#occupancy")
+    assert page.text("#holders-figures").startswith("128 B of 1.0 KiB held")
+    assert ["no_state", "14"] in [row[:2] for row in page.rows("#causes")]
 
 
 def test_a_log_without_requests_has_a_page(show, begin):

@@ -1,5 +1,6 @@
 """The driver's random workload, with what the inspector's answers are compared with."""
 
+from specs.hybrids import HybridWorkload
 from specs.workload import Workload
 
 
@@ -40,3 +41,17 @@ class Recorded(Workload):
     def _note(self, events):
         self.events += events
         self.snapshots[events[-1].number] = self.cache.snapshot()
+
+
+class RecordedHybrid(Recorded, HybridWorkload):
+    """With an arena, a recurrent group or sparse windows. Keeps the counters too."""
+
+    def __init__(self, seed, log):
+        self.stats = {}
+        super().__init__(seed, log)
+
+    def played(self, num_moves):
+        for _ in range(num_moves // 3):
+            super().played(3)
+            self.stats[max(self.snapshots, default=0)] = self.cache.stats()
+        return self
