@@ -20,7 +20,7 @@ STEPS = {
 
 
 def timed(browser, name, action, *arguments):
-    """Beside the wall time, the CPU time of the page's process, which a busy machine alters less."""
+    """Also the CPU time of the page's process, which a busy machine alters less."""
 
     def cpu():
         processes = browser.call("SystemInfo.getProcessInfo", of_page=False)["processInfo"]
@@ -35,6 +35,7 @@ def timed(browser, name, action, *arguments):
 def measure(page):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as profile:
         browser = Browser(profile)
+        time.sleep(5)  # Chromium goes on starting after it first answers
         timed(browser, "open", browser.open, page)
         browser.run("const middle = report.log.now >> 1")
         for name, changes in STEPS.items():

@@ -27,6 +27,7 @@ def test_why_tells_what_the_store_did(tmp_path, run_cli, redact):
 
         def request(name, prompt, scope=SCOPE):
             store.prefetch(prompt, scope).finish()
+            assert run_cli("holders", log)[0] == 0  # so the index stops while news is waiting
             run(cache, prompt, scope, request_id=name)
 
         request("damaged", PROMPT)
