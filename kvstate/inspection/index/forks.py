@@ -86,8 +86,9 @@ class ForkFinder:
 
     def _proposed(self) -> list[int]:
         keys = [*self._head, *self._tail]
-        query = f"SELECT key, strand FROM anchors WHERE key IN ({','.join('?' * len(keys))})"
-        found = dict(self._history.database.execute(query, keys))
+        # One statement for any number of keys: `IN (?, ...)` would be compiled for each count.
+        query = "SELECT value, strand FROM json_each(?) CROSS JOIN anchors ON anchors.key = value"
+        found = dict(self._history.database.execute(query, (str(keys),)))
         strands = [found[key] for key in keys if key in found]
         return strands[:1] + strands[-1:]
 
