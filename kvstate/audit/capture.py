@@ -30,6 +30,7 @@ _FIRST_CHECK_BYTES: Final = 1 << 20
 
 class _Marks(Struct):
     payload_b64: Any = UNSET
+    payload_hex: Any = UNSET
     event_id: Any = UNSET
 
 
@@ -88,13 +89,13 @@ def _read_json(source: Source, capacity: int | None, progress: Progress) -> _Rea
 
 def _format_of(record: Record) -> Format:
     marks = record.decode(json.Decoder(_Marks))
-    if marks.payload_b64 is not UNSET:
+    if marks.payload_b64 is not UNSET or marks.payload_hex is not UNSET:
         return "vllm-sglang"
     if marks.event_id is not UNSET:
         return "tensorrt-llm"
     raise record.error(
         "not a KV event: expected `event_id` and `data` (TensorRT-LLM) or `seq` and `payload_b64` "
-        f"(`kvstate record`), found {record.text[:60].decode(errors='replace')!r}"
+        f"or `payload_hex` (vLLM, SGLang), found {record.text[:60].decode(errors='replace')!r}"
     )
 
 

@@ -23,8 +23,10 @@ _TIERS: Final = {"gpu": DEVICE, "cpu": HOST, "cpu_pinned": HOST}
 
 class _Line(Struct):
     seq: Annotated[int, Meta(ge=0)]
-    payload_b64: bytes
+    payload_b64: bytes | None = None
+    payload_hex: str | None = None
     topic: str | None = None
+    topic_hex: str = ""
 
 
 _DECODER: Final = json.Decoder(_Line, strict=False)
@@ -32,19 +34,30 @@ _DECODER: Final = json.Decoder(_Line, strict=False)
 
 def read_message(record: Record, streams: Streams) -> None:
     line = record.decode(_DECODER)
+    if line.payload_b64 is None and line.payload_hex is None:
+        raise BadRecord("the message has neither `payload_b64` nor `payload_hex`")
+    payload = line.payload_b64 or _from_hex(line.payload_hex or "", "payload_hex")
+    topic = line.topic or _from_hex(line.topic_hex, "topic_hex").decode(errors="backslashreplace")
     try:
-        batch = decode_batch(line.payload_b64)
+        batch = decode_batch(payload)
     except UnreadableInput as error:
         raise BadRecord(str(error)) from None
-    stream, first = streams.get(line.topic or "", batch.rank or 0), streams.num_events
+    stream, first = streams.get(topic, batch.rank or 0), streams.num_events
     place = Place(record.number, first, line.seq, record.line)
     clears = batch.events[:1] == [AllBlocksCleared()]
-    if stream.begin(line.seq, hash(line.payload_b64), place, clears=clears):
+    if stream.begin(line.seq, hash(payload), place, clears=clears):
         for number, event in enumerate(batch.events, first):
             stream.ledger.place = Place(record.number, number, line.seq, record.line)
             _apply(event, stream.ledger)
         streams.count(stream, len(batch.events))
         stream.end()
+
+
+def _from_hex(text: str, key: str) -> bytes:
+    try:
+        return bytes.fromhex(text.removeprefix("0x"))
+    except ValueError as error:
+        raise BadRecord(f"`{key}` is not hexadecimal: {error}") from None
 
 
 def _apply(event: WireEvent, ledger: Ledger) -> None:

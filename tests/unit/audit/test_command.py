@@ -1,3 +1,4 @@
+import base64
 import gzip
 import io
 import json
@@ -38,6 +39,21 @@ def run(run_cli, tmp_path):
         return run_cli("audit", tmp_path / "capture", *options)
 
     return run
+
+
+def test_payloads_in_hex_give_the_same_result(run):
+    records, flags = as_batches(LEAKING), ("--capacity", 20, "--json")
+    in_hex = [
+        {
+            "seq": record["seq"],
+            "topic_hex": record["topic"].encode().hex(),
+            "payload_hex": base64.b64decode(record["payload_b64"]).hex(),
+        }
+        for record in records
+    ]
+    assert run(json_lines(in_hex), *flags) == run(json_lines(records), *flags)
+    in_hex[1]["payload_hex"] += "x"
+    assert "line 2: `payload_hex` is not hexadecimal" in run(json_lines(in_hex))[2]
 
 
 @pytest.mark.parametrize("encode", [numbered, as_batches])
