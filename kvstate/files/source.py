@@ -52,6 +52,10 @@ class Source:
         """How much of `size` has been read."""
         return self._file.position
 
+    def first_text(self) -> str:
+        """`head` as text, to tell what a file is."""
+        return self.head.decode(json.detect_encoding(self.head), "replace")
+
     def chunks(self) -> Iterator[bytes]:
         """The text, in UTF-8. It can be read once."""
         decoder = codecs.getincrementaldecoder(json.detect_encoding(self.head))("replace")

@@ -1,22 +1,36 @@
 """The caches that a command line asks for: one for each size and policy."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvstate.config import MAX_BLOCKS, CacheConfig
+from kvstate.config import MAX_BLOCKS, AttentionGroup, CacheConfig, RecurrentGroup
 from kvstate.errors import InvalidArgument, UnreadableInput
 from kvstate.policies.builtin import BUILT_IN
-from kvstate.simulate.sizes import parse_bytes, parse_sizes
+from kvstate.simulate.player import widest_group
+from kvstate.simulate.sizes import parse_bytes, parse_series, parse_sizes
 
 _KV_DTYPES = {"fp8": "float8_e4m3fn", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+# In place of the settings of a log that depend on its own model.
+_FOR_A_MODEL = {
+    "num_blocks": None,
+    "host_blocks": 0,
+    "shared_blocks": False,
+    "reserved_blocks": 0,
+    "stable_tables": False,
+    "sparse_windows": None,
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class CacheOptions:
-    """The flags as they were typed. A cache is sized in tokens, or for a model in bytes."""
+    """The flags as they were typed, or None. A cache is sized in tokens, or else in bytes."""
 
     pool_tokens: list[str] | None
-    host_tokens: str
+    host_tokens: str | None
+    tokens_per_block: int | None
+    whole_blocks: bool
+    verify: bool
     model: str | None
     kv_dtype: str | None
     memory: list[str] | None
@@ -25,16 +39,27 @@ class CacheOptions:
     store_bytes: str | None
     policy: list[str] | None
 
-    def configs(self, settings: dict[str, Any], default_tokens: str) -> list[CacheConfig]:
-        """By size, and then by policy. `settings` has what all of them share."""
-        policies = _policies(self.policy or ["lru"])
+    def configs(self, base: CacheConfig, *, is_logged: bool = False) -> list[CacheConfig]:
+        """By size, and then by policy. What no flag says is as in `base`, which may be a log's."""
+        policies = _policies(self.policy or [base.policy])
+        settings = dict(base) | {
+            "tokens_per_block": self.tokens_per_block or base.tokens_per_block,
+            "partial_reuse": base.partial_reuse and not self.whole_blocks,
+            "verify": self.verify,
+        }
         if self.model is None:
-            self._refuse("needs --model", "memory", "host_bytes", "kv_dtype")
-            sizes = self._in_tokens(settings["tokens_per_block"], default_tokens)
+            self._refuse("needs --model", "kv_dtype")
+        if self.model is None and base.memory_bytes is None:
+            self._refuse("needs --model", "memory", "host_bytes")
+            sizes = self._in_tokens(base, settings["tokens_per_block"], is_logged)
         else:
-            sizes = self._in_bytes()
-            settings = settings | {"groups": _groups_of(self.model, self.kv_dtype)}
-        return [CacheConfig(**settings, **size, policy=name) for size in sizes for name in policies]
+            sizes = self._in_bytes(base)
+        if self.model is not None:
+            groups = _groups_of(self.model, self.kv_dtype)
+            settings |= _FOR_A_MODEL | {"groups": groups}
+        return [
+            CacheConfig(**settings | size | {"policy": name}) for size in sizes for name in policies
+        ]
 
     def store(self, config: CacheConfig) -> CacheConfig | None:
         """The cache that stands for a store behind this one."""
@@ -50,27 +75,57 @@ class CacheOptions:
         fields |= {"tokens_per_block": block, "partial_reuse": False, "verify": False}
         return CacheConfig(**fields) if size else None
 
-    def _in_tokens(self, tokens_per_block: int, default: str) -> list[dict[str, int]]:
-        sizes = [size for option in self.pool_tokens or [default] for size in parse_sizes(option)]
+    def _in_tokens(self, base: CacheConfig, block: int, is_logged: bool) -> list[dict[str, Any]]:
+        """The sizes are those of the widest group. Others keep their proportion to it."""
+        groups, widest = base.layout.groups, base.layout.groups[widest_group(base.layout)]
+        own, host = (n * base.tokens_per_block for n in (widest.num_blocks, widest.host_blocks))
+        sizes = parse_series(
+            self.pool_tokens or [str(own)], parse_sizes, own if is_logged else None
+        )
         for size in sizes:
-            if not 1 <= size // tokens_per_block <= MAX_BLOCKS:
+            if not 1 <= size // block <= MAX_BLOCKS:
                 raise InvalidArgument(
-                    f"--pool-tokens {size} is {size // tokens_per_block:,} blocks of "
-                    f"{tokens_per_block} tokens, and a pool has 1 to {MAX_BLOCKS:,}"
+                    f"--pool-tokens {size} is {size // block:,} blocks of "
+                    f"{block} tokens, and a pool has 1 to {MAX_BLOCKS:,}"
                 )
-        host = _one("--host-tokens", parse_sizes(self.host_tokens), tokens_per_block)
-        counts = sorted({size // tokens_per_block for size in sizes})
-        return [{"num_blocks": count, "host_blocks": host // tokens_per_block} for count in counts]
+        if self.host_tokens is not None:
+            host = _one("--host-tokens", parse_sizes(self.host_tokens), block)
 
-    def _in_bytes(self) -> list[dict[str, int]]:
-        if self.pool_tokens or self.host_tokens != "0" or not self.memory:
+        def scaled(count: int) -> Iterator[AttentionGroup | RecurrentGroup]:
+            for group, had in zip(base.groups, groups):
+                num_blocks = max(1, had.num_blocks * count // widest.num_blocks)
+                if widest.host_blocks:
+                    host_blocks = had.host_blocks * (host // block) // widest.host_blocks
+                elif self.host_tokens is None:
+                    host_blocks = had.host_blocks
+                else:
+                    host_blocks = had.num_blocks * (host // block) // widest.num_blocks
+                yield group.model_copy(
+                    update={"num_blocks": num_blocks, "host_blocks": host_blocks}
+                )
+
+        return [
+            {"num_blocks": count, "host_blocks": host // block, "groups": tuple(scaled(count))}
+            for count in sorted({size // block for size in sizes})
+        ]
+
+    def _in_bytes(self, base: CacheConfig) -> list[dict[str, Any]]:
+        own = base.memory_bytes
+        if self.pool_tokens or self.host_tokens not in (None, "0") or not (self.memory or own):
             raise InvalidArgument(
-                "a model's cache is sized in bytes: give --memory, such as 72GiB, and for a host "
+                "this cache is sized in bytes: give --memory, such as 72GiB, and for a host "
                 "tier --host-bytes, in place of --pool-tokens and --host-tokens"
             )
-        host = _one("--host-bytes", parse_bytes(self.host_bytes or "0"))
-        sizes = sorted({size for option in self.memory for size in parse_bytes(option)})
-        return [{"memory_bytes": size, "host_bytes": host} for size in sizes]
+        host = _one("--host-bytes", parse_bytes(self.host_bytes or str(base.host_bytes)))
+        return [
+            # Only at the log's own size does the cache follow the log's resizing.
+            {
+                "memory_bytes": size,
+                "max_memory_bytes": base.max_memory_bytes or size if size == own else None,
+                "host_bytes": host,
+            }
+            for size in parse_series(self.memory or [str(own)], parse_bytes, own)
+        ]
 
     def _refuse(self, cause: str, *names: str) -> None:
         for name in names:

@@ -14,7 +14,7 @@ from kvstate.errors import OutOfBlocks
 from kvstate.manager.expecting import Expectation
 from kvstate.manager.handles import SequenceHandle
 from kvstate.manager.manager import KVCacheManager
-from kvstate.model import Event, Moved, Tier
+from kvstate.model import Event, Layout, Moved, Tier
 from kvstate.simulate.request import Request
 from kvstate.simulate.sizes import format_bytes, format_size
 
@@ -53,6 +53,7 @@ class Result:
     memory_bytes: int | None
     host_bytes: int
     tokens_from_store: int | None  # None without a store
+    crowded_out: int = 0  # a log's requests that found the pool full of running ones
     timings: Timings | None = None
 
     @property
@@ -68,6 +69,12 @@ class Result:
         fields = asdict(self)
         timings = fields.pop("timings") or {}
         return {**fields, **timings}
+
+
+def widest_group(layout: Layout) -> int:
+    """The attention group that has most of a hit's tokens."""
+    windows = [group.window or np.inf for group in layout.groups if not group.state]
+    return windows.index(max(windows))
 
 
 class Player:
@@ -92,10 +99,9 @@ class Player:
         pool = None if tensors is None else tensors.pool
         self.cache = KVCacheManager(config, pool, log, clock=lambda: self.now)
         groups, size = self.cache.layout.groups, config.tokens_per_block
-        windows = [group.window or np.inf for group in groups if not group.state]
-        self._widest = windows.index(max(windows))  # the group that has most of a hit's tokens
+        self._widest = widest_group(self.cache.layout)
         # Only a window saves memory by taking a prompt's blocks a chunk at a time.
-        self._chunk = batch_tokens if min(windows) < np.inf else None
+        self._chunk = batch_tokens if any(group.window for group in groups) else None
         self._longest = config.max_tokens
         if (widest := groups[self._widest]).window is None:
             self._longest = min(self._longest, widest.num_blocks * size)
@@ -172,11 +178,17 @@ class Player:
             self._tokens_from_store += gain
 
     def _admit(
-        self, request: Request, tokens: NDArray[np.int32], hint: Expectation | None
+        self,
+        request: Request,
+        tokens: NDArray[np.int32],
+        hint: Expectation | None,
+        *,
+        counted: bool = True,
     ) -> SequenceHandle:
         sequence = self.cache.admit(
             tokens if hint is None else hint,
             request_id=request.number,
+            counted=counted,
             chunk_tokens=self._chunk,
             boundaries=request.boundaries,
         )

@@ -27,7 +27,10 @@ def plot(result: Sweep, path: Path, *, title: str) -> None:
     for index, policy in enumerate(dict.fromkeys(run.policy for run in result.runs)):
         runs = [run for run in result.runs if run.policy == policy]
         sizes, rates = [run.size for run in runs], [run.hit_rate for run in runs]
-        axes.plot(sizes, rates, marker="osD^"[index % 4], label=policy)
+        (line,) = axes.plot(sizes, rates, marker="osD^"[index % 4], label=policy)
+        if (enough := result.enough[policy]) and len(runs) > 1:
+            label = f"enough for {policy} ({enough.label})"
+            axes.axvline(enough.size, color=line.get_color(), linestyle=":", label=label)
     label = f"unlimited pool ({result.ceiling:.1%})"
     axes.axhline(result.ceiling, color="0.35", linestyle="--", linewidth=1, label=label)
     axes.set_xscale("log")

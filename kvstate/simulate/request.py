@@ -1,5 +1,6 @@
-"""A request of a workload. Traces name pieces of prompts; the tokens are made up here."""
+"""A request of a workload. Most traces name only pieces of prompts, whose tokens are made up."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,13 +20,18 @@ class Request(NamedTuple):
     lengths: list[int]  # of the pieces, in tokens
     output_length: int
     boundaries: tuple[int, ...] = ()  # where messages end, in tokens
+    tokens: NDArray[np.int32] | None = None  # real ones, in place of keys
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], arrival: float, output_length: int) -> "Request":
+        return cls(0, arrival, [], [len(tokens)], output_length, (), np.array(tokens, np.int32))
 
     @property
     def input_length(self) -> int:
         return sum(self.lengths)
 
     def prompt(self) -> NDArray[np.int32]:
-        return _tokens(self.keys, self.lengths)
+        return _tokens(self.keys, self.lengths) if self.tokens is None else self.tokens
 
     @property
     def output_token(self) -> int:

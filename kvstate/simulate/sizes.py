@@ -1,6 +1,7 @@
 """Numbers of tokens and bytes as people write and read them."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
 from kvstate.errors import InvalidArgument
@@ -13,7 +14,30 @@ _BYTE_MULTIPLES = {unit.lower(): value for unit, value in _BYTE_UNITS.items()} |
     f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)
 }
 _BYTES = re.compile(r"(\d{1,18}(?:\.\d{1,9})?) ?([kmgt]i?b|b?)")
+_TIMES = re.compile(r"(\d{1,6}(?:\.\d{1,6})?)x")
 _WITH_THOUSANDS = re.compile(r"\d{1,3}(,\d{3})+")
+
+
+def parse_series(
+    options: list[str], parse: Callable[[str], list[int]], own: int | None
+) -> list[int]:
+    """In ascending order. `8GiB..1TiB` doubles from one to the other; `2x` is twice `own`."""
+
+    def sizes_of(text: str) -> list[int]:
+        if not (found := _TIMES.fullmatch(text.strip())):
+            return parse(text)
+        if own is None:
+            raise InvalidArgument(f"{text} multiplies the size in a log, and there is none to use")
+        return [int(Decimal(found[1]) * own)]
+
+    sizes = set()
+    for option in options:
+        for part in [option] if _WITH_THOUSANDS.fullmatch(option) else option.split(","):
+            first, *ends = sorted(size for end in part.split("..") for size in sizes_of(end))
+            for last in ends if first else ():
+                sizes |= {first << power for power in range((last // first).bit_length())}
+            sizes |= {first, *ends}
+    return sorted(sizes)
 
 
 def parse_sizes(text: str) -> list[int]:

@@ -16,8 +16,10 @@ from kvstate.simulate.timed import Engine, TimedPlayer
 if TYPE_CHECKING:
     from kvstate.simulate.tensors import CheckedPool
 
+ENOUGH = 0.95  # of the most that any size can reuse
 _BATCH = 64  # requests; taking turns after each one would empty the processor's caches
 _BATCH_KEYS = 1 << 18  # ends a batch of long requests early, to bound its memory
+_TOKENS_PER_KEY = 16  # real tokens that take as much memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +27,30 @@ class Sweep:
     runs: list[Result]
     ceiling: float  # the hit rate of a pool without a limit
     wrong_tokens: int | None  # slots of real pools that read back wrong; None without such pools
+    logged_hit_rate: float | None = None  # that of the log whose traffic was played
+
+    @property
+    def enough(self) -> dict[str, Result | None]:
+        """By policy, the smallest run past which more memory stops paying, if one was tried.
+
+        The most to be had is the ceiling, or what a cache got that never had to evict.
+        """
+        found: dict[str, Result | None] = {}
+        for policy in dict.fromkeys(run.policy for run in self.runs):
+            runs = [run for run in self.runs if run.policy == policy]
+            roomy = [r for r in runs if not (r.evicted_blocks or r.too_large or r.crowded_out)]
+            most = max((run.hit_rate for run in roomy), default=self.ceiling)
+            found[policy] = next((run for run in runs if run.hit_rate >= ENOUGH * most), None)
+        return found
 
     def as_json(self) -> dict[str, object]:
         """A single run's keys are at the top level as well."""
         runs = [run.as_json() for run in self.runs]
         top = runs[0] if len(runs) == 1 else {"requests": self.runs[0].requests}
         checked = {} if self.wrong_tokens is None else {"wrong_tokens": self.wrong_tokens}
-        return {**top, "ceiling": self.ceiling, **checked, "runs": runs}
+        logged = {} if self.logged_hit_rate is None else {"logged_hit_rate": self.logged_hit_rate}
+        enough = {policy: run and run.size for policy, run in self.enough.items()}
+        return {**top, "ceiling": self.ceiling, **checked, **logged, "enough": enough, "runs": runs}
 
 
 def sweep(
@@ -78,7 +97,7 @@ def _next_batch(requests: Iterator[Request]) -> list[Request]:
     batch, num_keys = [], 0
     for request in islice(requests, _BATCH):
         batch.append(request)
-        num_keys += len(request.keys)
+        num_keys += len(request.keys) or request.input_length // _TOKENS_PER_KEY
         if num_keys > _BATCH_KEYS:
             break
     return batch

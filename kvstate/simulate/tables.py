@@ -2,7 +2,7 @@
 
 from kvstate.simulate.player import Result
 from kvstate.simulate.sizes import format_bytes, format_size
-from kvstate.simulate.sweep import Sweep
+from kvstate.simulate.sweep import ENOUGH, Sweep
 
 
 def summary(result: Sweep) -> str:
@@ -23,7 +23,25 @@ def summary(result: Sweep) -> str:
 def table(result: Sweep) -> tuple[list[str], list[list[str]]]:
     rows = [_cells(run, result.ceiling) for run in result.runs]
     unlimited = ["unlimited", "", f"{result.ceiling:.2%}"]
-    return list(rows[0]), [*(list(row.values()) for row in rows), unlimited]
+    logged = [
+        ["the log", "", f"{rate:.2%}"] for rate in [result.logged_hit_rate] if rate is not None
+    ]
+    return list(rows[0]), [*(list(row.values()) for row in rows), unlimited, *logged]
+
+
+def advice(result: Sweep) -> list[str]:
+    """For a planner: where more memory stops paying."""
+    largest, lines = result.runs[-1], []
+    for policy, run in result.enough.items() if largest.memory_bytes else ():
+        if run is None:
+            lines.append(f"{policy}: more memory still pays at {largest.label}; try larger sizes")
+        else:
+            or_less = ", and less may do" * (run.size == result.runs[0].size)
+            lines.append(
+                f"{policy}: more memory stops paying at {run.label}, which gets at least "
+                f"{ENOUGH:.0%} of what any size can{or_less}"
+            )
+    return lines
 
 
 def warnings(result: Sweep) -> list[str]:
@@ -31,6 +49,12 @@ def warnings(result: Sweep) -> list[str]:
     found = [
         f"requests too large for a pool of {pool}, counted as misses: {count:,}"
         for pool, count in too_large.items()
+    ]
+    crowded = {_pool(run): run.crowded_out for run in result.runs if run.crowded_out}
+    found += [
+        f"requests that found a pool of {pool} full of running ones, and so began late, were "
+        f"preempted or count as misses: {count:,}; an engine would have queued them"
+        for pool, count in crowded.items()
     ]
     if (timings := result.runs[0].timings) and timings.out_of_order:
         found.append(

@@ -262,7 +262,9 @@ class TimedPlayer(Player):
         try:
             self._load(job.context(), job.num_fetched)
             job.num_fetched = 0
-            sequence = self._admit(job.request, job.context(), job.hint)
+            sequence = self._admit(
+                job.request, job.context(), job.hint, counted=job.num_reused is None
+            )
         except OutOfBlocks as refusal:
             if not num_running or isinstance(refusal, RequestTooLarge):
                 self._give_up(self._next_waiting())

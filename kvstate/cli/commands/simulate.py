@@ -1,29 +1,36 @@
 """`kvstate simulate`: the hit rates that a trace gets from pool sizes and policies."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kvstate.cli.output import EXIT_FAULT, JsonFlag, plain, print_json, print_table, say, warn
+from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument
 from kvstate.policies.builtin import BUILT_IN
 from kvstate.simulate.caches import CacheOptions
 from kvstate.simulate.player import BATCH_TOKENS
+from kvstate.simulate.readers.reading import CONVERSATIONS, Reading, TimeUnit, Turns
 from kvstate.simulate.request import TOKENS_PER_ID, Request
 from kvstate.simulate.timed import MOST_ANNOUNCED, Engine
 
-_TRACE_POOL, _CHAT_POOL = "3M", "32k"
+_TRACE_POOL, _CHAT_POOL = 3_000_000, 32_000
 _MODEL_PANEL, _TIMED_PANEL = "A model, and memory in bytes", "Timed mode"
+_TRACE_PANEL = "Reading a trace"
+_NOT_FOR_LOGS = {
+    *("tokens_per_id", "tokenizer", "time_unit", "turns", "conversations"),
+    *("timed", "batch_tokens", "store_tokens", "store_bytes"),
+}
 
 Trace = Annotated[
     str | None,
     typer.Argument(
-        metavar="TRACE",
-        help="A trace in Mooncake's format, or - for standard input. "
+        metavar="TRACE_OR_LOG",
+        help="A trace, a folder of them, - for standard input, or a kvstate log. "
         "Without one, a built-in chat workload runs against a small real pool.",
     ),
 ]
@@ -31,8 +38,9 @@ PoolTokens = Annotated[
     list[str] | None,
     typer.Option(
         metavar="N",
-        help="The pool's size, such as 3000000 or 3M; several as 1M,3M,10M.",
-        show_default=f"{_TRACE_POOL}; {_CHAT_POOL} without a trace",
+        help="The pool's size, such as 3000000 or 3M; several as 1M,3M or 1M..16M. "
+        "For a log also 2x.",
+        show_default="3M; a log's own; 32k without a trace",
     ),
 ]
 TokensPerBlock = Annotated[int, typer.Option(metavar="N", min=1, help="The size of a block.")]
@@ -45,8 +53,24 @@ Policy = Annotated[
 WholeBlocks = Annotated[bool, typer.Option("--no-partial-reuse", help="Reuse whole blocks only.")]
 Unchecked = Annotated[bool, typer.Option("--no-verify", help="Skip the reference model: faster.")]
 Log = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the events of one run.")]
+
+
+def _trace_option(meaning: str, **options: Any) -> Any:
+    return typer.Option(help=meaning, rich_help_panel=_TRACE_PANEL, **options)
+
+
+Tokenizer = Annotated[
+    str | None, _trace_option("Turns messages into tokens.", metavar="NAME_OR_FOLDER")
+]
+Unit = Annotated[TimeUnit | None, _trace_option("Of timestamps; by default the format's.")]
+RowsHold = Annotated[
+    Turns | None, _trace_option("Whether a session's row has its whole prompt or only new tokens.")
+]
+Conversations = Annotated[
+    int, _trace_option("How many run at once, if they have no start times.", metavar="N", min=1)
+]
 TokensPerId = Annotated[
-    int, typer.Option(metavar="N", min=1, help="The tokens that one hash id stands for.")
+    int, _trace_option("The tokens that one hash id stands for.", metavar="N", min=1)
 ]
 HostTokens = Annotated[
     str, typer.Option(metavar="N", help="The size of a host tier behind each pool.")
@@ -83,7 +107,8 @@ def _model_option(metavar: str, meaning: str) -> Any:
 
 Model = Annotated[str | None, _model_option("NAME_OR_FOLDER", "Only its config.json is read.")]
 Memory = Annotated[
-    list[str] | None, _model_option("SIZE", "The cache's budget; several as 24GiB,72GiB.")
+    list[str] | None,
+    _model_option("SIZE", "The budget; several as 24GiB,72GiB or 8GiB..1TiB."),
 ]
 HostBytes = Annotated[str | None, _model_option("SIZE", "The size of a host tier.")]
 StoreBytes = Annotated[str | None, _model_option("SIZE", "The size of a store.")]
@@ -112,6 +137,7 @@ def register(app: typer.Typer) -> None:
 
 
 def simulate(
+    context: typer.Context,
     trace: Trace = None,
     *,
     pool_tokens: PoolTokens = None,
@@ -121,6 +147,10 @@ def simulate(
     unchecked: Unchecked = False,
     log: Log = None,
     tokens_per_id: TokensPerId = TOKENS_PER_ID,
+    tokenizer: Tokenizer = None,
+    time_unit: Unit = None,
+    turns: RowsHold = None,
+    conversations: Conversations = CONVERSATIONS,
     host_tokens: HostTokens = "0",
     store_tokens: StoreTokens = None,
     lookahead: Lookahead = None,
@@ -141,13 +171,26 @@ def simulate(
     store_deadline: StoreDeadline = None,
     json: JsonFlag = False,
 ) -> None:
-    """Replay a request trace through the cache, and report how much of it is reused."""
+    """Replay a trace or a log's traffic through the cache, and report how much is reused."""
+    from kvstate.log import LogReader
     from kvstate.simulate import plots, tables
+    from kvstate.simulate.logs.sweep import config_of, is_log, sweep_log
     from kvstate.simulate.sweep import sweep
 
+    # A log and some formats bring defaults of their own, which a typed flag overrides.
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    typed = {name for name, source in sources.items() if source and source.name != "DEFAULT"}
+    reader = LogReader(trace) if trace is not None and is_log(trace) else None
+    if reader is not None and (unused := typed & _NOT_FOR_LOGS):
+        raise InvalidArgument(
+            f"--{min(unused).replace('_', '-')} is for traces; a log is played as it happened"
+        )
     options = CacheOptions(
         pool_tokens=pool_tokens,
-        host_tokens=host_tokens,
+        host_tokens=host_tokens if "host_tokens" in typed else None,
+        tokens_per_block=tokens_per_block if "tokens_per_block" in typed else None,
+        whole_blocks=whole_blocks,
+        verify=not unchecked,
         model=model,
         kv_dtype=kv_dtype,
         memory=memory,
@@ -156,14 +199,8 @@ def simulate(
         store_bytes=store_bytes,
         policy=policy,
     )
-    configs = options.configs(
-        {
-            "tokens_per_block": tokens_per_block,
-            "partial_reuse": not whole_blocks,
-            "verify": not unchecked,
-        },
-        _CHAT_POOL if trace is None else _TRACE_POOL,
-    )
+    usual = CacheConfig(num_blocks=(_CHAT_POOL if trace is None else _TRACE_POOL) // 16)
+    configs = options.configs(config_of(reader) if reader else usual, is_logged=bool(reader))
     engine = _engine(
         timed,
         step_ms=step_ms,
@@ -179,24 +216,46 @@ def simulate(
     if store is None and (store_rate, store_deadline) != (None, None):
         raise InvalidArgument("a store needs a size: give --store-tokens or --store-bytes")
     _check_outputs(trace, log, plot, len(configs))
-    with _requests(trace, tokens_per_id, timed) as requests:
-        result = sweep(
-            requests,
-            configs,
-            log=log,
-            engine=engine,
-            batch_tokens=BATCH_TOKENS if batch_tokens is None else batch_tokens,
-            store=store,
-            real_pools=trace is None and model is None,
-            lookahead=lookahead,
-        )
-    for warning in tables.warnings(result):
+    reading = Reading(
+        timed=timed,
+        tokens_per_id=tokens_per_id if "tokens_per_id" in typed else None,
+        time_unit=time_unit,
+        turns=turns,
+        tokenizer=tokenizer,
+        conversations=conversations,
+        seconds_per_token=(engine or Engine()).step_ms / 1000,
+        warn=(warnings := list[str]()).append,
+    )
+    with _progress() as advance, ExitStack() as files:
+        if reader is not None:
+            result = sweep_log(
+                reader,
+                configs,
+                log=log,
+                lookahead=lookahead or 0,
+                warn=warnings.append,
+                progress=advance,
+            )
+        else:
+            result = sweep(
+                _requests(trace, reading, files, advance),
+                configs,
+                log=log,
+                engine=engine,
+                batch_tokens=BATCH_TOKENS if batch_tokens is None else batch_tokens,
+                store=store,
+                real_pools=trace is None and model is None,
+                lookahead=lookahead,
+            )
+    for warning in (*warnings, *tables.warnings(result)):
         warn(f"warning: {warning}")
     if json:
         print_json(result.as_json())
     else:
         say(tables.summary(result))
         print_table(*tables.table(result))
+        for line in tables.advice(result):
+            say(line)
     if plot is not None:
         plots.plot(result, plot, title=plain(Path(trace or "built-in chat workload").name))
     if result.wrong_tokens:
@@ -215,13 +274,14 @@ def _check_outputs(trace: str | None, log: Path | None, plot: Path | None, num_r
 
     if log is not None and num_runs > 1:
         raise InvalidArgument("--log records one run; give one pool size and one policy")
-    read = "/dev/stdin" if trace == "-" else trace
+    read = [] if trace is None else [Path("/dev/stdin" if trace == "-" else trace)]
+    read += [path for folder in read if folder.is_dir() for path in folder.iterdir()]
     for flag, path in (("--log", log), ("--plot", plot)):
         if path is None:
             continue
         if path.is_dir() or not path.parent.is_dir():
             raise InvalidArgument(f"{flag} needs a file in a folder that exists, not {path}")
-        if read is not None and os.path.exists(read) and path.exists() and path.samefile(read):
+        if path.exists() and any(os.path.exists(each) and path.samefile(each) for each in read):
             raise InvalidArgument(f"{flag} {path} would overwrite the trace; choose another file")
     if plot is not None:
         check_can_plot(plot)
@@ -230,26 +290,39 @@ def _check_outputs(trace: str | None, log: Path | None, plot: Path | None, num_r
 
 
 @contextmanager
-def _requests(trace: str | None, tokens_per_id: int, timed: bool) -> Iterator[Iterator[Request]]:
-    """The workload, with a progress bar on stderr for as long as it is being played."""
+def _progress() -> Iterator[Callable[[float], None]]:
+    """A bar on stderr, which is told the share that is done."""
     from rich.console import Console
     from rich.progress import Progress
 
-    from kvstate.files import Source
-    from kvstate.simulate.chat import chat_workload
-    from kvstate.simulate.trace import read_trace
-
-    def tracked(source: Source) -> Iterator[Request]:
-        task = progress.add_task("Simulating", total=source.size)
-        for request in read_trace(source, tokens_per_id=tokens_per_id, timed=timed):
-            yield request
-            label = f"{request.number:,} requests"
-            progress.update(task, completed=source.position, description=label)
-
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        if trace is None:
-            yield iter(progress.track(chat_workload(), description="Simulating"))
-        else:
-            with Source(trace) as source:
-                yield tracked(source)
+        task = progress.add_task("Simulating", total=None)
+        yield lambda share: progress.update(task, completed=share, total=1)
+
+
+def _requests(
+    trace: str | None, reading: Reading, files: ExitStack, advance: Callable[[float], None]
+) -> Iterator[Request]:
+    from kvstate.files import Source
+    from kvstate.simulate.chat import chat_workload
+    from kvstate.simulate.trace import files_of, read_traces
+
+    if trace is None:
+        for request in (chats := chat_workload()):
+            yield request
+            advance(request.number / len(chats))
+        return
+    paths, opened = files_of(trace), list[tuple[int, Source]]()
+
+    def sources() -> Iterator[Source]:
+        for number, path in enumerate(paths):
+            files.close()
+            opened[:] = [(number, source := files.enter_context(Source(path)))]
+            yield source
+
+    for request in read_traces(sources(), "standard input" if trace == "-" else trace, reading):
+        yield request
+        ((number, source),) = opened
+        if source.size:
+            advance((number + source.position / source.size) / len(paths))

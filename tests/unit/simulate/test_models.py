@@ -118,3 +118,15 @@ def test_bad_options_are_refused(run_cli, flags, memory, more, cause):
 
 def test_memory_needs_a_model(run_cli):
     assert "--memory needs --model" in run_cli("simulate", "--memory", "1GiB")[2]
+
+
+def test_a_planner_is_told_where_more_memory_stops_paying(run_cli, flags, tmp_path):
+    lines = [line(1024, [n % 4, 9]) for n in range(12)]  # four prompts of 128 KiB, in a circle
+    arguments = flags("plain", "128KiB..1.5MiB", lines)
+    result = simulate(run_cli, *arguments)
+    assert [run["memory_bytes"] >> 10 for run in result["runs"]] == [128, 256, 512, 1024, 1536]
+    assert result["enough"] == {"lru": 512 << 10}
+    out = run_cli("simulate", *arguments, "--plot", tmp_path / "plot.svg")[1]
+    assert "lru: more memory stops paying at 512KiB" in out
+    assert "enough for lru (512KiB)" in (tmp_path / "plot.svg").read_text()
+    assert "still pays at 256KiB" in run_cli("simulate", *flags("plain", "256KiB", lines))[1]

@@ -1,0 +1,1 @@
+"""Playing the traffic that a log records against other caches."""
