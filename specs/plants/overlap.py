@@ -14,8 +14,8 @@ OVERLAP = (
         "pin-on-unwritten",
         "A pin takes blocks that are only scheduled",
         "manager.manager:KVCacheManager._pin",
-        "written_only=True",
-        "written_only=False",
+        "written_only=True)\n            if not",
+        "written_only=False)\n            if not",
     ),
     edited(
         "retraction-spares-follower",
