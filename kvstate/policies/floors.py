@@ -1,7 +1,7 @@
 """Evicting in the usual order, but passing over a tenant that is at or under its floor.
 
 A run that is passed over goes on its tenant's shelf, which is a policy of its own. It comes back
-when it lapses, and while the tenant is above its floor the shelf is the first to give victims.
+when it lapses, and while the tenant is above its floor the shelf gives back a run for each victim.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,7 +10,6 @@ from itertools import product
 from math import inf
 from typing import Protocol
 
-from kvstate.model.terms import DEFAULT_PRIORITY
 from kvstate.planning.line import WaitingLine
 from kvstate.policies.layer import Layer
 from kvstate.state.policy import EvictionPolicy
@@ -59,8 +58,8 @@ class Floors(Layer):
             if (lapsed := self._shelved.get(heappop(self._deadlines)[1])) is not None:
                 self._give_back(lapsed)
         for group in self._groups:
-            if tenants.risen[group] and (overdue := self._overdue(group)) is not None:
-                return overdue
+            if tenants.risen[group]:
+                self._give_back_spare(group)
         while self.passed_on:
             run = inner.victim()
             tenant = tenants.by_salt.get(run.scope.salt)
@@ -95,20 +94,14 @@ class Floors(Layer):
         if len(self._deadlines) > 2 * len(self._shelved):
             self._deadlines = sorted(each for each in self._deadlines if each[1] in self._shelved)
 
-    def _overdue(self, group: int) -> Run | None:
-        """The policy would have evicted a shelved run already, so it goes once it is spare."""
-        risen, line = self._tenants.risen[group], self._occasion.line
+    def _give_back_spare(self, group: int) -> None:
+        risen = self._tenants.risen[group]
         for tenant in list(risen):
-            excess = tenant.cached[group] - tenant.floors[group]
-            if excess <= 0 or (shelf := self._shelves.get((tenant.quota.salt, group))) is None:
+            shelf = self._shelves.get((tenant.quota.salt, group))
+            if shelf is not None and tenant.cached[group] > tenant.floors[group]:
+                self._give_back(shelf.policy.victim())
+            else:
                 del risen[tenant]
-                continue
-            run = shelf.policy.victim()
-            if run.priority <= DEFAULT_PRIORITY and (line is None or line.turn_of(run) == inf):
-                self._portion = min(excess, shelf.policy.portion(run))
-                return run
-            self._give_back(run)  # to take its turn behind others
-        return None
 
     def _last_resort(self) -> Run:
         """The tenant that needs the room pays first, and then the one nearest to lapsing."""

@@ -62,7 +62,8 @@ class Copier:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if type(value) is Hint:  # a weak reference; the driver cancels, and drops no handle
-            return Hint, (value(),), (None, {name: getattr(value, name) for name in Hint.__slots__})
+            fields = {name: getattr(value, name) for name in Hint.__slots__}
+            return Hint, (value() or Hint,), (None, fields)  # a cancelled one may have no handle
         if type(value) is np.ndarray:
             return np.frombuffer, (bytearray(value), value.dtype)
         return (bytes, ()) if type(value) is memoryview else NotImplemented

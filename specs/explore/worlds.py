@@ -334,7 +334,7 @@ WORLDS = (
         _cache(4, partial_reuse=False),
         (*_asks("00", "0011", scope=SALTED), *_asks("11", "110000")),
         "append",
-        (6, 9),
+        (5, 8),
         fixed=(
             _do("set_quota", salt="x", floor=2, limit=4, lapse_after=1),
             _do("expect", tokens=[1, 1, 0, 0, 0, 0]),

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvstate import CacheConfig, InvalidArgument, KVCacheManager, OutOfBlocks
+from kvstate import CacheConfig, InvalidArgument, KVCacheManager, OutOfBlocks, ReuseScope
 from kvstate.metrics import CacheCollector
 from tests.story import STABLE, tell
 
@@ -152,3 +152,14 @@ def test_a_missing_extra_is_named():
     script = "import sys; sys.modules['prometheus_client'] = None; import kvstate.metrics"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "pip install 'kvstate[prometheus]'" in run.stderr
+
+
+def test_a_tenant_is_named_only_by_its_label():
+    cache = KVCacheManager(CacheConfig(num_blocks=8, tokens_per_block=2))
+    cache.set_quota("s3cret", floor_tokens=4, label="chat")
+    cache.set_quota("s3cret too", floor_tokens=2)
+    cache.admit([1, 2, 3], ReuseScope(salt="s3cret"))
+    registry = registry_of(cache)
+    names = ["tenant_prompt_tokens_total", "tenant_held_tokens", "tenant_max_held_tokens"]
+    assert [value(registry, name, tenant="chat") for name in names] == [3, 4, None]
+    assert b"s3cret" not in generate_latest(registry)
