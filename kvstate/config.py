@@ -82,9 +82,11 @@ class RecurrentGroup(Settings):
         return names
 
     @model_validator(mode="after")
-    def _one_dtype_each(self) -> Self:
+    def _parts_are_possible(self) -> Self:
         if len(self.dtypes) not in (1, len(self.shapes)):
             raise ValueError(f"there are {len(self.shapes)} shapes but {len(self.dtypes)} dtypes")
+        if self.state_bytes > MAX_BYTES:
+            raise ValueError(f"a state of these shapes would take over {MAX_BYTES:,} bytes")
         return self
 
     @property

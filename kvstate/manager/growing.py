@@ -21,8 +21,12 @@ _NO_SLOTS = np.empty(0, np.int64)
 def can_grow(
     journal: Journal, roster: Roster, handles: list[SequenceHandle], count: int, draft: bool
 ) -> bool:
-    config, writers = journal.config, _writers(require.all_running(roster, handles))
+    members = require.all_running(roster, handles)
+    config, writers = journal.config, _writers(members)
     if max((length for _, length in writers), default=0) + count > config.max_tokens:
+        return False
+    takes_live_state = journal.state.recurrent is not None and count and not draft
+    if takes_live_state and any(progress.num_draft_states for progress in members):
         return False
     plan = growth.plan_growth(journal.state, writers, count, not config.stable_tables, draft)
     return plan.refusal is None

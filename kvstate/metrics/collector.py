@@ -21,6 +21,7 @@ _COUNTERS = {
     "requests": "Requests admitted. A refused attempt is not one.",
     "prompt_tokens": "Prompt tokens of admitted requests.",
     "reused_tokens": "Prompt tokens of admitted requests that were found in the cache.",
+    "stateless_tokens": "Prompt tokens whose KV matched, but had no recurrent state.",
     "refusals": "Calls refused for lack of blocks.",
     "evicted_blocks": "Blocks that left the cache for lack of room.",
     "offloaded_blocks": "Blocks moved to the host.",
@@ -42,6 +43,10 @@ _TENANT_GAUGES = {
     "held_tokens": "Tokens whose blocks the tenant's sequences and pins hold.",
     "floor_tokens": "The tenant's floor.",
     "max_held_tokens": "The tenant's limit, if it has one.",
+}
+_GAUGES = {  # of a cache with `memory_bytes`
+    "memory_bytes": "The present budget on the device.",
+    "unassigned_bytes": "The part of the budget that no group has taken.",
 }
 _BLOCKS = {  # a field of `GroupStats`: its tier and phase
     "blank": ("device", "blank"),
@@ -76,6 +81,12 @@ def _families(stats_by_cache: Mapping[str, CacheStats]) -> Iterator[Metric]:
         for cache, stats in stats_by_cache.items():
             counter.add_metric([cache], getattr(stats, field))
         yield counter
+    for field, meaning in _GAUGES.items():
+        gauge = GaugeMetricFamily(f"kvstate_{field}", meaning, labels=["cache"])
+        for cache, stats in stats_by_cache.items():
+            if (size := getattr(stats, field)) is not None:
+                gauge.add_metric([cache], size)
+        yield gauge
     blocks = GaugeMetricFamily(
         "kvstate_blocks", "Blocks in each phase.", labels=["cache", "group", "tier", "phase"]
     )

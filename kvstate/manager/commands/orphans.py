@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvstate.model.terms import TOKEN_BYTES, Media, ReuseScope
+from kvstate.planning.hits import find_hit
+from kvstate.planning.prompt import Prompt
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.run import Run
@@ -39,26 +41,27 @@ def orphans(state: LiveState, loss: Loss) -> Iterator[tuple[Group, Run, int]]:
         if path and reached == whole:
             run = path[-1] if path[-1].end > whole else path[-1].children.get(tail)
             if run and run.tokens[(whole - run.start) * width :] == tail and _may_go(run, loss):
+                if _serves_a_hit(state, loss, group, whole):
+                    continue
                 yield group, run, whole
                 paths[group] = follow(group)
     done = whole
     while (cut := min(reached for _, reached in paths.values())) < done:
         done = cut
         for group, (path, reached) in paths.items():
-            depth = cut + (group is not state.recurrent and _has_state_in(state, loss, cut))
+            depth = cut + (reached > cut and _serves_a_hit(state, loss, group, cut))
             run = next((run for run in path if run.end > depth and not run.holders), None)
             if run and reached > depth and _may_go(run, loss):
                 yield group, run, depth
                 paths[group] = follow(group)
 
 
-def _has_state_in(state: LiveState, loss: Loss, depth: int) -> bool:
-    """Whether a state lies in the middle of the block at this depth, and so needs it."""
-    start = depth * state.size
-    if state.recurrent is None or not state.layout.partial_reuse:
-        return False
-    found = state.recurrent.states_on(loss.scope, loss.tokens, loss.media, start + state.size - 1)
-    return next(found, (0,))[0] > start
+def _serves_a_hit(state: LiveState, loss: Loss, group: Group, depth: int) -> bool:
+    """Whether a hit still ends within the group's block at this depth, thanks to a sibling."""
+    length = len(loss.tokens) // TOKEN_BYTES
+    prompt = Prompt(loss.scope, loss.tokens, loss.media, loss.tokens, loss.media, length)
+    reused = find_hit(state, prompt, length).num_tokens
+    return reused == length if group is state.recurrent else reused > depth * state.size
 
 
 def _may_go(top: Run, loss: Loss) -> bool:

@@ -115,6 +115,7 @@ def test_rejected_drafts_leave_the_state_of_the_last_accepted_token(engine, num_
     seen = engine.states[sequence.state]
     for state, token in zip(cache.extend(sequence, [4, 5, 6], draft=True)[1].tolist(), [4, 5, 6]):
         seen = engine.states[state] = (*seen, token)
+    assert not cache.can_append([sequence])
     with pytest.raises(InvalidArgument, match="draft tokens with states of their own"):
         cache.append([sequence], [7])
     cache.truncate(sequence, 3 + num_accepted)
@@ -164,6 +165,7 @@ def test_capacity_counts_a_state_for_each_beam_and_draft():
         ({"groups": GROUPS, "stable_tables": True}, "stable_tables does not go with"),
         ({"groups": [{}, {"shapes": [(2,)], "dtypes": "float5"}]}, "'float5' is not one of"),
         ({"groups": [{}, {"shapes": [(2,)] * 3, "dtypes": ["int8"] * 2}]}, "3 shapes but 2 dtypes"),
+        ({"groups": [{}, {"shapes": [(1 << 30,) * 3], "dtypes": "int8"}]}, "would take over"),
     ],
 )
 def test_bad_configs_name_the_cause(settings, cause):

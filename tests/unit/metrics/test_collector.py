@@ -68,6 +68,17 @@ def test_blocks_by_tier_and_phase():
     assert value(registry, "offloaded_blocks_total") == 4
 
 
+def test_a_budget_shows_with_its_free_part_and_the_hits_that_lacked_a_state():
+    groups = [{"bytes_per_token": 4}, {"shapes": [(16,)], "dtypes": "float32"}]  # 64 bytes each
+    cache = KVCacheManager(CacheConfig(memory_bytes=64 * 20, groups=groups))
+    serve(cache, range(40))
+    cache.admit(range(11))
+    cache.resize(64 * 10)
+    names = ["memory_bytes", "unassigned_bytes", "stateless_tokens_total"]
+    assert [value(registry_of(cache), name) for name in names] == [64 * 10, 64 * 4, 10]
+    assert value(registry_of(KVCacheManager(STABLE)), "memory_bytes") is None
+
+
 def test_eviction_ages_are_a_cumulative_histogram():
     now = 0.0
     cache = KVCacheManager(CacheConfig(num_blocks=2, tokens_per_block=1), clock=lambda: now)
