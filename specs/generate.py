@@ -21,7 +21,7 @@ _INTRODUCTION = """\
 <!-- Written by `python -m specs.generate`. Change the code, not this page. -->
 
 The reference model in `model/` is the spec, and this page is generated from it. The events' JSON
-form is in [events.schema.json](events.schema.json). [Verification](../docs/verification.md) says
+form is in [events.schema.json](events.schema.json). [Verification](../docs/internals/verification.md) says
 how the code is held to it.
 
 ## State

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "specs" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "specs" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def run_page(path):
@@ -26,10 +26,10 @@ def test_the_readme_runs(tmp_path, monkeypatch, run_cli):
 @pytest.mark.parametrize(
     "name",
     [
-        "concepts",
+        "architecture",
         "extending",
         "hybrid",
-        "integration",
+        "engine",
         "log",
         "pool",
         "queue",
@@ -41,7 +41,7 @@ def test_the_readme_runs(tmp_path, monkeypatch, run_cli):
 )
 def test_a_guide_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs" / f"{name}.md")
+    run_page(next(ROOT.glob(f"docs/*/{name}.md")))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
@@ -52,4 +52,4 @@ def test_links_lead_to_files(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in PAGES[2:] if f"({page.relative_to(ROOT)})" not in readme] == []

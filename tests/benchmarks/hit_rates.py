@@ -1,4 +1,4 @@
-"""Prints the figures of docs/eviction.md: `python -m tests.benchmarks.hit_rates`.
+"""Prints the figures of docs/figures.md: `python -m tests.benchmarks.hit_rates`.
 
 Names after the command choose workloads. The Mooncake traces are found through KVSTATE_TRACES.
 """

@@ -1,4 +1,4 @@
-"""Write the log of a million events that docs/debugging.md measures.
+"""Write the log of a million events that docs/figures.md measures.
 
 python -m tests.benchmarks.long_log FILE [EVENTS]
 """

@@ -1,4 +1,4 @@
-"""Time a report in Chromium, as docs/debugging.md does.
+"""Time a report in Chromium, as docs/figures.md does.
 
 python -m tests.benchmarks.open_page PAGE
 """

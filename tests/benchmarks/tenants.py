@@ -1,4 +1,4 @@
-"""Prints the figures of docs/tenants.md: `python -m tests.benchmarks.tenants [flood] [cost]`.
+"""Prints the figures of docs/figures.md: `python -m tests.benchmarks.tenants [flood] [cost]`.
 
 The Mooncake traces are found through KVSTATE_TRACES.
 """

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/queue.md: `python -m tests.benchmarks.waiting [hits] [cost]`.
+"""Prints the figures of docs/figures.md: `python -m tests.benchmarks.waiting [hits] [cost]`.
 
 The Mooncake traces are found through KVSTATE_TRACES.
 """

@@ -133,7 +133,7 @@ def main(folder):
     expected = {name: write_log(folder / name, options) for name, options in LOGS.items()}
     (folder / "logs.json.gz").write_bytes(gzip.compress(json.dumps(expected).encode(), mtime=0))
     write_kv(folder)
-    pages = Path(kvstate.__file__).parents[1].glob("docs/*.md")
+    pages = Path(kvstate.__file__).parents[1].glob("docs/**/*.md")
     code = re.findall(r"`[^`\n]+`|\.\w+", " ".join(page.read_text() for page in pages))
     documented = set(re.findall(r"\w+", " ".join(code)))
     facts = surface.describe(documented=documented) | surface.describe_commands()

@@ -7,7 +7,7 @@ import pytest
 from kvstate.testing import ManagerFault, check_manager
 
 os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_LOGGING_LEVEL="ERROR")
-pytest.importorskip("vllm", reason="vLLM is not installed; see docs/test-kit.md")
+pytest.importorskip("vllm", reason="vLLM is not installed; see docs/guides/test-kit.md")
 
 from vllm.distributed.kv_events import BlockRemoved
 from vllm.v1.core.block_pool import BlockPool

@@ -52,6 +52,6 @@ def test_hypothesis_shrinks_a_simple_failure_to_its_two_calls():
 
 
 def test_the_manual_lists_every_plant():
-    manual = (Path(__file__).parents[2] / "docs" / "verification.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/internals/verification.md").read_text()
     rows = re.findall(r"^\| ([a-z][a-z-]+) \| ([^|]+) \|$", manual.partition("## Planted")[2], re.M)
     assert rows == [(plant.name, plant.about) for plant in PLANTS]

@@ -1,4 +1,4 @@
-"""What docs/debugging.md shows and claims."""
+"""What docs/guides/debugging.md shows and claims."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 
 from kvstate.inspection import Cause
 
-PAGE = (Path(__file__).parents[3] / "docs" / "debugging.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/guides/debugging.md").read_text()
 ALIAS = r"#[0-9a-f]{8}"  # each log has its own
 
 

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-PAGE = Path(__file__).parents[3] / "docs" / "eviction.md"
+PAGE = Path(__file__).parents[3] / "docs/guides/eviction.md"
 
 
 def test_the_example_policy_keeps_the_beginnings_of_prompts():

@@ -160,7 +160,7 @@ def test_every_manager_is_closed_even_after_a_fault():
 
 
 def test_the_manuals_adapter_passes():
-    page = (Path(__file__).parents[3] / "docs" / "test-kit.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/test-kit.md").read_text()
     names = {}
     exec(re.search(r"^```python\n(.*?)^```", page, re.S | re.M)[1], names)
     assert check_manager(names["MyAdapter"], examples=10).hits
