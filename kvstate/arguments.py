@@ -153,8 +153,9 @@ def check_indices(what: str, one: str, values: Iterable[int], count: int) -> lis
     return [check_count(one, value, 0, count - 1) for value in items]
 
 
-def check_boundaries(boundaries: Iterable[int]) -> list[int]:
-    return sorted({check_count("a boundary", at) for at in check_list("boundaries", boundaries)})
+def check_boundaries(boundaries: Iterable[int]) -> tuple[int, ...]:
+    named = {check_count("a boundary", at) for at in check_list("boundaries", boundaries)}
+    return tuple(sorted(named))
 
 
 def check_lengths(lengths: Iterable[int]) -> list[int]:

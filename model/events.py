@@ -89,6 +89,7 @@ class Admitted(Event, frozen=True):
     max_reuse: int | None = None
     num_loaded_tokens: int = 0  # their KV will be copied in, so windows begin after them
     num_matched_tokens: int = 0  # with a recurrent group: the hit if every state were cached
+    boundaries: tuple[int, ...] = ()  # those that the caller named, in rising order
 
 
 class Forked(Event, frozen=True):

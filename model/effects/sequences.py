@@ -29,6 +29,8 @@ def admitted(state: ModelState, event: ev.Admitted) -> None:
         need((step.priority or 0) <= MAX_PRIORITY, Rule.WELL_FORMED, "no such priority")
     loaded = event.num_loaded_tokens
     need(loaded * TOKEN_BYTES <= len(event.tokens), Rule.WELL_FORMED, "it loads past its prompt")
+    if stops := event.boundaries:
+        need(list(stops) == sorted(set(stops)), Rule.WELL_FORMED, "its boundaries do not rise")
     expires_at = None if event.duration is None else event.time + event.duration
     tables = [block_list() for _ in state.groups]
     sequence = SequenceModel(

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from kvstate import Budget, Lookup, Media, OutOfBlocks, Retention, ReuseScope, SequenceHandle
+from kvstate.model import Admitted
 from specs.driver import blocks, checkpoints, engine, needs, room, sharing, states
 from specs.driver.checks import check_match, check_none_due
 from specs.driver.engine import accepted, followers
@@ -83,6 +84,8 @@ def admit(
     reused = handle.num_reused_tokens
     require(reused == hit, Check.HIT_EQUALS_MODEL, "it reused {} tokens, not {}", reused, hit)
     checkpoints.check_offer(rig, handle, stops)
+    named = next(e.boundaries for e in reversed(rig.events) if isinstance(e, Admitted))
+    require(set(named) == set(boundaries), Check.STOPS_AS_ASKED, "its event has {}", named)
     reserve: Budget | None = terms.get("reserve")
     shadow = Shadow(
         handle, shift, scope, media, prompt[0], max_reuse, handle.checkpoints,

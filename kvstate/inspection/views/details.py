@@ -149,6 +149,7 @@ def _what(event: ev.Event) -> str:
             terms += ", not counted" * (event.reason == "request" and not event.counted)
             if event.num_matched_tokens > event.num_reused_tokens:
                 terms += f", KV for {event.num_matched_tokens:,}"
+            terms += f", {len(event.boundaries):,} boundaries" * bool(event.boundaries)
             return f"{length:,} tokens, {event.num_reused_tokens:,} reused{terms}, {scope}"
         case ev.Created() if arena := event.layout.arena:
             return f"{arena.num_chunks:,} chunks of {bytes_text(arena.chunk_bytes)}"

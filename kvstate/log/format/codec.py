@@ -72,6 +72,7 @@ def encode_commands(commands: Sequence[Sequence[ev.Event]], layout: Layout) -> l
             offset, prompt = places[event.sequence] = end, event.tokens
             prompts.append(prompt)
             end += size
+            row = row if event.boundaries else row[:-1]  # few have any, and a row may end early
         elif event.sequence in places and used + size <= _MOST_USES * end:
             offset, prompt = places[event.sequence]
             if not prompt.startswith(event.tokens, event.start * block_bytes):

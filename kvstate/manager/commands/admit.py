@@ -1,7 +1,5 @@
 """Admitting a request: it holds its hit, and gets blocks for the rest."""
 
-from collections.abc import Sequence
-
 from kvstate.manager.commands import tables
 from kvstate.manager.commands.evict import make_room, make_room_for_all, release_subtrees, set_aside
 from kvstate.manager.commands.retain import expire_hit, renew_retention
@@ -28,7 +26,7 @@ def admit(
     storing: bool,
     counted: bool,
     retention: Retention | None,
-    boundaries: Sequence[int],
+    boundaries: tuple[int, ...],
 ) -> Progress:
     """Without a name, the request is called by its number."""
     state, prompt, terms, num_reused = journal.state, plan.prompt, plan.terms, plan.hit.num_tokens
@@ -40,7 +38,7 @@ def admit(
     journal.emit(
         Admitted, Actor(number, name or str(number)), "request", 0, DEVICE,
         prompt.scope, prompt.keys, prompt.key_media, num_reused, storing,
-        counted, steps, None, prompt.max_reuse, terms.num_loaded, plan.hit.num_matched,
+        counted, steps, None, prompt.max_reuse, terms.num_loaded, plan.hit.num_matched, boundaries,
     )  # fmt: skip
     sequence = state.sequences[number]
     progress = roster.begin(sequence, prompt, plan.length, num_reused)

@@ -121,7 +121,6 @@ class LogPlayer(Player):
             counted=is_first,
             chunk_tokens=chunk,
             exact_chunk=True,
-            boundaries=story.boundaries,
             **options,
         )
         self._unserved.discard(story)

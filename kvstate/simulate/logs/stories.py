@@ -58,13 +58,10 @@ class Story:
     size: int  # the log's tokens per block
     pages: list[Page] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # of `admit` or `pin`
-    boundaries: list[int] = field(default_factory=list)
     is_counted: bool = False
     num_reused: int = 0
-    num_matched: int = 0
     num_named: int = 0  # how far the log has named its tokens
     num_scheduled: int = 0
-    last_kept: int = -1  # where the blocks end that its window last kept for a checkpoint
 
     @property
     def num_blocks(self) -> int:
@@ -72,11 +69,6 @@ class Story:
 
     def fork(self, kind: str) -> "Story":
         return replace(self, kind=kind, pages=self.pages[:], is_counted=False)
-
-    def note_stop(self, at: int) -> None:
-        """A log has no boundaries, so a stop that is neither the fork nor the end counts as one."""
-        if self.num_matched < at < (self.prompt_length - 1) // self.size * self.size:
-            self.boundaries.append(at)
 
     def page(self, index: int) -> Page | None:
         """That of its block `index`; None within the head and past the end."""

@@ -88,7 +88,6 @@ class Traffic:
         num_keys = max(0, length - shift) if is_request else length
         story = self._story(event, Prefix(event.scope, event.tokens, event.media), num_keys)
         self._stories[event.sequence], story.num_reused = story, event.num_reused_tokens
-        story.num_matched = max(event.num_matched_tokens, event.num_reused_tokens)
         if is_request:
             story.is_counted = event.counted
             self.prompt_tokens += length * event.counted
@@ -100,6 +99,7 @@ class Traffic:
                 if event.max_reuse is None
                 else min(num_keys, event.max_reuse),
                 "loaded_tokens": event.num_loaded_tokens,
+                "boundaries": event.boundaries,
             }
         elif event.reason == "pin":
             story.options = {"duration": event.duration}
@@ -121,9 +121,7 @@ class Traffic:
         elif isinstance(event, ev.Checkpointed):
             self.num_late += story.learn(0, event.tokens)
             self._reach("commit", story, len(event.tokens) // TOKEN_BYTES)
-            if event.reason == "checkpoint":
-                self.stops_at_checkpoints = True
-                story.note_stop(len(event.tokens) // TOKEN_BYTES)
+            self.stops_at_checkpoints |= event.reason == "checkpoint"
         elif isinstance(event, ev.Copied) and is_first and event.reason != "partial":
             story.copy(event.start, event.num_tokens)
             if event.reason == "grow":
@@ -161,10 +159,6 @@ class Traffic:
             self._add("truncate", story, (event.start - 1) * size + 1)
         elif event.reason in ("window", "checkpoint") and window:
             end, span = event.start + len(event.blocks), -(-(window - 1) // size)
-            if event.reason == "checkpoint":
-                if event.start != story.last_kept:
-                    story.note_stop((event.start + span) * size)
-                story.last_kept = end
             self._reach("commit", story, (end + span) * size)
 
     def _last_page(self, story: Story) -> tuple[int, Page | None, int]:

@@ -59,6 +59,13 @@ def test_every_feature_together_stays_within_half_a_point(run_cli, log, name):
     assert result["hit_rate"] == pytest.approx(stats.hit_rate, abs=0.005)
 
 
+@pytest.mark.parametrize("name", ["recurrent", "resized"])
+def test_a_hybrid_cache_is_given_the_boundaries_that_the_engine_named(run_cli, log, name):
+    features = {"boundaries", "scopes"}
+    stats = record(LogConfig(log, redact=True), name, features, policy="adaptive")
+    assert simulate(run_cli, log, "--no-verify")["reused_tokens"] == stats.reused_tokens
+
+
 @pytest.mark.parametrize(
     ("flags", "changes"),
     [
