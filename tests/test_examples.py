@@ -1,6 +1,9 @@
 """The examples check their own results; this runs them."""
 
+import os
+import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,7 +25,7 @@ def run_example(path, monkeypatch, *arguments):
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_an_example_is_listed(path):
     """The packaging tests run them all, from the wheel."""
-    assert f"(examples/{path.name})" in (DOCS / "integration.md").read_text()
+    assert f"(../examples/{path.name})" in (DOCS / "guides/engine.md").read_text()
 
 
 def test_the_smallest_engine_is_under_100_lines():
@@ -57,3 +60,27 @@ def test_the_scheduler_refuses_a_request_that_could_never_finish():
 @pytest.mark.slow
 def test_the_smallest_engine_serves_a_downloaded_model(monkeypatch):
     run_example(EXAMPLES / "engine_loop.py", monkeypatch, "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.mark.slow
+def test_the_guide_to_tensor_parallelism_runs_on_two_ranks(tmp_path):
+    """The test of the manual runs it on one, which never makes a follower."""
+    page = (DOCS / "guides/tensor-parallel.md").read_text()
+    command = [sys.executable, "-c", re.search(r"^```python\n(.*?)^```", page, re.S | re.M)[1]]
+    ranks = [
+        subprocess.Popen(
+            command,
+            cwd=tmp_path,
+            env=os.environ | {"RANK": rank, "WORLD_SIZE": "2"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in "01"
+    ]
+    try:
+        for number, rank in enumerate(ranks):
+            assert f"rank {number} wrote slots [0, 1, 2]" in rank.communicate(timeout=300)[0]
+            assert rank.returncode == 0
+    finally:
+        for rank in ranks:
+            rank.kill()
