@@ -1,4 +1,4 @@
-"""The names of a prefix's objects. `docs/stores.md` gives the definition."""
+"""The names of a prefix's objects. `docs/reference/kv-format.md` gives the definition."""
 
 from hashlib import sha256
 from typing import NamedTuple
