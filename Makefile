@@ -13,7 +13,7 @@ LMCACHE := .venv-lmcache
 VLLM ?= 0.33
 VLLM_ENV := .venv-vllm-$(VLLM)
 
-.PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate bench bench-save bench-compare bench-peers bench-stalls test-peers lint format clean
+.PHONY: demo test test-cuda test-slow test-lowest interop specs machine plants fuzz soak mutate generate docs bench bench-save bench-compare bench-peers bench-stalls test-peers lint format clean
 
 demo: $(READY)
 	$(BIN)/kvstate demo $(ARGS)
@@ -63,8 +63,13 @@ mutate: $(READY)
 	$(BIN)/pip install --quiet mutmut==3.10.0
 	$(BIN)/python -m specs.mutate $(ARGS)
 
+# The spec and the reference pages, from the code.
 generate: $(READY)
 	$(BIN)/python -m specs.generate
+
+# The manual, as site/index.html. A broken link or anchor, or a page outside the menu, fails it.
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 # TRACE names a Mooncake-format trace to use in place of the seeded chats.
 bench: $(READY)
@@ -137,7 +142,7 @@ format: $(READY)
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf .venv* build dist *.egg-info
+	rm -rf .venv* build dist site *.egg-info
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvstate needs Python 3.11 or later: run make PYTHON=/path/to/python3.11")'

@@ -10,7 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-extras = [each for name, each in project["optional-dependencies"].items() if name != "dev"]
+optional = project["optional-dependencies"]
+extras = [optional[name] for name in optional if name not in ("dev", "docs")]
 for requirements in project["dependencies"], *extras:
     for requirement in requirements:
         bound = re.match(r"([\w.-]+)[^;]*?(?:>=|==|~=)\s*([\w.]+)", requirement)
