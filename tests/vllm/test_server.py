@@ -1,8 +1,11 @@
 """`vllm serve` on kvstate, as its clients, routers and operators see it."""
 
 import random
+import re
+import shlex
 import tempfile
 import time
+from contextlib import chdir
 from pathlib import Path
 
 import msgspec
@@ -99,10 +102,17 @@ def assert_whole(log):
     assert checked.gaps == []
 
 
+def flags_of_the_guide():
+    page = (Path(__file__).parents[2] / "docs/guides/vllm.md").read_text()
+    command = re.search(r"^vllm serve MODEL (.*?)^```", page.replace("\\\n", ""), re.M | re.S)
+    parts = shlex.split(command[1])
+    return {flag[2:].replace("-", "_"): value for flag, value in zip(parts[::2], parts[1::2])}
+
+
 class TestOneServer:
     @pytest.fixture(scope="class")
     def server(self, serve, shared_folder):
-        with serve(shared_folder) as server:
+        with chdir(shared_folder), serve(shared_folder, **flags_of_the_guide()) as server:
             yield server
 
     def test_usage_and_counters_count_to_the_token(self, server):

@@ -1,4 +1,4 @@
-"""What docs/guides/debugging.md shows and claims."""
+"""What the guides to the log's tools show, and what the references to them claim."""
 
 import json
 import os
@@ -9,50 +9,87 @@ from pathlib import Path
 
 import pytest
 
-from kvstate.inspection import Cause
+from kvstate import CacheConfig, KVCacheManager
+from kvstate.inspection import Cause, Inspector
+from kvstate.log.format.versions import FORMATS
+from kvstate.model import Event
 
-PAGE = (Path(__file__).parents[3] / "docs/guides/debugging.md").read_text()
+DOCS = Path(__file__).parents[3] / "docs"
 ALIAS = r"#[0-9a-f]{8}"  # each log has its own
 
 
-def fenced(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+def fenced(guide, language):
+    page = (DOCS / "guides" / f"{guide}.md").read_text()
+    return re.findall(rf"^```(?:{language})\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
 
 
-def run_programs(monkeypatch, folder):
-    """All but the one that needs other libraries, which is returned."""
-    monkeypatch.chdir(folder)
-    *programs, last = fenced("python")
-    with monkeypatch.context() as patch:
-        patch.setattr("time.time", datetime(2026, 12, 1, 9, 30, tzinfo=UTC).timestamp)
-        exec("\n".join(programs), {})
-    return last
+def row_of(reference, start):
+    lines = (DOCS / "reference" / f"{reference}.md").read_text().splitlines()
+    return next((line for line in lines if line.startswith(f"| {start}")), "")
 
 
-def test_the_walk_through_prints_what_the_page_shows(run_cli, tmp_path, monkeypatch):
-    run_programs(monkeypatch, tmp_path)
-    assert len(fenced("console")) == 4
-    for session in fenced("console"):
+@pytest.fixture
+def run_programs(monkeypatch, tmp_path):
+    def run_programs(guide):
+        monkeypatch.chdir(tmp_path)
+        with monkeypatch.context() as patch:
+            patch.setattr("time.time", datetime(2026, 12, 1, 9, 30, tzinfo=UTC).timestamp)
+            exec("\n".join(fenced(guide, "python")), {})
+
+    return run_programs
+
+
+@pytest.mark.parametrize("guide", ["audit", "debugging", "log", "prompts", "sizing", "what-if"])
+def test_the_commands_print_what_the_guide_shows(run_cli, run_programs, guide):
+    run_programs(guide)
+    sessions = [text for text in fenced(guide, "console|text") if text.startswith("$ kvstate ")]
+    assert sessions
+    for session in sessions:
         command, shown = re.sub(ALIAS, "#", session).split("\n", 1)
         status, out, _ = run_cli(*shlex.split(command.removeprefix("$ kvstate ")))
-        assert status == 0
+        assert status == (1 if guide == "audit" else 0)
         assert shown.strip(".\n") in re.sub(ALIAS, "#", out)
 
 
 @pytest.mark.slow
-def test_the_events_load_into_duckdb_and_pandas(run_cli, tmp_path, monkeypatch):
-    pytest.importorskip("duckdb")
+def test_the_events_load_into_duckdb_and_pandas(run_cli, run_programs):
+    duckdb = pytest.importorskip("duckdb")
     pytest.importorskip("pandas")
-    program, found = run_programs(monkeypatch, tmp_path), {}
+    run_programs("debugging")
     Path("events.jsonl").write_text(run_cli("events", "run.kvlog", "--json")[1])
-    exec(program, found)
     summary = json.loads(run_cli("summary", "run.kvlog", "--json")[1])
+
+    evictors = duckdb.sql(*fenced("queries", "sql")).fetchall()
+    assert sum(count for _, count in evictors) == summary["removed"]["evicted"]
+    exec(*fenced("queries", "py"), found := {})
     assert found["hit_rate"] == summary["hit_rate"]
-    assert sum(count for _, count in found["evictors"]) == summary["removed"]["evicted"]
 
 
 def test_every_cause_is_described():
-    assert [cause for cause in Cause if f"| `{cause}` |" not in PAGE] == []
+    assert [cause for cause in Cause if not row_of("answers", f"`{cause}`")] == []
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ([*range(100), *range(500, 540)], Cause.NEVER_SEEN),
+        ([*range(5), 999, *range(6, 140)], Cause.DIFFERS),
+        ([*range(100), *range(500, 516)], Cause.DIFFERS),
+    ],
+    ids=["a new question", "another date", "a short ending"],
+)
+def test_new_text_is_told_from_a_change(tmp_path, prompt, cause):
+    with KVCacheManager(CacheConfig(num_blocks=64), log=tmp_path / "log") as cache:
+        cache.commit(cache.admit(list(range(140))))
+        cache.admit(prompt, request_id="second")
+    with Inspector(tmp_path / "log") as log:
+        assert [miss.cause for miss in log.why("second").misses] == [cause, Cause.LAST_TOKEN]
+
+
+@pytest.mark.parametrize("version", FORMATS)
+def test_each_version_of_the_log_lists_its_events(version):
+    kinds = [kind.__name__ for kind in FORMATS[version].rows if issubclass(kind, Event)]
+    assert re.findall(r"`(\w+)`", row_of("log-format", f"{version}, for").split("|")[2]) == kinds
 
 
 @pytest.mark.slow
