@@ -1,4 +1,4 @@
-"""How much input is read. Each limit is far above real files, and docs/cli.md states them."""
+"""How much input is read. The limits are far above real files; see docs/reference/traces.md."""
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_DEPTH = 64

@@ -41,7 +41,7 @@ class RouterPublisher:
     """Publishes the cache's changes in vLLM's ZMQ protocol, from a thread of its own.
 
     Make, flush and close it on the thread that drives the cache; it also closes with the cache. The
-    stream carries prompts and has no authentication. `docs/routers.md` describes the options.
+    stream carries prompts and has no authentication. `docs/guides/routers.md` has the options.
     """
 
     def __init__(

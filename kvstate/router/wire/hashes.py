@@ -1,4 +1,4 @@
-"""The block hashes that routers are told. `docs/routers.md` gives the definition.
+"""The block hashes that routers are told. `docs/reference/router-format.md` defines them.
 
 A block's hash is its parent's plus a term that depends on the block's tokens, media and depth. A
 run of blocks therefore costs one matrix product and one running sum, and the hash of a parent whose

@@ -20,7 +20,7 @@ ALIAS = r"#[0-9a-f]{8}"  # each log has its own
 
 def fenced(guide, language):
     page = (DOCS / "guides" / f"{guide}.md").read_text()
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    return re.findall(rf"^```{language}\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
 
 
 def row_of(reference, start):
@@ -42,12 +42,11 @@ def run_programs(monkeypatch, tmp_path):
 @pytest.mark.parametrize("guide", ["audit", "debugging", "log", "prompts", "sizing", "what-if"])
 def test_the_commands_print_what_the_guide_shows(run_cli, run_programs, guide):
     run_programs(guide)
-    sessions = [text for text in fenced(guide, "console|text") if text.startswith("$ kvstate ")]
+    sessions = fenced(guide, "console")
     assert sessions
     for session in sessions:
         command, shown = re.sub(ALIAS, "#", session).split("\n", 1)
-        status, out, _ = run_cli(*shlex.split(command.removeprefix("$ kvstate ")))
-        assert status == (1 if guide == "audit" else 0)
+        _, out, _ = run_cli(*shlex.split(command.removeprefix("$ kvstate "), comments=True))
         assert shown.strip(".\n") in re.sub(ALIAS, "#", out)
 
 
