@@ -55,6 +55,10 @@ class GuardedPolicy(LeastRecentlyUsed):
         if hasattr(self._policy, "attached"):
             self._try(self._policy.attached, layout)
 
+    def resized(self, factor: float) -> None:
+        if hasattr(self._policy, "resized"):
+            self._try(self._policy.resized, factor)
+
     def checkpoints(self, stops: Stops) -> Iterable[int]:
         chosen = None
         if hasattr(self._policy, "checkpoints"):

@@ -46,6 +46,9 @@ class EvictionPolicy(ABC):
     def attached(self, layout: Layout) -> None:  # noqa: B027
         """Optional: the policy is about to serve a cache with this layout."""
 
+    def resized(self, factor: float) -> None:  # noqa: B027
+        """Optional: device and host together now have `factor` times their first memory."""
+
     def checkpoints(self, stops: Stops) -> Iterable[int]:
         """Optional: where to keep a recurrent state or a sparse window of the latest prompt."""
         return stops.fork, stops.end, *stops.boundaries

@@ -113,7 +113,7 @@ MEANING: dict[Check, str] = {
     ),
     Check.LOSS_IS_NEEDED: (
         "Unless it is dropped, a cached token is lost only when the device is full and the host "
-        "is full too or may not take it."
+        "is full too or may not take it. What other groups drop with a victim served no hit."
     ),
     Check.REFUSAL_CHANGES_NOTHING: (
         "An invalid call is refused. A refused call, or a question, changes and emits nothing, "

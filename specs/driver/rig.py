@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, cast
@@ -22,6 +23,7 @@ from kvstate.model import Event, ModelState, Tier, fold
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state.run import Run
 from specs.driver.labels import LabelledRun
+from specs.driver.orphans import losing_no_hit
 from specs.driver.priorities import Priorities
 from specs.driver.shadow import Prompt, Shadow
 from specs.driver.stores import ListStore, Store
@@ -178,7 +180,8 @@ class Rig:
         for event in arrived:
             if self.waiting and not any(self.floors.values()):
                 self.spared |= spared_by(self.model, event, self.waiting)
-            fold(self.model, event)
+            with nullcontext() if self.interior else losing_no_hit(self.model, event):
+                fold(self.model, event)
             self.list_store.apply(event)
             self.priorities.apply(event, self.model, self.clock.now)
         self.events += arrived

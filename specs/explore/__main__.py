@@ -1,4 +1,5 @@
 import gc
+import logging
 import time
 from typing import Annotated
 
@@ -20,6 +21,7 @@ def main(
     if unknown := set(names or ()) - set(known):
         raise typer.BadParameter(f"no world {min(unknown)!r}; there are {', '.join(known)}")
     gc.set_threshold(5000, 50, 100)  # each copy of the driver is garbage a moment later
+    logging.getLogger("kvstate").setLevel(logging.ERROR)  # the worlds damage stores on purpose
     _row("world", "depth", "states", "transitions", "CPU s")
     states = transitions = 0
     coverage = Coverage()

@@ -28,6 +28,19 @@ def test_a_state_stays_cached_if_taking_over_the_partial_block_makes_enough_room
     assert (kinds["LeafFreed"], kinds["Copied"]) == (0, 1)
 
 
+@pytest.mark.parametrize(
+    ("mix", "chunks", "prompts"),
+    [("f1 w2", 5, "000 00101011001 01100 0000100101"), ("f1 s2", 6, "0010010 1000000 00100 00001")],
+)
+def test_a_block_that_serves_a_hit_by_way_of_a_sibling_is_no_orphan(mix, chunks, prompts):
+    driver = Driver(in_chunks(chunks, tokens_per_block=4, groups=groups_of(mix, 4, 5)), light=True)
+    for prompt in prompts.split():
+        driver.step("admit", tokens=list(map(int, prompt)))
+        driver.step("commit", sequence=0)
+        driver.step("release", sequence=0)
+    assert driver.cache.stats().evicted_blocks
+
+
 def test_an_admission_does_not_anchor_the_chunk_that_its_headroom_needs():
     driver = arena_of("f1 f3", 6)
     driver.step("admit", tokens=span(1, 8))

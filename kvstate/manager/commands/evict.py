@@ -71,6 +71,11 @@ def resize(journal: Journal, num_chunks: int, anchors: Anchors) -> None:
         rearrange(journal, arena, required, None, "resize", fixed, num_chunks)
     if num_chunks != arena.num_chunks:
         journal.emit(Resized, None, "resize", 0, DEVICE, num_chunks)
+        first = state.layout.arena
+        assert first is not None
+        factor = (num_chunks + first.host_chunks) / (first.num_chunks + first.host_chunks)
+        for policy in state.policies:
+            policy.resized(factor)
 
 
 def set_aside(journal: Journal, group: Group, block: int, depth: int, cause: Actor) -> Blocks:

@@ -86,6 +86,13 @@ class History:
         self._root.kind = kinds.SHARED
         self._by_age: OrderedDict[Segment, None] = OrderedDict()  # children before their parents
         self._num_blocks = 0
+        self._first_size = num_blocks
+        self.resize(1)
+
+    def resize(self, factor: float) -> None:
+        """For a cache of so many times its first size."""
+        num_blocks = round(factor * self._first_size)
+        self._shadow.resize(num_blocks)
         self._most_blocks = _POOLS_REMEMBERED * num_blocks
         self._most_segments = min(max(2 * num_blocks, _FEWEST_SEGMENTS), _MOST_SEGMENTS)
 

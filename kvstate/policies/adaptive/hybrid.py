@@ -86,6 +86,9 @@ class HybridAdaptive(EvictionPolicy):
         self._unranked: dict[Run, None] = {}
         self._offers: dict[Run, Offer] = {}
 
+    def resized(self, factor: float) -> None:
+        self._history.resize(factor)
+
     def admitted(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int
     ) -> None:

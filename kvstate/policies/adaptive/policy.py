@@ -35,6 +35,9 @@ class Adaptive(EvictionPolicy):
         twin._candidates, twin._offers, twin._last_victim = self._candidates.sibling(), {}, None
         return twin
 
+    def resized(self, factor: float) -> None:
+        self._history.resize(factor)
+
     def admitted(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int
     ) -> None:

@@ -12,8 +12,12 @@ class ShadowLRU:
 
     def __init__(self, num_blocks: int) -> None:
         self.horizon = 0
-        self._room = num_blocks
+        self._size = self._room = num_blocks
         self._used_at: OrderedDict[int, int] = OrderedDict()
+
+    def resize(self, num_blocks: int) -> None:
+        self._room += num_blocks - self._size
+        self._size = num_blocks
 
     def take(self, last_use: int, num_blocks: int) -> bool:
         """Blocks are about to be used again. Returns whether LRU would still have them."""

@@ -120,6 +120,14 @@ def test_kv_stays_for_a_state_in_the_middle_of_its_block():
     assert cache.match(text(1, 61)) == 22
 
 
+@pytest.mark.parametrize("groups", [(FULL, STATES), (FULL,)], ids=["hybrid", "plain"])
+@pytest.mark.parametrize("first_size", [8, 4000])
+def test_a_resized_cache_learns_as_one_that_began_at_that_size(groups, first_size):
+    resized = make(first_size, groups, max_memory_bytes=4000 * BLOCK)
+    resized.resize(200 * BLOCK)
+    assert late_hit_rate(resized, chats(150)) == late_hit_rate(make(200, groups), chats(150))
+
+
 def test_a_fork_is_remembered_after_its_kv_has_gone():
     def third_hit(policy):
         cache = make(200, policy=policy)
