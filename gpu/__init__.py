@@ -1,4 +1,4 @@
-"""The torch side of the cache.
+"""The KV in torch tensors, and the tables that attention kernels read.
 
 `pool` keeps the KV and `tables` the metadata for kernels; each follows the manager's events and
 knows nothing of the other. `attention` reads both. The other modules serve all three.

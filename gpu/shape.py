@@ -53,7 +53,7 @@ class KVShape:
 
     @property
     def num_parts(self) -> int:
-        """Keys and values, or the latent alone."""
+        """2 for keys and values, or 1 for the latent of MLA."""
         return 1 if self.kv_layout == "MLA" else 2
 
     @property
@@ -62,13 +62,13 @@ class KVShape:
 
     @property
     def bytes_per_token(self) -> int:
-        """Over all layers."""
+        """The size of one token's KV over all layers."""
         per_layer = self.num_parts * self.num_kv_heads * self.head_dim * self.dtype.itemsize
         return self.num_layers * per_layer
 
     @property
     def group_bytes_per_token(self) -> tuple[int, ...]:
-        """For each attention group, over its layers."""
+        """The size of one token's KV in each attention group."""
         per_layer = self.bytes_per_token // self.num_layers
         return tuple(self.layer_groups.count(group) * per_layer for group in range(self.num_groups))
 

@@ -55,22 +55,31 @@ class Settings(BaseModel):
 
 
 class AttentionGroup(Settings):
-    """Layers that attend alike. Sizes left out are those of the `CacheConfig`."""
+    """The layers of a model that attend to the same tokens."""
 
-    window: Count | None = Field(default=None, ge=2, lt=1 << 31)  # None: full attention
+    window: Count | None = Field(default=None, ge=2, lt=1 << 31)
+    """How many tokens each token sees, counting itself. `None` means full attention."""
     num_blocks: Count | None = Field(default=None, ge=1, le=MAX_BLOCKS)
+    """The group's device blocks. By default it has the `CacheConfig`'s number."""
     host_blocks: Count | None = Field(default=None, ge=0, le=MAX_BLOCKS)
-    bytes_per_token: Count | None = Field(default=None, ge=1, le=1 << 31)  # over all its layers
+    """The group's host blocks. By default it has the `CacheConfig`'s number."""
+    bytes_per_token: Count | None = Field(default=None, ge=1, le=1 << 31)
+    """One token's KV over all these layers. `memory_bytes` needs it, unless there is a pool."""
 
 
 class RecurrentGroup(Settings):
-    """Layers that keep one state for a whole sequence. `shapes` has every tensor of that state."""
+    """The layers that keep one state for a whole sequence. Each of their blocks is one state."""
 
     shapes: tuple[tuple[Annotated[Count, Field(ge=1, lt=1 << 31)], ...], ...] = Field(min_length=1)
-    dtypes: tuple[str, ...]  # one for each shape, or one for all; torch's, or their names
-    alignment: Count = Field(default=1, ge=1, le=MAX_TOKENS_PER_BLOCK)  # of checkpoints, in tokens
-    num_blocks: Count | None = Field(default=None, ge=1, le=MAX_BLOCKS)  # a block is one state
+    """The shape of every tensor of that state."""
+    dtypes: tuple[str, ...]
+    """One torch dtype, or its name, for each shape or for all of them."""
+    alignment: Count = Field(default=1, ge=1, le=MAX_TOKENS_PER_BLOCK)
+    """A state is cached only after a multiple of this many tokens."""
+    num_blocks: Count | None = Field(default=None, ge=1, le=MAX_BLOCKS)
+    """The states on the device. By default it is the `CacheConfig`'s number."""
     host_blocks: Count | None = Field(default=None, ge=0, le=MAX_BLOCKS)
+    """The states on the host. By default it is the `CacheConfig`'s number."""
 
     @field_validator("dtypes", mode="before")
     @classmethod
@@ -95,6 +104,7 @@ class RecurrentGroup(Settings):
 
     @property
     def state_bytes(self) -> int:
+        """The size of one state."""
         return self._offsets()[-1]
 
     def _offsets(self) -> list[int]:
@@ -111,29 +121,51 @@ def _group_of(value: object) -> object:
 
 
 class CacheConfig(Settings):
-    """Give either `num_blocks` for each group, or `memory_bytes` for all of them together."""
+    """A cache's size and behaviour. Give either `num_blocks` or `memory_bytes`."""
 
     num_blocks: Count | None = Field(default=None, ge=1, le=MAX_BLOCKS)
+    """How many device blocks each group has."""
     tokens_per_block: Count = Field(default=16, ge=1, le=MAX_TOKENS_PER_BLOCK)
+    """How many tokens' KV one block holds."""
     partial_reuse: bool = True
+    """Whether a hit may end inside a block. If not, only whole blocks are cached and reused."""
     verify: bool = True
+    """Whether the reference model checks each event before it takes effect."""
     policy: Literal["lru", "adaptive"] = "lru"
+    """The eviction policy, which is `"lru"` or `"adaptive"`."""
     groups: tuple[Annotated[AttentionGroup | RecurrentGroup, BeforeValidator(_group_of)], ...] = (
         Field(default=(AttentionGroup(),), min_length=1, max_length=MAX_GROUPS)
     )
+    """Up to 64 groups. All are `AttentionGroup`s, except that the last may be a `RecurrentGroup`.
+    """
     host_blocks: Count = Field(default=0, ge=0, le=MAX_BLOCKS)
+    """How many blocks each group has in host memory, for what the device evicts."""
     offload_min_priority: Count = Field(default=30, ge=0, le=MAX_PRIORITY)
-    pin_budget: float = Field(default=0.5, ge=0, le=1)  # the share of each space that pins may hold
-    max_tokens: Count = Field(default=4 << 20, ge=1, lt=1 << 31)  # in one sequence
-    stable_tables: bool = False  # a block that a sequence has been given never changes
-    shared_blocks: bool = False  # the groups draw from one space of ids
-    reserved_blocks: Count = Field(default=0, ge=0)  # the ids below it are never handed out
-    whole_media: bool = False  # no hit ends inside a media item
-    kv_lookahead: Count = Field(default=0, ge=0, le=MAX_KV_LOOKAHEAD)  # later tokens that KV sees
+    """An evicted block of a lower priority is dropped, and not moved to the host."""
+    pin_budget: float = Field(default=0.5, ge=0, le=1)
+    """The share of each space of ids, or of `memory_bytes`, that pins may hold together."""
+    max_tokens: Count = Field(default=4 << 20, ge=1, lt=1 << 31)
+    """The most tokens that one sequence may have."""
+    stable_tables: bool = False
+    """Whether a block stays in a table once it is there, for engines that keep their own tables."""
+    shared_blocks: bool = False
+    """Whether all groups draw from one space of `num_blocks` ids, and one of `host_blocks` ids."""
+    reserved_blocks: Count = Field(default=0, ge=0)
+    """The ids below this number are never handed out. `num_blocks` includes them."""
+    whole_media: bool = False
+    """Whether a hit must end before or after a media item, and never inside it."""
+    kv_lookahead: Count = Field(default=0, ge=0, le=MAX_KV_LOOKAHEAD)
+    """How many later tokens a position's KV depends on, as with EAGLE's drafts."""
     memory_bytes: Count | None = Field(default=None, ge=1, le=MAX_BYTES)
-    max_memory_bytes: Count | None = Field(default=None, ge=1, le=MAX_BYTES)  # for `resize`
+    """One budget of device memory that all groups share, in place of `num_blocks`."""
+    max_memory_bytes: Count | None = Field(default=None, ge=1, le=MAX_BYTES)
+    """The most that `resize` may ask for. By default it is `memory_bytes`."""
     host_bytes: Count = Field(default=0, ge=0, le=MAX_BYTES)
-    sparse_windows: bool | None = None  # by default, on with `memory_bytes`
+    """The host tier's budget, in a cache that has `memory_bytes`."""
+    sparse_windows: bool | None = None
+    """Whether window blocks at which no hit is likely to end are evicted first. By default this is
+    on with `memory_bytes`, and otherwise off.
+    """
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

@@ -24,7 +24,7 @@ __all__ = [
 
 
 class InvalidTokens(InvalidArgument):
-    """Tokens are not a flat run of integers in range, or there are too many."""
+    """Tokens are negative, too large, not integers, nested or too many."""
 
 
 class InvalidSequence(InvalidArgument):
@@ -32,11 +32,11 @@ class InvalidSequence(InvalidArgument):
 
 
 class UnreadableInput(KVStateError, ValueError):
-    """A file cannot be read as what it was given for. The message names the place and cause."""
+    """A log, trace, capture or saved prefix cannot be read. The message says where and why."""
 
 
 class CacheClosed(KVStateError, RuntimeError):
-    """The manager takes no commands: it is closed, or a command was interrupted."""
+    """The manager is closed, or has stopped after a fault or an interrupted command."""
 
 
 class ConcurrentUse(KVStateError, RuntimeError):
@@ -44,7 +44,7 @@ class ConcurrentUse(KVStateError, RuntimeError):
 
 
 class PluginError(KVStateError, RuntimeError):
-    """A sink or an eviction policy failed. The cache went on without it."""
+    """A sink or an eviction policy failed, and the cache went on without it. `close` raises it."""
 
 
 class PinBudgetExceeded(KVStateError):
@@ -54,7 +54,8 @@ class PinBudgetExceeded(KVStateError):
 class QuotaExceeded(KVStateError):
     """A tenant would hold more than its limit. Releasing other tenants' sequences does not help.
 
-    The numbers are tokens, in whole blocks. `salt` says whose limit it is; no message shows that.
+    `needed`, `held` and `limit` are in tokens, counted in whole blocks. `label` and `salt` say
+    whose limit it is, but no message shows the salt.
     """
 
     salt: str | None = None
@@ -76,7 +77,11 @@ class QuotaExceeded(KVStateError):
 
 
 class OutOfBlocks(KVStateError):
-    """Too few blocks are available now. `holders` maps who has the rest to how many."""
+    """The pool is too full for now.
+
+    The call `needed` more blocks of one `group` than are `available`. `holders` maps those who have
+    the rest to their numbers of blocks.
+    """
 
     def __init__(
         self, needed: int, available: int, group: int = 0, holders: Mapping[str, int] | None = None
@@ -118,7 +123,7 @@ class RequestTooLarge(OutOfBlocks):
 
 
 class ResizeBlocked(OutOfBlocks):
-    """Holders keep the arena from shrinking so far. `needed` and `available` are in bytes."""
+    """Held blocks keep the cache from shrinking so far. `needed` and `available` are in bytes."""
 
     def __str__(self) -> str:
         holders = ", ".join(f"{name}: {count}" for name, count in self.holders.items())

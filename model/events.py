@@ -16,15 +16,15 @@ from .terms import Blocks, Layout, Media, RetentionStep, ReuseScope, Tier, block
 Reason: TypeAlias = Literal[
     "start",  # the cache was made
     "request",  # an engine's request was admitted, or set a priority
-    "dummy",  # a warm-up sequence
+    "dummy",  # a warm-up sequence began
     "pin",  # a pin was placed
     "hold",  # a transfer holds a sequence's blocks
-    "fork",  # a beam or parallel sample
+    "fork",  # a beam or a parallel sample began
     "grow",  # a sequence got more tokens
     "schedule",  # the engine said that the next step will write KV
-    "retract",  # that step will not run after all
+    "retract",  # a scheduled step will not run after all
     "commit",  # the engine said that KV is written
-    "partial",  # reuse of part of a block
+    "partial",  # a request reused part of a block
     "pressure",  # blocks were needed and too few were blank
     "window",  # blocks fell behind a sliding window
     "truncate",  # drafts were rejected
@@ -35,8 +35,8 @@ Reason: TypeAlias = Literal[
     "checkpoint",  # a hit is likely to end here, so its state or window is kept
     "resize",  # the arena got another size
     "quota",  # a tenant's quota was set
-    "clear",
-    "close",
+    "clear",  # the whole cache was dropped
+    "close",  # the manager was closed
     "save",  # KV was written to a store
     "load",  # a store was asked for a prompt's KV
 ]
@@ -44,7 +44,7 @@ StoreFault: TypeAlias = Literal[
     "damaged",  # an object failed its check, and was deleted
     "deadline",  # the store was too slow
     "error",  # it could not be reached, or refused
-    "full",
+    "full",  # it had no room
     "paused",  # it was not asked, since it had just failed several times
     "queue_full",  # too many bytes were waiting in host memory
     "no_room",  # the pool had no room for what was read, or had lost what came before it
@@ -56,13 +56,13 @@ Extent: TypeAlias = Literal["blocks", "scope", "lora", "salt", "all"]
 class Event(Struct, frozen=True, gc=False):
     """What every event says: its place in the stream, who caused it, why and where."""
 
-    number: int  # from 0, without holes
-    time: float  # seconds on the manager's clock
-    request: str | None
-    sequence: int | None  # a request's beams are separate sequences
-    reason: Reason
-    group: int  # 0 on events that concern every group
-    tier: Tier
+    number: int  # the event's place in the stream, counted from 0 without holes
+    time: float  # the seconds on the manager's clock
+    request: str | None  # the name of the request or pin that caused it
+    sequence: int | None  # the id of the sequence that caused it; each beam has its own
+    reason: Reason  # why it happened
+    group: int  # the index of the blocks' group, or 0 if it concerns every group
+    tier: Tier  # `Tier.DEVICE` or `Tier.HOST`
 
     @property
     def kind(self) -> str:
@@ -72,30 +72,30 @@ class Event(Struct, frozen=True, gc=False):
 class Created(Event, frozen=True):
     """The cache exists, and every block is blank."""
 
-    layout: Layout
+    layout: Layout  # the cache's sizes, and the rules that its events depend on
 
 
 class Admitted(Event, frozen=True):
     """A sequence begins, holding nothing. `reason` says whether it is a request, pin or dummy."""
 
     scope: ReuseScope
-    tokens: bytes  # the whole prompt; empty for a dummy
+    tokens: bytes  # the whole prompt, which is empty for a dummy
     media: tuple[Media, ...]
-    num_reused_tokens: int
-    storing: bool
+    num_reused_tokens: int  # the length of the hit
+    storing: bool  # whether its blocks may enter the tree
     counted: bool = True  # whether it belongs in the hit rate
-    retention: tuple[RetentionStep, ...] = ()
-    duration: float | None = None  # of a pin
-    max_reuse: int | None = None
-    num_loaded_tokens: int = 0  # their KV will be copied in, so windows begin after them
-    num_matched_tokens: int = 0  # with a recurrent group: the hit if every state were cached
-    boundaries: tuple[int, ...] = ()  # those that the caller named, in rising order
+    retention: tuple[RetentionStep, ...] = ()  # the priorities that it asks for, by block
+    duration: float | None = None  # how many seconds a pin lasts
+    max_reuse: int | None = None  # the cap that the caller put on the hit
+    num_loaded_tokens: int = 0  # the KV of the first so many tokens will be copied in
+    num_matched_tokens: int = 0  # what the hit would be if every recurrent state were cached
+    boundaries: tuple[int, ...] = ()  # the `boundaries` that `admit` was given, in rising order
 
 
 class Forked(Event, frozen=True):
     """A sequence begins, holding all that `parent` holds."""
 
-    parent: int
+    parent: int  # the id of the sequence that it continues
 
 
 class Reused(Event, frozen=True):
@@ -116,9 +116,9 @@ class Copied(Event, frozen=True):
     """The sequence swaps its last block, which it may not write to, for a copy in a blank one."""
 
     start: int
-    source: int  # in `tier`
-    target: int  # always on the device
-    num_tokens: int  # 0 for a recurrent state, which is copied whole
+    source: int  # the block that it had, which is in `tier`
+    target: int  # the copy, which is always on the device
+    num_tokens: int  # how many tokens are copied, or 0 for a whole recurrent state
 
 
 class Stored(Event, frozen=True):
@@ -126,14 +126,14 @@ class Stored(Event, frozen=True):
 
     start: int
     blocks: Blocks
-    parent: int | None  # the cached block before them; None at the root, and after `Bridged`
+    parent: int | None  # the cached block before them; `None` at the root and after `Bridged`
     scope: ReuseScope
     tokens: bytes
-    media: tuple[Media, ...]  # items that start in the first block; none start in the others
+    media: tuple[Media, ...]  # the items that start in the first block; none start in the others
     priority: int
     duration: float | None
-    replaced: Blocks  # host copies of the same positions, now blank: one for each block, or none
-    written: bool = True  # False: a step that is scheduled will write them
+    replaced: Blocks  # host copies of these positions that turn blank: one for each block, or none
+    written: bool = True  # false if their step is only scheduled, so that the KV is yet to come
 
 
 class Deduplicated(Event, frozen=True):
@@ -141,7 +141,7 @@ class Deduplicated(Event, frozen=True):
 
     start: int
     blocks: Blocks
-    cached: Blocks
+    cached: Blocks  # for each of `blocks`, the cached block that has the same KV
     tokens: bytes
     media: tuple[Media, ...]
 
@@ -151,7 +151,7 @@ class Released(Event, frozen=True):
 
     start: int
     blocks: Blocks
-    freed: Blocks  # those that turn blank: not in the tree, and held by nobody else
+    freed: Blocks  # those that turn blank, being outside the tree and held by nobody else
 
 
 class Finished(Event, frozen=True):
@@ -175,7 +175,10 @@ class Evicted(Event, frozen=True):
 
 
 class SubtreeReleased(Event, frozen=True):
-    """A subtree's blocks in one tier leave the tree. Held ones stay with their holders."""
+    """A subtree's blocks in one tier leave the tree. Held ones stay with their holders.
+
+    With the reason `retract`, their KV was never written.
+    """
 
     blocks: Blocks
     freed: Blocks  # the idle ones, which turn blank
@@ -186,8 +189,8 @@ class Moved(Event, frozen=True):
 
     start: int
     blocks: Blocks
-    targets: Blocks
-    scope: ReuseScope  # with tokens and media: routers must be told them again for the new tier
+    targets: Blocks  # for each of `blocks`, its new block
+    scope: ReuseScope  # routers must be told the scope, tokens and media again for the new tier
     tokens: bytes
     media: tuple[Media, ...]
 
@@ -201,19 +204,22 @@ class Reprioritized(Event, frozen=True):
 
 
 class Reserved(Event, frozen=True):
-    """Blocks are set aside for the sequence and its forks, in place of any before. All by group."""
+    """Blocks are set aside for the sequence and its forks, in place of any before.
+
+    Each field has one count for each group.
+    """
 
     firm: tuple[int, ...]  # how many blocks at the head of the table it keeps to the end
-    claims: tuple[int, ...]  # the most that it holds beyond those
+    claims: tuple[int, ...]  # the most blocks that it holds beyond those
     decode_claims: tuple[int, ...]  # what is enough once the prompt is committed; then empty
 
 
 class Advanced(Event, frozen=True):
-    """The path moves on over the equal `cached` blocks, and tables keep `blocks` as duplicates."""
+    """A stable table keeps `blocks`, although equal ones are cached, and so holds both."""
 
     start: int
     blocks: Blocks
-    cached: Blocks
+    cached: Blocks  # for each of `blocks`, the cached block that has the same KV
     tokens: bytes
     media: tuple[Media, ...]
 
@@ -222,14 +228,17 @@ class Promoted(Event, frozen=True):
     """Duplicates take the places of their `cached` twins, which no table lists any more."""
 
     blocks: Blocks
-    cached: Blocks
+    cached: Blocks  # for each of `blocks`, the cached block that it replaces, which turns blank
 
 
 class Bridged(Event, frozen=True):
-    """The path moves from the root over positions behind a window. The next event continues it."""
+    """The sequence has no blocks for these tokens, which lie behind its window.
+
+    The next event goes on below them in the tree.
+    """
 
     scope: ReuseScope
-    tokens: bytes
+    tokens: bytes  # the tokens that it passes over, from the first on
     media: tuple[Media, ...]
 
 
@@ -243,43 +252,46 @@ class Rematched(Event, frozen=True):
     """A running sequence skips ahead to the end of these tokens, which others have cached."""
 
     scope: ReuseScope
-    tokens: bytes
+    tokens: bytes  # the prompt up to where the sequence now stands
     media: tuple[Media, ...]
-    num_skipped_tokens: int
+    num_skipped_tokens: int  # how many tokens it gains
 
 
 class Granted(Event, frozen=True):
     """The group gets chunks of the arena. Their blocks are blank, and their bits arbitrary."""
 
-    chunks: Blocks
+    chunks: Blocks  # the numbers of the chunks
 
 
 class Surrendered(Event, frozen=True):
     """The group gives up chunks whose blocks are all blank."""
 
-    chunks: Blocks
+    chunks: Blocks  # the numbers of the chunks
 
 
 class Relocated(Event, frozen=True):
-    """Blocks are copied to blank `targets` of the same tier, which take their place everywhere."""
+    """Blocks move to blank `targets` of the same tier, so that a chunk becomes empty.
 
-    blocks: Blocks  # in any order
-    targets: Blocks
+    The targets take their places in the tree and in every table.
+    """
+
+    blocks: Blocks  # the ids of the blocks, in any order
+    targets: Blocks  # for each of `blocks`, its new block
 
 
 class Resized(Event, frozen=True):
-    """The arena has this many chunks on the device."""
+    """The device's arena has a new size."""
 
-    num_chunks: int
+    num_chunks: int  # how many chunks it now has
 
 
 class Checkpointed(Event, frozen=True):
     """The sequence's recurrent state enters the tree, idle, as the state after these tokens."""
 
-    source: int
-    target: int  # a copy; or the source itself, which then leaves the sequence's table
+    source: int  # the sequence's state
+    target: int  # a copy, or else the source itself, which then leaves the sequence's table
     scope: ReuseScope
-    tokens: bytes  # from the first on
+    tokens: bytes  # the tokens that led to this state, from the first on
     media: tuple[Media, ...]
     priority: int
     duration: float | None
@@ -289,9 +301,9 @@ class StoreEvent(Event, frozen=True):
     """News from a store, which is outside the tree. It concerns `tokens` from `first_token` on."""
 
     scope: ReuseScope
-    tokens: bytes  # from the root
+    tokens: bytes  # the prefix's tokens, from the first on
     media: tuple[Media, ...]
-    first_token: int
+    first_token: int  # the event concerns only the tokens from this index on
     remote: bool  # whether other machines can read the store
 
 
@@ -306,19 +318,19 @@ class Loaded(StoreEvent, frozen=True):
 class StoreFailed(StoreEvent, frozen=True):
     """These tokens were not saved or loaded, as `reason` says, or a drop is not done yet."""
 
-    cause: StoreFault
+    cause: StoreFault  # what went wrong
 
 
 class Forgotten(StoreEvent, frozen=True):
     """A store has lost the group's blocks for these tokens, or whole scopes were dropped."""
 
-    extent: Extent
+    extent: Extent  # what is gone: `blocks`, one `scope`, all of its `lora` or `salt`, or `all`
 
 
 class QuotaSet(Event, frozen=True):
     """A tenant has this quota, in place of any before."""
 
-    quota: Quota
+    quota: Quota  # the tenant's salt, floor, limit, time to lapse and label
 
 
 EVENT_TYPES: tuple[type[Event], ...] = (

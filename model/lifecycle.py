@@ -10,6 +10,8 @@ from transitions import Machine
 
 
 class Phase(Enum):
+    """Where a block is in its life."""
+
     BLANK = "blank"  # holds nothing of value
     PRIVATE = "private"  # held, and not in the tree
     ACTIVE = "active"  # held, and in the tree

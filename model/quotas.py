@@ -9,6 +9,8 @@ from .terms import Layout
 
 
 class Quota(Struct, frozen=True, gc=False):
+    """A tenant's floor and limit, as `set_quota` was given them."""
+
     salt: str | None  # None: the requests that have none
     floor_tokens: int = 0
     max_held_tokens: int | None = None

@@ -7,6 +7,8 @@ from .terms import KVStateError
 
 
 class Rule(StrEnum):
+    """The name of each invariant. The specification says what each one means."""
+
     EVENTS_IN_ORDER = "events-in-order"
     WELL_FORMED = "well-formed"
     LIFE_CYCLE = "life-cycle"
@@ -85,7 +87,7 @@ MEANING: dict[Rule, str] = {
 
 
 class InvariantViolation(KVStateError):
-    """An event, or the state that events led to, breaks a rule."""
+    """The reference model refused an event or a state. It has the `rule`, `event` and `block`."""
 
     def __init__(
         self, rule: Rule, detail: str, block: int | None = None, event: Event | None = None

@@ -124,7 +124,7 @@ def _struct(kind: type[Struct]) -> CoreSchema:
         fields = {"kind": cs.typed_dict_field(cs.literal_schema([kind.__name__])), **fields}
     notes = {"title": kind.__name__}
     if kind.__doc__:
-        notes["description"] = kind.__doc__
+        notes["description"] = " ".join(kind.__doc__.split())  # Python 3.13 dedents docstrings
     members = cs.typed_dict_schema(
         fields, extra_behavior="forbid", metadata={"pydantic_js_updates": notes}
     )

@@ -31,6 +31,8 @@ class RunView(Struct, frozen=True):
 
 
 class SequenceView(Struct, frozen=True):
+    """One holder in a snapshot."""
+
     id: int
     request: str | None
     kind: Reason  # the reason of the event that began it
@@ -68,6 +70,8 @@ class ChunksView(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
+    """The tree and its holders after one event, without the KV. Snapshots compare by value."""
+
     last_event: int
     layout: Layout
     runs: tuple[RunView, ...]  # parents before children

@@ -79,6 +79,8 @@ class Bridge(NamedTuple):
 
 @dataclass(slots=True)
 class ModelState:
+    """The reference model's state. The specification describes its fields."""
+
     layout: Layout
     groups: list[GroupModel]
     sequences: dict[int, SequenceModel]
@@ -116,6 +118,7 @@ class ModelState:
         return state
 
     def copy(self) -> Self:
+        """Return a copy that can be changed by itself."""
         return replace(
             self,
             groups=[group.copy() for group in self.groups],
@@ -126,6 +129,7 @@ class ModelState:
         )
 
     def snapshot(self) -> Snapshot:
+        """Return the state in the form that a manager's `snapshot` has, so that the two compare."""
         runs: list[RunView] = []
         for index, group in enumerate(self.groups):
             _add_runs(runs, index, group)

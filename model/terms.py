@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 else:
     Blocks = array  # not subscriptable before Python 3.12
 
-NO_BLOCK: Final = -1
+NO_BLOCK: Final = -1  # what a block table has behind a sliding window
 TOKEN_BYTES: Final = 4
 DEFAULT_PRIORITY: Final = 35
 MAX_PRIORITY: Final = 100
@@ -31,7 +31,7 @@ MAX_COUNT: Final = (1 << 31) - 1
 
 
 class KVStateError(Exception):
-    """Base of every error that kvstate raises."""
+    """This is the base of every error that kvstate raises."""
 
 
 class InvalidArgument(KVStateError, ValueError):
@@ -43,6 +43,8 @@ class ConfigError(InvalidArgument):
 
 
 class Tier(IntEnum):
+    """Where a block's memory is."""
+
     DEVICE = 0
     HOST = 1
 
@@ -52,6 +54,7 @@ def block_list(ids: Iterable[int] = ()) -> Blocks:
 
 
 def unpack_tokens(packed: bytes) -> list[int]:
+    """Turn an event's packed tokens into a list."""
     return array("i", packed).tolist()
 
 
@@ -82,7 +85,10 @@ def check_name(what: str, name: object) -> str:
 
 
 class ReuseScope(Struct, frozen=True, gc=False):
-    """Requests share KV only when both their adapter and their salt are equal."""
+    """Requests share KV only when both their LoRA adapter and their salt are equal.
+
+    Each is a string of 1 to 1,024 characters, or `None`.
+    """
 
     lora: str | None = None
     salt: str | None = None
@@ -164,6 +170,7 @@ class GroupLayout(Struct, frozen=True, gc=False):
         return self.num_blocks + self.host_blocks
 
     def tier_of(self, block: int) -> Tier:
+        """Return the tier that this block id belongs to."""
         return Tier.DEVICE if block < self.num_blocks else Tier.HOST
 
     def first_needed_block(self, num_committed: int, tokens_per_block: int) -> int:

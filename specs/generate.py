@@ -1,17 +1,18 @@
-"""Writes the spec from the code: `python -m specs.generate`. A test fails while it is stale."""
+"""Writes the spec and the reference pages from the code. A test fails while they are stale."""
 
 import inspect
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kvstate.model import EVENT_TYPES, Event, Phase, Rule, rules
 from kvstate.model.effects import EFFECTS
 from kvstate.model.lifecycle import LIFECYCLE, NEXT_PHASE
 from kvstate.model.schema import event_json_schema
+from specs import reference
 from specs.driver import Check, failures
+from specs.reference.markdown import names, paragraphs, table
 
 FOLDER = Path(__file__).parent
 
@@ -21,8 +22,8 @@ _INTRODUCTION = """\
 <!-- Written by `python -m specs.generate`. Change the code, not this page. -->
 
 The reference model in `model/` is the spec, and this page is generated from it. The events' JSON
-form is in [events.schema.json](events.schema.json). [Verification](../docs/internals/verification.md) says
-how the code is held to it.
+form is in [events.schema.json](events.schema.json).
+[Verification](../docs/internals/verification.md) says how the code is held to it.
 
 ## State
 
@@ -47,6 +48,7 @@ STATE = {
         "num_members": "How many sequences each reservation covers",
         "owners": "For each chunk of an arena, the group that owns it, if any",
         "num_chunks": "How many of an arena's chunks the device has now",
+        "tenancy": "Each tenant's quota and cached blocks, from the first quota on",
     },
     "group": {
         "layout": "Its device blocks, its host blocks (whose ids follow them) and its window",
@@ -94,10 +96,11 @@ STATE = {
 
 
 def documents() -> dict[Path, str]:
-    sections = [_INTRODUCTION, _state(), _life_cycle(), _events(), _invariants()]
+    sections = [_INTRODUCTION.strip(), _state(), _life_cycle(), _events(), _invariants()]
     return {
-        FOLDER / "README.md": "\n".join(sections),
+        FOLDER / "README.md": paragraphs(*sections) + "\n",
         FOLDER / "events.schema.json": json.dumps(event_json_schema(), indent=2) + "\n",
+        **reference.pages(),
     }
 
 
@@ -107,7 +110,7 @@ def _state() -> str:
         for owner, fields in STATE.items()
         for name, meaning in fields.items()
     ]
-    return _table(("Of a", "Variable", "Meaning"), rows)
+    return table(("Of a", "Variable", "Meaning"), rows)
 
 
 def _life_cycle() -> str:
@@ -116,7 +119,7 @@ def _life_cycle() -> str:
         for edge in steps.items():
             triggers[edge].append(trigger)
     arrows = [
-        f"    {a.value} --> {b.value}: {', '.join(names)}" for (a, b), names in triggers.items()
+        f"    {a.value} --> {b.value}: {', '.join(steps)}" for (a, b), steps in triggers.items()
     ]
     rows = [
         (f"`{trigger}`", *(steps[phase].value if phase in steps else "" for phase in Phase))
@@ -132,7 +135,7 @@ def _life_cycle() -> str:
             *arrows,
             "```\n",
             "A cell is the phase after the step; an empty one breaks `life-cycle`.\n",
-            _table(("Step", *(f"From {phase.value}" for phase in Phase)), rows),
+            table(("Step", *(f"From {phase.value}" for phase in Phase)), rows),
         ]
     )
 
@@ -140,13 +143,13 @@ def _life_cycle() -> str:
 def _events() -> str:
     common = Event.__struct_fields__
     rows = [
-        (f"`{kind.__name__}`", _names(kind.__struct_fields__[len(common) :]), *_contract(kind))
+        (f"`{kind.__name__}`", names(kind.__struct_fields__[len(common) :]), *_contract(kind))
         for kind in EVENT_TYPES
     ]
     return (
-        f"## Events\n\nEvery event has {_names(common)}.\nOne that breaks its precondition raises "
+        f"## Events\n\nEvery event has {names(common)}.\nOne that breaks its precondition raises "
         "`InvariantViolation` and changes nothing.\n\n"
-        + _table(("Event", "Own fields", "Requires", "Effect"), rows)
+        + table(("Event", "Own fields", "Requires", "Effect"), rows)
     )
 
 
@@ -164,21 +167,13 @@ def _invariants() -> str:
             "## Invariants\n",
             "The model checks these on each event (`fold`) or on a whole state (`check_state`).",
             "An `InvariantViolation` carries the name.\n",
-            _table(("Rule", "Meaning"), [(f"`{rule}`", rules.MEANING[rule]) for rule in Rule]),
-            "## Checks of the manager\n",
+            table(("Rule", "Meaning"), [(f"`{rule}`", rules.MEANING[rule]) for rule in Rule]),
+            "\n## Checks of the manager\n",
             "Legal events can still be the wrong answer to a call. The driver in `specs/driver`",
             "checks these as well, and a `CheckFailed` carries the name.\n",
-            _table(("Check", "Meaning"), [(f"`{c}`", failures.MEANING[c]) for c in Check]),
+            table(("Check", "Meaning"), [(f"`{c}`", failures.MEANING[c]) for c in Check]),
         ]
     )
-
-
-def _names(fields: Iterable[str]) -> str:
-    return ", ".join(f"`{name}`" for name in fields)
-
-
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ["---"] * len(head), *rows))
 
 
 if __name__ == "__main__":

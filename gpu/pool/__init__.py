@@ -85,6 +85,7 @@ class BlockPool:
         scales: Sequence[tuple[float, float]] | None = None,
         overlap_copies: bool = False,
     ) -> Self:
+        """Make a pool for a `KVShape`."""
         if not isinstance(shape, KVShape):
             raise InvalidArgument(f"shape must be a KVShape, not {type(shape).__name__}")
         return cls(
@@ -97,7 +98,7 @@ class BlockPool:
 
     @property
     def bytes_per_token(self) -> tuple[int, ...]:
-        """For each attention group."""
+        """The size of one token's KV in each attention group."""
         return self.shape.group_bytes_per_token
 
     @property
@@ -172,9 +173,10 @@ class BlockPool:
         self._copies.wait()
 
     def layer(self, layer: int) -> torch.Tensor:
-        """A view for kernels: `[B, 2, T, H, D]`, `[B, 2, H, T, D]` or, for MLA, `[B, T, D]`.
+        """Return a view for kernels: `[B, 2, T, H, D]`, `[B, 2, H, T, D]` or MLA's `[B, T, D]`.
 
-        `B` counts spare blocks after the group's own: the first has zeros, the last takes padding.
+        The letters are blocks, tokens in a block, heads and the head's dimension. `B` counts spare
+        blocks after the group's own: the first has zeros, and the last takes padding.
         """
         whole = self._layer(layer).whole.view(self.dtype)
         if self.shape.kv_layout == "MLA":

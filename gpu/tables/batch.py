@@ -45,7 +45,10 @@ class Step(NamedTuple):
 
 
 class Batch:
-    """Views of buffers whose addresses never change. They are valid until the next update."""
+    """One step's tensors for attention kernels, as `BatchTables` returns them.
+
+    They are views of buffers whose addresses never change, and are valid until the next update.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Batch:
         is_latest: Callable[[NDArray[np.int64]], bool],
     ) -> None:
         self.sequences, self.starts, self.write_starts, self.ends = self._step = step
-        self.num_sequences = num_sequences  # with padding
+        self.num_sequences = num_sequences  # the number of sequences, with padding
         self.num_tokens = num_tokens
         self._buffers = buffers
         self._on_host = on_host

@@ -86,6 +86,8 @@ class StreamSummary:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Audit:
+    """What an audit found."""
+
     format: Format
     events: int
     live_blocks: int  # announced and not removed at the end, over all ranks, groups and tiers
@@ -100,4 +102,5 @@ class Audit:
 
     @property
     def first_bad_event(self) -> int | None:
+        """The number of the event that proves the first fault."""
         return next((f.event for f in self.findings if f.level == "proof"), None)

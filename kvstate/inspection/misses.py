@@ -11,7 +11,7 @@ from kvstate.model import ReuseScope
 
 
 class Cause(StrEnum):
-    """Each token that was not reused has exactly one."""
+    """Why a token was not reused. Each such token has exactly one cause."""
 
     NEVER_SEEN = "never_seen"
     DIFFERS = "differs"
@@ -169,7 +169,10 @@ class Divergence(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
-    """The misses lie end to end from the hit to the prompt's end, but for what was `skipped`."""
+    """Why a prompt reused what it did.
+
+    The misses lie end to end from the hit to the prompt's end, but for what was `skipped`.
+    """
 
     request: str | None  # None for a prompt given now
     event: int

@@ -12,16 +12,24 @@ _A_DAY = 86_400.0
 
 
 class LogConfig(Settings):
-    """Where and how to log. With `max_bytes`, `path` is a folder of segments; otherwise a file."""
+    """Where and how to write the log. Give it as a manager's `log`."""
 
     path: Path
+    """A new or empty file. With `max_bytes` it is a new or empty folder, for the segments."""
     max_bytes: Count | None = Field(default=None, ge=16 << 10)
+    """A cap on the log's size, which is kept by deleting the oldest segments."""
     redact: bool = False
-    flush_interval: float = Field(default=0.1, gt=0, le=10)  # seconds that events gather
-    sync_interval: float | None = Field(default=None, ge=0, le=_A_DAY)  # None: the kernel's choice
-    checkpoint_events: Count | None = Field(default=None, ge=1)  # None: by the size of the tree
+    """Whether to write pseudonyms in place of tokens, salts and media digests."""
+    flush_interval: float = Field(default=0.1, gt=0, le=10)
+    """How many seconds events gather before they are written."""
+    sync_interval: float | None = Field(default=None, ge=0, le=_A_DAY)
+    """The seconds between calls of `fsync`. 0 syncs every write; `None` leaves it to the kernel."""
+    checkpoint_events: Count | None = Field(default=None, ge=1)
+    """The most events between two checkpoints. By default it follows the size of the tree."""
     queue_bytes: Count = Field(default=128 << 20, ge=1)
-    max_stall: float = Field(default=5.0, ge=0, le=_A_DAY)  # seconds that a full queue may hold up
+    """The size of the queue to the thread that writes."""
+    max_stall: float = Field(default=5.0, ge=0, le=_A_DAY)
+    """How many seconds a full queue may hold up serving before events are dropped."""
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(path=path, **options)

@@ -36,6 +36,7 @@ class Expectation(Lookup):
 
     @property
     def is_waiting(self) -> bool:
+        """Whether the hint still stands."""
         return self._hint in self._room.line.hints and self._hint not in self._room.line.cancelled
 
     @property

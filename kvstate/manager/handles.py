@@ -22,10 +22,12 @@ class Handle:
 
     @property
     def scope(self) -> ReuseScope:
+        """Its adapter and salt."""
         return self._progress.sequence.scope
 
     @property
     def media(self) -> tuple[Media, ...]:
+        """Its prompt's media items."""
         return self._progress.prompt.media
 
     @property
@@ -34,7 +36,7 @@ class Handle:
         return unpack_tokens(self._progress.head) + self._progress.tail.tolist()
 
     def last_tokens(self, count: int = 1) -> list[int]:
-        """As `tokens[-count:]`, without a copy of the others."""
+        """Return `tokens[-count:]`, without making a copy of the others."""
         head, tail = self._progress.head, self._progress.tail
         from_head = max(0, check_count("count", count, 1) - len(tail))
         earlier = head[max(0, len(head) - from_head * TOKEN_BYTES) :]
@@ -42,21 +44,22 @@ class Handle:
 
     @property
     def num_tokens(self) -> int:
-        """The tokens that have slots, named or not."""
+        """How many tokens have slots, whether or not they are named."""
         return self._progress.length
 
     @property
     def num_unnamed_tokens(self) -> int:
-        """The last tokens, which `grow` gave slots and `resolve` has yet to name."""
+        """How many of its last tokens `grow` gave slots and `resolve` has yet to name."""
         return self._progress.num_unnamed
 
     @property
     def num_committed_tokens(self) -> int:
-        """The tokens whose KV is written, the reused ones included."""
+        """How many tokens have their KV written, the reused ones included."""
         return self._progress.num_committed
 
     @property
     def is_released(self) -> bool:
+        """Whether it has ended. It then has no blocks."""
         return self._progress.has_ended
 
     @property
@@ -65,9 +68,9 @@ class Handle:
         return self._running().sequence.tables[0].blocks.tolist()
 
     def block_table(self, group: int = 0) -> NDArray[np.int32]:
-        """A copy of one group's block table, with -1 for blocks behind its window.
+        """Return a copy of one group's block table, with -1 for blocks behind its window.
 
-        A recurrent group's has the live state, and then those of draft tokens.
+        A recurrent group's table has the live state, and then the states of draft tokens.
         """
         progress = self._running()
         table = progress.sequence.tables[self._group(group)]
@@ -86,7 +89,7 @@ class Handle:
     def slots(
         self, start: int | None = None, end: int | None = None, *, group: int = 0
     ) -> NDArray[np.int64]:
-        """`block * tokens_per_block + offset` for each token; by default the uncommitted ones.
+        """Return the slots of tokens `[start, end)`, which by default are the uncommitted ones.
 
         In a recurrent group, a token's slot is the id of the state that it writes.
         """
@@ -110,12 +113,13 @@ class Handle:
 
 
 class SequenceHandle(Handle):
-    """A running sequence, as `admit` and `fork` return it."""
+    """A read-only view of a running sequence, as `admit` and `fork` return it."""
 
     __slots__ = ()
 
     @property
     def request_id(self) -> str | None:
+        """Its request's name in events and errors."""
         return self._progress.sequence.request
 
     @property
@@ -125,7 +129,7 @@ class SequenceHandle(Handle):
 
     @property
     def checkpoints(self) -> tuple[int, ...]:
-        """The lengths at which a commit saves its recurrent state, so a prefill should stop."""
+        """The lengths at which a commit saves its recurrent state. Stop a prefill at each."""
         return self._progress.checkpoints
 
 
@@ -142,9 +146,10 @@ class Pin(Handle):
 
     @property
     def name(self) -> str:
+        """The name that `unpin` knows it by."""
         return self._progress.sequence.request or ""
 
     @property
     def expires_at(self) -> float | None:
-        """On the manager's clock."""
+        """When it ends, on the manager's clock, if it has a duration."""
         return self._progress.sequence.expires_at

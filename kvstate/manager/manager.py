@@ -70,7 +70,7 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class KVCacheManager(CacheQuestions):
-    """Manages one paged KV cache. One thread drives it, and a refused call changes nothing."""
+    """Manages one paged KV cache, from one thread. It is a context manager that closes itself."""
 
     def __init__(
         self,
@@ -81,7 +81,11 @@ class KVCacheManager(CacheQuestions):
         policy: PolicyFactory | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Start an empty cache. `policy` makes each space's policy, in place of the config's."""
+        """`pool` is a `BlockPool` that has the KV. Leave it out if the engine has its own tensors.
+
+        `log` is a path or a `LogConfig`. `policy` makes an `EvictionPolicy` of your own, in place
+        of the config's. `clock` gives the seconds for events and deadlines.
+        """
         if not isinstance(config, CacheConfig):
             raise ConfigError(f"config must be a CacheConfig, not {type(config).__name__}")
         if policy is not None and not callable(policy):
@@ -167,19 +171,28 @@ class KVCacheManager(CacheQuestions):
         exact_chunk: bool = False,
         boundaries: Iterable[int] = NO_BOUNDARIES,
     ) -> SequenceHandle:
-        """Match the prompt, hold the hit and allocate the rest, or raise `OutOfBlocks`.
+        """Start a request: hold its hit and allocate the rest, or raise `OutOfBlocks`.
 
-        With `chunk_tokens`, the sequence takes only so many tokens past its hit; `extend` it with
-        the others. With `reserve`, blocks are set aside so that it never runs out within that
-        budget. With `store=False` it reuses but adds nothing to the cache. With `counted=False` it
-        stays out of the hit rate, as a preempted request that meets its own blocks should.
-
-        `max_reuse` caps the hit. `unnamed_tokens` adds slots as `grow` does. `loaded_tokens` says
-        that the KV of the first so many will be copied in, so no block is needed behind a window.
-        `headroom` is how many blocks must stay available afterwards. `exact_chunk` is for an engine
-        that has fixed its step: the first chunk is then refused where it would be shortened.
-        `boundaries` are lengths at which a later prompt may part from this one, such as the ends
-        of messages; a recurrent state or a sparse window is kept there.
+        Args:
+            tokens: The prompt, or a `Lookup` or `Expectation` of it.
+            scope: The adapter and salt within which it shares KV.
+            media: The prompt's media items, which must not overlap.
+            chunk_tokens: Take only so many tokens past the hit; `extend` with the rest, from
+                `num_tokens` on. If a hit shifts the chunks so that a window group has no room for
+                them, the first chunk is shorter.
+            reserve: Set blocks aside, so that the request never runs out within this budget.
+            retention: The priorities of its blocks.
+            store: If false, it reuses blocks but adds none to the cache.
+            counted: If false, it stays out of the hit rate, as a preempted request should.
+            request_id: Its name in events and errors. By default it is the sequence's number.
+            max_reuse: Reuse at most so many tokens.
+            unnamed_tokens: Take so many more slots, as `grow` would.
+            loaded_tokens: The KV of the first so many tokens will be copied in, so window groups
+                get no blocks behind their windows.
+            headroom: Refuse unless so many blocks stay available in each space of ids.
+            exact_chunk: Refuse where the first chunk would be shortened, as a fixed step needs.
+            boundaries: Lengths at which a later prompt may part from this one, such as the ends of
+                messages. A recurrent state or a sparse window is kept there.
         """
         name = None if request_id is None else check_request_id(request_id)
         if store is not True or counted is not True:
@@ -221,13 +234,17 @@ class KVCacheManager(CacheQuestions):
             return skip.skip_ahead(self._journal, require.running(self._roster, sequence))
 
     def fork(self, sequence: SequenceHandle) -> SequenceHandle:
-        """A new beam or sample that shares all blocks. A shared tail is copied when written to."""
+        """Return a new beam or sample that shares all of the sequence's blocks.
+
+        A shared last block is copied when it is written to. A sequence that has unnamed or
+        scheduled tokens cannot be forked.
+        """
         return self.reorder([sequence], (0, 0))[1]
 
     def reorder(
         self, beams: Sequence[SequenceHandle], parents: Iterable[int]
     ) -> list[SequenceHandle]:
-        """The next step's beams: number i continues `beams[parents[i]]`. Others are released."""
+        """Return the next beams, of which i continues `beams[parents[i]]`, and release the rest."""
         handles, roster = check_sequences(beams), self._roster
         chosen = check_indices("parents", "a parent", parents, len(handles))
         with (journal := self._journal):
@@ -246,7 +263,10 @@ class KVCacheManager(CacheQuestions):
             return next_beams
 
     def release(self, sequence: SequenceHandle) -> None:
-        """End a sequence, finished or aborted. What it committed stays cached."""
+        """End a sequence, finished or aborted. What it committed stays cached.
+
+        A second release is an error, and so is one while others rely on its scheduled blocks.
+        """
         with (journal := self._journal):
             progress = require.running(self._roster, sequence)
             if progress.num_scheduled:
@@ -265,7 +285,7 @@ class KVCacheManager(CacheQuestions):
         draft_tokens: int = 0,
         extra_tokens: int = 0,
     ) -> list[SequenceHandle] | None:
-        """Warm-up sequences to release, one for each beam, or None if they do not all fit."""
+        """Return warm-up sequences, one for each beam, or None if not all fit. Release them."""
         budget, checked = Budget(0, beam_width, draft_tokens, extra_tokens), check_lengths(lengths)
         self._expire_some()
         with (journal := self._journal):
@@ -283,7 +303,7 @@ class KVCacheManager(CacheQuestions):
     def can_append(
         self, sequences: Sequence[SequenceHandle], num_tokens: int = 1, *, draft: bool = False
     ) -> bool:
-        """Whether every one of the sequences can get `num_tokens` more."""
+        """Return whether every one of the sequences can get `num_tokens` more."""
         handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
         self._catch_up()
         return self._read(
@@ -296,9 +316,9 @@ class KVCacheManager(CacheQuestions):
         )
 
     def append(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> NDArray[np.int64]:
-        """One decode step: each sequence gets one token, or on `OutOfBlocks` none does.
+        """Give each sequence one token, as in a decode step, and return the tokens' slots.
 
-        Returns each token's slot; with several groups, one row of slots for each.
+        If it raises `OutOfBlocks`, no sequence has changed.
         """
         handles = check_sequences(sequences)
         packed = pack_tokens(tokens, len(handles) + self._max_tokens)
@@ -319,7 +339,7 @@ class KVCacheManager(CacheQuestions):
     def extend(
         self, sequence: SequenceHandle, tokens: Tokens, *, draft: bool = False
     ) -> NDArray[np.int64]:
-        """Add several tokens, such as drafts, to one sequence. Returns slots as `append` does.
+        """Add several tokens, such as a chunk or drafts, to one sequence, and return their slots.
 
         With `draft`, each token gets a recurrent state of its own, so that it can be truncated.
         """
@@ -333,9 +353,9 @@ class KVCacheManager(CacheQuestions):
     def grow(
         self, sequences: Sequence[SequenceHandle], num_tokens: int = 1, *, draft: bool = False
     ) -> NDArray[np.int64]:
-        """As `append`, before the tokens are known. `resolve` names them later.
+        """Give all sequences, or none, slots for unknown tokens. Returns those of each in turn.
 
-        Returns the slots of each sequence in turn.
+        `resolve` names the tokens later. Until then, `append` and `extend` refuse these sequences.
         """
         handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
         draft = check_flag("draft", draft)
@@ -367,9 +387,10 @@ class KVCacheManager(CacheQuestions):
                 progress.name(packed[index * size : (index + 1) * size])
 
     def truncate(self, sequence: SequenceHandle, length: int, *, keep_blocks: bool = False) -> None:
-        """Keep the first `length` tokens, as when drafts are rejected. Commit only afterwards.
+        """Drop the uncommitted tokens past `length`, as when drafts are rejected.
 
-        With `keep_blocks`, and always with stable tables, later tokens get the same blocks again.
+        With `keep_blocks`, and always with stable tables, later tokens get the same blocks again. A
+        sequence that has a reservation keeps its prompt.
         """
         keep_blocks = check_flag("keep_blocks", keep_blocks) or self.config.stable_tables
         length = check_count("length", length, 1)
@@ -413,10 +434,11 @@ class KVCacheManager(CacheQuestions):
         *,
         within_windows: bool = False,
     ) -> None:
-        """Say that the KV of the first `num_tokens` (default: all) is written, so reusable.
+        """Say that the KV of the first `num_tokens` (default: all that are named) is written.
 
-        If equal blocks were cached meanwhile, the sequence switches to them, unless tables are
-        stable. `within_windows` is for KV that was copied in without the blocks behind its windows.
+        Others can then reuse it. Fewer tokens than before does nothing. If equal blocks were cached
+        meanwhile, the sequence switches to them, unless tables are stable. `within_windows` is for
+        KV that was copied in without the blocks behind its windows, which are then never hit.
         """
         count = None if num_tokens is None else check_count("num_tokens", num_tokens)
         within_windows = within_windows is not False and check_flag(
@@ -434,7 +456,7 @@ class KVCacheManager(CacheQuestions):
                 commit.commit(journal, self._roster, progress, count)
 
     def commit_all(self, sequences: Sequence[SequenceHandle]) -> None:
-        """`commit` each sequence in full, as after a decode step."""
+        """Commit each sequence in full, as after a decode step."""
         handles, roster = check_sequences(sequences), self._roster
         with (journal := self._journal):
             shift = self._state.layout.kv_lookahead
@@ -532,7 +554,7 @@ class KVCacheManager(CacheQuestions):
         *,
         label: str | None = None,
     ) -> None:
-        """Give the tenant with this salt a quota, in place of any before. With only a salt, none.
+        """Give the tenant with this salt a quota, in place of any before. A salt alone ends it.
 
         Other tenants do not evict its last `floor_tokens` from the device, until a block has been
         idle for `lapse_after` seconds or nothing else can go. A call that would have it hold more
@@ -585,18 +607,19 @@ class KVCacheManager(CacheQuestions):
             return drop.drop_prefix(self._journal, self._roster, prompt)
 
     def release_scopes(self, *, lora: str | None = None, salt: str | None = None) -> int:
-        """Drop all of one adapter, whatever the salt, or all of one salt, whatever the adapter."""
+        """Drop all blocks of one adapter, or all blocks of one salt, and return how many."""
         if (lora is None) == (salt is None):
             raise InvalidArgument("give either lora or salt; for one scope, use release_subtree")
         return self._drop_scopes("salt" if lora is None else "lora", ReuseScope(lora, salt))
 
     def clear(self) -> int:
-        """Drop everything, as for new weights. Running sequences go on, but store nothing more."""
+        """Drop all blocks and return how many. Running sequences go on, but store nothing more."""
         return self._drop_scopes("all", ReuseScope())
 
     # Looking outwards
 
     def stats(self) -> CacheStats:
+        """Return the cache's counters. Any thread may call this."""
         stats, sinks = CacheStats.of(self._state), self._journal.sinks
         stats.refusals, stats.plugin_failures = self._journal.refusals, len(self._journal.failures)
         stats.sink_backlog = max((getattr(sink, "backlog", 0) for sink in sinks), default=0)
@@ -607,8 +630,9 @@ class KVCacheManager(CacheQuestions):
     def subscribe(self, sink: Sink) -> None:
         """Call `sink` with each later command's events, on this thread, once they are applied.
 
-        A sink that raises is dropped, logged and counted, and `close` then raises `PluginError`.
-        If it has a `close` method, that is called when it is dropped or the cache closes.
+        A sink may read the cache, but not change it. One that raises is dropped, logged and
+        counted, and `close` then raises `PluginError`. A sink's own `close` method, if it has one,
+        is called when it is dropped or the cache closes.
         """
         if not callable(sink):
             raise InvalidArgument("a sink must be a callable that takes a list of events")
@@ -616,6 +640,7 @@ class KVCacheManager(CacheQuestions):
             self._journal.sinks += (sink,)
 
     def unsubscribe(self, sink: Sink) -> None:
+        """Stop calling a sink."""
         if sink in self._journal.sinks:
             self._journal.drop_sink(sink)
 

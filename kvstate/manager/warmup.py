@@ -26,10 +26,13 @@ class WarmupBatch:
 
 
 class WarmupPlan:
-    """Iterate over it for one batch of each size; each is released before the next is made.
+    """Batches of dummy sequences for warm-up. Iterating gives one batch of each size.
 
-    Use it in a `with` block, so that an exception in the loop's body releases the batch at once.
-    `skipped` maps each size that had no room to the reason.
+    A batch has one prompt that is as long as fits, up to `max_length`, and the others have one
+    token. It has `batch_size`, `lengths`, `sequences` and, from the `draft` manager,
+    `draft_sequences`. Each batch is released before the next is made.
+
+    Use the plan in a `with` block, so that an exception in the loop releases the batch at once.
     """
 
     def __init__(
@@ -59,7 +62,7 @@ class WarmupPlan:
             "extra_tokens": budget.extra_tokens,
         }
         self._held = ExitStack()
-        self.skipped: dict[int, str] = {}
+        self.skipped: dict[int, str] = {}  # each size that had no room, with the reason
 
     def __enter__(self) -> Self:
         return self

@@ -20,22 +20,24 @@ from kvstate.planning.stats import CacheStats
 _COUNTERS = {
     "requests": "Requests admitted. A refused attempt is not one.",
     "prompt_tokens": "Prompt tokens of admitted requests.",
-    "reused_tokens": "Prompt tokens of admitted requests that were found in the cache.",
+    "reused_tokens": "Prompt tokens of admitted requests that hit, at admission or by skip_ahead.",
     "stateless_tokens": "Prompt tokens whose KV matched, but had no recurrent state.",
     "refusals": "Calls refused for lack of blocks.",
     "evicted_blocks": "Blocks that left the cache for lack of room.",
     "offloaded_blocks": "Blocks moved to the host.",
     "onboarded_blocks": "Blocks moved back to the device.",
-    "store_saved_blocks": "Blocks saved to a store.",
+    "store_saved_blocks": "Blocks saved to a store, or found there by a save.",
     "store_loaded_tokens": "Tokens that loads from a store added to hits.",
-    "store_lost_blocks": "Saved blocks that a store no longer had.",
+    "store_lost_blocks": "Blocks that were known to be in a store, and then found missing.",
     "events": "Events applied.",
     "log_lost_events": "Events that fell into a gap of the log.",
     "plugin_failures": "Sinks and policies that failed and were dropped.",
 }
 _TENANT_COUNTERS = {
-    **{name: _COUNTERS[name] for name in ("requests", "prompt_tokens", "reused_tokens")},
-    "evicted_blocks": _COUNTERS["evicted_blocks"],
+    "requests": "The tenant's admitted requests.",
+    "prompt_tokens": "Prompt tokens of the tenant's admitted requests.",
+    "reused_tokens": "Prompt tokens of the tenant's admitted requests that hit.",
+    "evicted_blocks": "The tenant's blocks that left the cache for lack of room.",
     "refusals": "Calls refused by the tenant's limit.",
 }
 _TENANT_GAUGES = {
@@ -44,9 +46,9 @@ _TENANT_GAUGES = {
     "floor_tokens": "The tenant's floor.",
     "max_held_tokens": "The tenant's limit, if it has one.",
 }
-_GAUGES = {  # of a cache with `memory_bytes`
-    "memory_bytes": "The present budget on the device.",
-    "unassigned_bytes": "The part of the budget that no group has taken.",
+_GAUGES = {
+    "memory_bytes": "The present budget on the device, if the cache has memory_bytes.",
+    "unassigned_bytes": "The part of the budget that no group has taken: free, but not blank.",
 }
 _BLOCKS = {  # a field of `GroupStats`: its tier and phase
     "blank": ("device", "blank"),

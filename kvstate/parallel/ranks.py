@@ -27,6 +27,8 @@ _WAIT_AFTER_ERROR = timedelta(seconds=5)
 
 
 class Step(NamedTuple):
+    """One step, as a `Follower` gives it. `payload` is what rank 0 gave to `send`."""
+
     batch: Batch  # equal to rank 0's, on this rank's device
     payload: Any
 
@@ -69,7 +71,7 @@ class _Relay:
 
 
 class Leader:
-    """On rank 0, beside the manager. Closing the cache ends the followers' loops."""
+    """Sends rank 0's steps to the other ranks. Closing the cache ends the followers' loops."""
 
     def __init__(
         self,
@@ -136,7 +138,7 @@ class Leader:
 
 
 class Follower:
-    """On each other rank. Iterating gives rank 0's steps, with their copies already made."""
+    """Runs on each other rank. Iterating gives rank 0's steps, with their copies already made."""
 
     def __init__(self, pool: BlockPool, *, group: dist.ProcessGroup | None = None) -> None:
         if not isinstance(pool, BlockPool):

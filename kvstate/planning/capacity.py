@@ -13,11 +13,11 @@ from kvstate.state.kinds import GroupKind, Recurrent, blocks_for
 
 @dataclass(frozen=True, slots=True)
 class Budget:
-    """What a request may ask for beyond its prompt."""
+    """How far a request may grow beyond its prompt. Give it to `admit` as `reserve`."""
 
     max_new_tokens: int = 0
     beam_width: int = 1
-    draft_tokens: int = 0
+    draft_tokens: int = 0  # the most that one step of speculative decoding proposes
     extra_tokens: int = 0  # KV slots that some speculation methods need past the drafts
 
     def __post_init__(self) -> None:

@@ -26,13 +26,15 @@ class CacheQuestions:
 
     @property
     def layout(self) -> Layout:
+        """The sizes and rules that follow from the configuration."""
         return self._state.layout
 
     @property
     def num_available_blocks(self) -> int:
-        """Blank plus evictable device blocks, over all groups.
+        """The blank and idle device blocks of all groups. Ids that groups share count once.
 
-        With `memory_bytes`, it is what the attention groups could take if each took as many.
+        Reservations are not taken off. With `memory_bytes`, it is what the attention groups could
+        take beside the reservations if each took as many.
         """
         if self._state.arenas:
             return max(0, room_in_each_group(self._state)) * len(self._state.attention)
@@ -40,16 +42,16 @@ class CacheQuestions:
 
     @property
     def memory_bytes(self) -> int | None:
-        """The present size of the device's arena, in whole chunks; None with `num_blocks`."""
+        """The present budget on the device, in whole chunks. It is `None` with `num_blocks`."""
         return next((arena.num_chunks * arena.chunk_bytes for arena in self._state.arenas), None)
 
     @property
     def num_cached_blocks(self) -> int:
-        """Blocks in the tree, held or not, over all groups and tiers."""
+        """The blocks in the tree, held or not, over all groups and tiers."""
         return sum(sum(group.tree.num_cached) for group in self._state.groups)
 
     def snapshot(self) -> Snapshot:
-        """The tree and its holders now. Costs a pass over the tree."""
+        """Return the tree and its holders as they are now. This takes a pass over the tree."""
         return self._read(self._state.snapshot)
 
     def match(
@@ -60,7 +62,7 @@ class CacheQuestions:
         media: Iterable[Media] = (),
         max_reuse: int | None = None,
     ) -> int:
-        """How many tokens `admit` would reuse: at most all but one. Changes nothing."""
+        """Return how many tokens `admit` would reuse, which is at most all but one."""
         prompt = self._prompt(tokens, scope, media, max_reuse)
         return self._read(find_hit, self._state, prompt, prompt.reusable).num_tokens
 
@@ -72,7 +74,10 @@ class CacheQuestions:
         media: Iterable[Media] = (),
         max_reuse: int | None = None,
     ) -> Lookup:
-        """As `match`, but the answer can be given to `can_admit` and `admit` to save their work."""
+        """Find the hit as `match` does, in a form that saves `can_admit` and `admit` that work.
+
+        They take the result in place of all four of these arguments.
+        """
         return self._read(Lookup, self._state, self._prompt(tokens, scope, media, max_reuse))
 
     def can_admit(
@@ -89,7 +94,11 @@ class CacheQuestions:
         headroom: int = 0,
         exact_chunk: bool = False,
     ) -> bool:
-        """Whether `admit` with these arguments would succeed."""
+        """Return whether `admit` with these arguments would succeed.
+
+        Like `can_append` and `available_tokens`, it first applies the deadlines that have passed.
+        So all three count as commands, and belong on the thread that drives the manager.
+        """
         request = self._request(tokens, scope, media, max_reuse)
         terms = terms_of(
             chunk_tokens, reserve, unnamed_tokens, loaded_tokens, headroom, exact_chunk
@@ -106,7 +115,10 @@ class CacheQuestions:
         draft_tokens: int = 0,
         extra_tokens: int = 0,
     ) -> tuple[int, ...]:
-        """For each group, the most blocks that such a request holds at once if it reuses none."""
+        """Return, for each group, the most blocks that such a request holds at once.
+
+        This assumes that it reuses nothing, and that each of its steps is committed.
+        """
         length = check_count("prompt_length", prompt_length, 1)
         budget = Budget(max_new_tokens, beam_width, draft_tokens, extra_tokens)
         groups, shift = self._state.groups, self._state.layout.kv_lookahead
@@ -120,7 +132,7 @@ class CacheQuestions:
         extra_tokens: int = 0,
         beside: Iterable[int] = (),
     ) -> int:
-        """The largest n such that a new prompt of every length up to n fits now.
+        """Return the largest n such that a new prompt of every length up to n fits now.
 
         `beside` lists the lengths of other such prompts that must fit at the same time.
         """

@@ -15,12 +15,16 @@ Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class PriorityRange(Settings):
-    """Prompt tokens `[start, end)`. A block takes the range that holds its first token."""
+    """A priority for some prompt tokens. A block takes the range that holds its first token."""
 
     start: Count = Field(default=0, ge=0)
-    end: Count | None = None  # None: to the end of the prompt
+    """The index of the first token."""
+    end: Count | None = None
+    """The index after the last token. `None` means the end of the prompt."""
     priority: Priority
-    duration: Seconds | None = None  # from each release; then the priority is the default again
+    """The lowest is evicted first. Blocks that are given none have 35."""
+    duration: Seconds | None = None
+    """How many seconds it lasts after each release, before it is 35 again. `None` is for ever."""
 
     def __init__(self, *in_order: float | None, **fields: Any) -> None:
         names = list(type(self).model_fields)
@@ -36,11 +40,14 @@ class PriorityRange(Settings):
 
 
 class Retention(Settings):
-    """Priorities from 0 to 100; the default is 35, and the lowest is evicted first."""
+    """The priorities that a request asks for its blocks, from 0 to 100."""
 
     ranges: tuple[PriorityRange, ...] = ()
-    decode_priority: Priority | None = None  # for blocks that begin after the prompt
+    """The `PriorityRange`s of the prompt, which must not overlap."""
+    decode_priority: Priority | None = None
+    """The priority of the blocks that begin after the prompt."""
     decode_duration: Seconds | None = None
+    """How many seconds that priority lasts after each release."""
 
     @field_validator("ranges")
     @classmethod

@@ -18,12 +18,12 @@ class GroupStats:
     they add up to the chunks that the group owns.
     """
 
-    blank: int
-    private: int
-    active: int
-    idle: int
-    host_blank: int
-    host_idle: int
+    blank: int  # device blocks that hold nothing
+    private: int  # device blocks that are held, and not in the tree
+    active: int  # device blocks that are held, and in the tree
+    idle: int  # device blocks that are in the tree, and can be evicted
+    host_blank: int  # host blocks that hold nothing
+    host_idle: int  # host blocks that are in the tree
 
     @classmethod
     def of(cls, group: Group) -> Self:
@@ -41,7 +41,7 @@ class TenantStats:
     The tokens are those of whole blocks, in the attention group that has the most.
     """
 
-    label: str | None
+    label: str | None  # the quota's label
     floor_tokens: int
     max_held_tokens: int | None
     cached_tokens: int
@@ -64,22 +64,23 @@ class TenantStats:
 
     @property
     def hit_rate(self) -> float:
+        """`reused_tokens / prompt_tokens`, or 0 before the first request."""
         return self.reused_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
 
 
 @dataclass(slots=True, kw_only=True)
 class CacheStats(Counters):
-    """`eviction_ages` counts blocks by age, under the upper bound of their bucket in seconds."""
+    """A cache's counters at one moment."""
 
-    groups: tuple[GroupStats, ...]
+    groups: tuple[GroupStats, ...]  # each group's blocks, which are `kvstate_blocks`
     events: int
     memory_bytes: int | None = None  # of an arena, as is the part that no group has taken
     unassigned_bytes: int | None = None
-    # Those that have quotas, by salt. Salts are secrets, so printing the figures leaves them out.
     tenants: dict[str | None, TenantStats] = field(default_factory=dict, repr=False)
+    """The tenants that have quotas, by salt. Salts are secrets, so printing leaves these out."""
     # The rest concern the running process, and are in no log.
     refusals: int = 0
-    sink_backlog: int = 0  # events that the slowest sink has taken but not yet dealt with
+    sink_backlog: int = 0  # events that the slowest sink has queued: `kvstate_sink_backlog_events`
     log_lost_events: int = 0  # those that fell into a gap, as when the disk was full
     plugin_failures: int = 0
     waiting_requests: int = 0  # those that `expect` has announced
@@ -97,4 +98,5 @@ class CacheStats(Counters):
 
     @property
     def hit_rate(self) -> float:
+        """`reused_tokens / prompt_tokens`, or 0 before the first request."""
         return self.reused_tokens / self.prompt_tokens if self.prompt_tokens else 0.0

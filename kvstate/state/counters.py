@@ -21,10 +21,11 @@ class Counters:
     offloaded_blocks: int = 0
     onboarded_blocks: int = 0
     evicted_blocks: int = 0  # those that left the cache for lack of room, from either tier
-    eviction_age_sum: float = 0.0  # seconds idle, added up over evicted blocks
+    eviction_age_sum: float = 0.0  # the seconds that evicted blocks had been idle, added up
     eviction_ages: dict[float, int] = field(default_factory=lambda: dict.fromkeys(AGE_BOUNDS, 0))
+    """Evicted blocks by how long they had been idle, under each bucket's upper bound in seconds."""
     stateless_tokens: int = 0  # their KV matched, but no recurrent state was cached after them
-    relocated_blocks: int = 0
+    relocated_blocks: int = 0  # blocks that were moved within a tier, to empty a chunk
     store_saved_blocks: int = 0
     store_loaded_tokens: int = 0
     store_lost_blocks: int = 0  # those that were known to be in a store, and then found missing

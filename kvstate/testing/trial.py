@@ -67,6 +67,7 @@ class Trial:
             return self._admit(name, Prefix(salt, tuple(tokens)))
 
     def commit(self, name: str) -> None:
+        """Commit all of a request's tokens."""
         request = self._request(name)
         with self._step("commit", name):
             self._commit(request)
@@ -87,11 +88,13 @@ class Trial:
             return True
 
     def release(self, name: str) -> None:
+        """End a request."""
         request = self._request(name)
         with self._step("release", name):
             self._release(request)
 
     def clear(self) -> None:
+        """Have the manager forget all that is cached."""
         if self._running:
             raise InvalidArgument(f"release {self.running} before a clear")
         with self._step("clear"):

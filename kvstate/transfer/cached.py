@@ -16,7 +16,7 @@ from kvstate.transfer.format import Entry
 
 
 class Prefix(NamedTuple):
-    """Tokens with what keeps them apart from equal ones."""
+    """A prefix's tokens, with the scope and media that tell it from others with those tokens."""
 
     tokens: Tokens
     scope: ReuseScope | None = None

@@ -14,6 +14,8 @@ from kvstate.adapters.transformers.prompts import Prompt
 
 @dataclass(frozen=True, slots=True)
 class Completion:
+    """One continuation of one prompt, as `PagedModel.generate` returns it."""
+
     prompt_index: int
     tokens: list[int]  # the new ones, with the one that ended it and without padding
     num_reused_tokens: int  # of the prompt

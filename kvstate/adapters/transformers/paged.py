@@ -50,7 +50,7 @@ class PagedModel:
         store: Place | None = None,
         revision: str | None = None,
     ) -> None:
-        """Make a pool on the model's device, or raise `UnsupportedModel`.
+        """It makes a pool on the model's device, or raises `UnsupportedModel`.
 
         A config without `groups` gets one for each kind of layer.
         `generate` computes a long prompt `chunk_tokens` at a time. With a `store`, which is a

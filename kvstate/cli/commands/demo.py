@@ -46,7 +46,14 @@ def demo(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Answer searches from a cached catalogue, and compare with plain transformers."""
+    """Answer searches from a cached catalogue, and compare with plain transformers.
+
+    It exits with 1 unless the outputs are the same and the log rebuilds the tree.
+
+    The speedup is plain transformers' time to the first token, divided by kvstate's.
+
+    torch gets half of the cores, unless OMP_NUM_THREADS is set.
+    """
     if log is not None:
         _check_log(log)
     # Read when torch loads. Its threads spin while they wait, so with one on every core any other

@@ -27,16 +27,17 @@ _MOST_PROMPT_BYTES, _MOST_PROMPT_TOKENS = 64 << 20, 1 << 22
 Log = Annotated[Path, typer.Argument(help="A log file, or the folder of a capped log.")]
 IndexPath = Annotated[
     Path | None,
-    typer.Option(metavar="FILE", help="Where to keep the index.", show_default="LOG.kvindex"),
+    typer.Option(metavar="FILE", help="Keep the log's index here.", show_default="LOG.kvindex"),
 ]
 At = Annotated[
-    int | None, typer.Option(metavar="EVENT", help="Just after this event.", show_default="now")
+    int | None,
+    typer.Option(metavar="EVENT", help="Look just after this event.", show_default="now"),
 ]
-Start = Annotated[int, typer.Option(metavar="EVENT", help="From this event on.")]
-Stop = Annotated[int | None, typer.Option(metavar="EVENT", help="Up to, and without, this event.")]
-Limit = Annotated[int, typer.Option(metavar="N", min=0, help="Rows in a table; 0 for all.")]
-Lora = Annotated[str | None, typer.Option(metavar="NAME", help="The scope's adapter.")]
-Salt = Annotated[str | None, typer.Option(metavar="TEXT", help="The scope's salt.")]
+Start = Annotated[int, typer.Option(metavar="EVENT", help="Begin with this event.")]
+Stop = Annotated[int | None, typer.Option(metavar="EVENT", help="Stop just before this event.")]
+Limit = Annotated[int, typer.Option(metavar="N", min=0, help="Show at most N rows; 0 shows all.")]
+Lora = Annotated[str | None, typer.Option(metavar="NAME", help="The LoRA adapter of the scope.")]
+Salt = Annotated[str | None, typer.Option(metavar="TEXT", help="The salt of the scope.")]
 Tokenizer = Annotated[
     str | None,
     typer.Option(metavar="NAME_OR_FOLDER", help="The model's tokenizer, to show prompts as text."),
@@ -61,14 +62,14 @@ def summary(
     log: Log,
     start: Start = 0,
     stop: Stop = None,
-    periods: Annotated[int, typer.Option(metavar="N", help="Rows of the course over time.")] = 10,
+    periods: Annotated[int, typer.Option(metavar="N", help="Cut the time into N periods.")] = 10,
     limit: Limit = 10,
     tokenizer: Tokenizer = None,
     show_salts: ShowSalts = True,
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Hit rate, misses by cause and scope, who evicts whom, what breaks prompts, and occupancy."""
+    """Show the hit rate, the causes of misses, who evicts whom, and how full the pool was."""
     from kvstate.inspection.views.overview import of_summary
 
     with _inspecting(log, index, tokenizer) as inspector:
@@ -79,15 +80,15 @@ def summary(
 def watch(
     log: Log,
     window: Annotated[float, typer.Option(metavar="SECONDS", help="How far to look back.")] = 60,
-    interval: Annotated[float, typer.Option(metavar="SECONDS", help="Between two looks.")] = 1,
+    interval: Annotated[float, typer.Option(metavar="SECONDS", help="How often to look.")] = 1,
     once: Annotated[bool, typer.Option("--once", help="Show one view, and end.")] = False,
     limit: Limit = 3,
     tokenizer: Tokenizer = None,
     show_salts: ShowSalts = True,
     index: IndexPath = None,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a view.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each view as JSON.")] = False,
 ) -> None:
-    """One live view of a growing log, until its writer closes it or dies."""
+    """Show a live view of a growing log, until its writer closes it or dies."""
     from rich.live import Live
     from rich.text import Text
 
@@ -111,15 +112,17 @@ def watch(
 
 def why(
     log: Log,
-    request: Annotated[str | None, typer.Argument(help="A request's id.")] = None,
+    request: Annotated[str | None, typer.Argument(help="The id of the request to explain.")] = None,
     at: Annotated[
-        int | None, typer.Option(metavar="EVENT", help="Its last admission by this event.")
+        int | None,
+        typer.Option(metavar="EVENT", help="Explain its last admission up to this event."),
     ] = None,
     tokens: Annotated[
-        str | None, typer.Option(metavar="IDS", help="A prompt given now, such as 5,17,9.")
+        str | None, typer.Option(metavar="IDS", help="Explain this prompt instead, such as 5,17,9.")
     ] = None,
     tokens_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The same from a file; - for stdin.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Read that prompt from a file, or - for stdin."),
     ] = None,
     lora: Lora = None,
     salt: Salt = None,
@@ -130,7 +133,7 @@ def why(
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Why a request reused what it did, or what a prompt would reuse now."""
+    """Explain why a request reused what it did, or what a prompt would reuse now."""
     from kvstate.inspection.views.details import of_explanation
 
     if [request, tokens, tokens_file].count(None) != 2:
@@ -152,12 +155,14 @@ def why(
 def holders(
     log: Log,
     at: At = None,
-    sort: Annotated[Order, typer.Option(help="The oldest first, or the largest.")] = Order.AGE,
+    sort: Annotated[
+        Order, typer.Option(metavar="ORDER", help="Sort by age, blocks or unshared (blocks).")
+    ] = Order.AGE,
     limit: Limit = 50,
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Who holds the pool, and what is never released."""
+    """Show who holds the pool, and what is never released."""
     from kvstate.inspection.views.details import of_holdings
 
     with _inspecting(log, index) as inspector:
@@ -175,7 +180,7 @@ def tree(
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """The tree of cached prefixes at an event."""
+    """Show the tree of cached prefixes at an event."""
     from kvstate.inspection.views.details import of_tree
 
     with _inspecting(log, index, tokenizer) as inspector:
@@ -185,13 +190,15 @@ def tree(
 
 def diff(
     log: Log,
-    before: Annotated[int, typer.Argument(help="An event's number.")],
-    after: Annotated[int | None, typer.Argument(help="Another; by default, now.")] = None,
+    before: Annotated[int, typer.Argument(help="The number of the earlier event.")],
+    after: Annotated[
+        int | None, typer.Argument(help="The later one; by default, the last.")
+    ] = None,
     limit: Limit = 50,
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """What the tree gained and lost between two events."""
+    """Show what the tree gained and lost between two events."""
     from kvstate.inspection.views.details import of_difference
 
     with _inspecting(log, index) as inspector:
@@ -206,7 +213,7 @@ def request(
     index: IndexPath = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """One request's whole life."""
+    """Show all that one request did."""
     from kvstate.inspection.views.details import of_request
 
     with _inspecting(log, index, tokenizer) as inspector:
@@ -220,7 +227,7 @@ def block(
     group: Annotated[int, typer.Option(metavar="N", help="Its attention group.")] = 0,
     as_json: JsonFlag = False,
 ) -> None:
-    """One block's whole life."""
+    """Show all that happened to one block."""
     from kvstate.inspection.views.details import of_block
 
     with _inspecting(log) as inspector:
@@ -231,21 +238,24 @@ def block(
 def events(
     log: Log,
     kind: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Such as Evicted; several with commas.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Keep these kinds, such as Stored,Evicted."),
     ] = None,
-    request: Annotated[str | None, typer.Option(metavar="ID", help="Caused by it.")] = None,
-    block: Annotated[int | None, typer.Option(metavar="ID", help="That name it.")] = None,
-    group: Annotated[int | None, typer.Option(metavar="N", help="In this group.")] = None,
+    request: Annotated[str | None, typer.Option(metavar="ID", help="Keep this request's.")] = None,
+    block: Annotated[int | None, typer.Option(metavar="ID", help="Keep this block's.")] = None,
+    group: Annotated[int | None, typer.Option(metavar="N", help="Keep this group's.")] = None,
     lora: Lora = None,
     salt: Salt = None,
-    unscoped: Annotated[bool, typer.Option("--unscoped", help="The scope with neither.")] = False,
+    unscoped: Annotated[
+        bool, typer.Option("--unscoped", help="Keep those with no adapter and no salt.")
+    ] = False,
     start: Start = 0,
     stop: Stop = None,
     limit: Limit = 0,
     follow: Annotated[
         bool, typer.Option("--follow", help="Go on until the writer closes or dies.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
     """List events, filtered by kind, request, block, scope or range."""
     from kvstate.inspection.views.details import EVENT_COLUMNS, event_row
@@ -280,7 +290,9 @@ def report(
     log: Log,
     output: Annotated[
         Path | None,
-        typer.Option("-o", "--output", metavar="FILE", help="The page.", show_default="LOG.html"),
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="Write the page here.", show_default="LOG.html"
+        ),
     ] = None,
     tokenizer: Tokenizer = None,
     show_salts: ShowSalts = False,

@@ -23,15 +23,23 @@ def record(
     endpoint: Annotated[str, typer.Argument(help="The publisher, such as tcp://127.0.0.1:5557.")],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A new file. By default it is named after the time."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A new file; by default, named after the time."
+        ),
     ] = None,
     replay: Annotated[
         str | None,
         typer.Option(metavar="ENDPOINT", help="The replay socket, for earlier and missed batches."),
     ] = None,
-    topic: Annotated[str, typer.Option(help="Take only topics that begin with this.")] = "",
-    batches: Annotated[int | None, typer.Option(min=1, help="Stop after so many.")] = None,
-    seconds: Annotated[float | None, typer.Option(help="Stop after so long.")] = None,
+    topic: Annotated[
+        str, typer.Option(metavar="TEXT", help="Take only topics that begin with this.")
+    ] = "",
+    batches: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Stop after N batches.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(metavar="N", help="Stop after N seconds.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Capture a kvstate, vLLM or SGLang event stream for `kvstate audit`. It holds prompts."""

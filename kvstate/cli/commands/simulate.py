@@ -38,21 +38,29 @@ PoolTokens = Annotated[
     list[str] | None,
     typer.Option(
         metavar="N",
-        help="The pool's size, such as 3000000 or 3M; several as 1M,3M or 1M..16M. "
-        "For a log also 2x.",
+        help="The pool's size in tokens, such as 3000000, 3M or 500k, rounded down to blocks. "
+        "Give several as 1M,3M, or as 1M..16M, which doubles from one to the other. "
+        "For a log, 2x is twice its own size.",
         show_default="3M; a log's own; 32k without a trace",
     ),
 ]
-TokensPerBlock = Annotated[int, typer.Option(metavar="N", min=1, help="The size of a block.")]
+TokensPerBlock = Annotated[int, typer.Option(metavar="N", min=1, help="The tokens in a block.")]
 Policy = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME", help=f"{' or '.join(BUILT_IN)}; several with commas.", show_default="lru"
+        metavar="NAME",
+        help=f"Evict by {' or '.join(BUILT_IN)}. Give several with commas.",
+        show_default="lru",
     ),
 ]
 WholeBlocks = Annotated[bool, typer.Option("--no-partial-reuse", help="Reuse whole blocks only.")]
-Unchecked = Annotated[bool, typer.Option("--no-verify", help="Skip the reference model: faster.")]
-Log = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the events of one run.")]
+Unchecked = Annotated[
+    bool, typer.Option("--no-verify", help="Run faster, without the reference model.")
+]
+Log = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write the events of a single run to this new file."),
+]
 
 
 def _trace_option(meaning: str, **options: Any) -> Any:
@@ -60,23 +68,31 @@ def _trace_option(meaning: str, **options: Any) -> Any:
 
 
 Tokenizer = Annotated[
-    str | None, _trace_option("Turns messages into tokens.", metavar="NAME_OR_FOLDER")
+    str | None, _trace_option("The tokenizer for a trace that has text.", metavar="NAME_OR_FOLDER")
 ]
-Unit = Annotated[TimeUnit | None, _trace_option("Of timestamps; by default the format's.")]
+Unit = Annotated[
+    TimeUnit | None,
+    _trace_option("Read times as s or ms, and not in the format's unit.", metavar="UNIT"),
+]
 RowsHold = Annotated[
-    Turns | None, _trace_option("Whether a session's row has its whole prompt or only new tokens.")
+    Turns | None,
+    _trace_option(
+        "Say whether a session's row has its whole prompt or only new tokens: whole or new.",
+        metavar="KIND",
+    ),
 ]
 Conversations = Annotated[
-    int, _trace_option("How many run at once, if they have no start times.", metavar="N", min=1)
+    int,
+    _trace_option("Play N at once, if the trace gives them no start times.", metavar="N", min=1),
 ]
 TokensPerId = Annotated[
     int, _trace_option("The tokens that one hash id stands for.", metavar="N", min=1)
 ]
 HostTokens = Annotated[
-    str, typer.Option(metavar="N", help="The size of a host tier behind each pool.")
+    str, typer.Option(metavar="N", help="Put a host tier of N tokens behind each pool.")
 ]
 StoreTokens = Annotated[
-    str | None, typer.Option(metavar="N", help="The size of a store behind each pool.")
+    str | None, typer.Option(metavar="N", help="Put a store of N tokens behind each pool.")
 ]
 Lookahead = Annotated[
     int | None,
@@ -89,7 +105,10 @@ Lookahead = Annotated[
     ),
 ]
 Plot = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Draw the hit rates: .png, .svg or .pdf.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Plot the hit rates as .png, .svg or .pdf. Needs the plot extra."
+    ),
 ]
 Timed = Annotated[
     bool,
@@ -105,14 +124,32 @@ def _model_option(metavar: str, meaning: str) -> Any:
     return typer.Option(metavar=metavar, help=meaning, rich_help_panel=_MODEL_PANEL)
 
 
-Model = Annotated[str | None, _model_option("NAME_OR_FOLDER", "Only its config.json is read.")]
+Model = Annotated[
+    str | None,
+    _model_option(
+        "NAME_OR_FOLDER",
+        "Size the cache for this model, from a folder or the Hugging Face Hub. "
+        "Only its config.json is read.",
+    ),
+]
 Memory = Annotated[
     list[str] | None,
-    _model_option("SIZE", "The budget; several as 24GiB,72GiB or 8GiB..1TiB."),
+    _model_option(
+        "SIZE",
+        "With a model, the memory for KV, in place of --pool-tokens. "
+        "Give one size such as 80GB, or several as 24GiB,72GiB or 8GiB..1TiB.",
+    ),
 ]
-HostBytes = Annotated[str | None, _model_option("SIZE", "The size of a host tier.")]
-StoreBytes = Annotated[str | None, _model_option("SIZE", "The size of a store.")]
-KvDtype = Annotated[str | None, _model_option("NAME", "Such as fp8; by default the model's.")]
+HostBytes = Annotated[str | None, _model_option("SIZE", "With a model, the host tier's size.")]
+StoreBytes = Annotated[str | None, _model_option("SIZE", "With a model, the store's size.")]
+KvDtype = Annotated[
+    str | None,
+    _model_option(
+        "NAME",
+        "Keep KV as fp8, fp16, bf16 or fp32, and not as the model does. "
+        "Recurrent states keep their own type.",
+    ),
+]
 
 
 def _engine_option(name: str, meaning: str, least: int | None = None) -> Any:
@@ -122,14 +159,18 @@ def _engine_option(name: str, meaning: str, least: int | None = None) -> Any:
     )
 
 
-StepMs = Annotated[float | None, _engine_option("step_ms", "The length of a decode step.")]
+StepMs = Annotated[float | None, _engine_option("step_ms", "Milliseconds for a decode step.")]
 PrefillRate = Annotated[float | None, _engine_option("prefill_rate", "Tokens prefilled a second.")]
 HostRate = Annotated[float | None, _engine_option("host_rate", "Host tokens fetched a second.")]
 StoreRate = Annotated[float | None, _engine_option("store_rate", "Store tokens read a second.")]
-StoreDeadline = Annotated[float | None, _engine_option("store_deadline", "Seconds for a prefetch.")]
-BatchTokens = Annotated[int | None, _engine_option("batch_tokens", "Most prefill in one step.", 1)]
-MaxRunning = Annotated[int | None, _engine_option("max_running", "Most requests at once.")]
-Load = Annotated[float | None, _engine_option("load", "Multiplies the rate of arrivals.")]
+StoreDeadline = Annotated[
+    float | None, _engine_option("store_deadline", "Seconds that a request waits for the store.")
+]
+BatchTokens = Annotated[
+    int | None, _engine_option("batch_tokens", "The most tokens prefilled in one step.", 1)
+]
+MaxRunning = Annotated[int | None, _engine_option("max_running", "The most requests at once.")]
+Load = Annotated[float | None, _engine_option("load", "Make requests arrive N times as fast.")]
 
 
 def register(app: typer.Typer) -> None:

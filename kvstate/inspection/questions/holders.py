@@ -13,6 +13,8 @@ from kvstate.state import LiveState
 
 
 class Holder(Struct, frozen=True):
+    """One sequence, pin or hold, and the blocks that it has."""
+
     sequence: int
     request: str | None
     kind: str  # request, fork, pin, hold or dummy
@@ -28,6 +30,8 @@ class Holder(Struct, frozen=True):
 
 
 class Holdings(Struct, frozen=True):
+    """Who holds the pool just after an event."""
+
     event: int
     num_blocks: int  # on the device, over all groups; in an arena, of the chunks that they own
     num_held_blocks: int
@@ -36,6 +40,7 @@ class Holdings(Struct, frozen=True):
     num_held_bytes: int | None = None
 
     def largest_first(self, *, unshared: bool = False) -> "Holdings":
+        """Sort the holders by size, or with `unshared` by what releasing each would free."""
         unit = "blocks" if self.num_bytes is None else "bytes"
         size = attrgetter(f"num_unshared_{unit}" if unshared else f"num_{unit}")
         return replace(self, holders=tuple(sorted(self.holders, key=size, reverse=True)))

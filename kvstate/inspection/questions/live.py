@@ -22,6 +22,8 @@ _MOST_FORGOTTEN = 3  # times as many events as a capped log still has
 
 
 class Moment(Struct, frozen=True):
+    """One view of a growing log, as `Inspector.watch` gives it."""
+
     wall_time: float  # Unix seconds at the last event
     window: float  # the seconds before it that `recent` covers, as far as the log has them
     is_last: bool  # the writer has closed the log or is gone

@@ -80,7 +80,11 @@ class Tally(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """`misses` add up to the tokens not reused; `cached_before + stored - removed` to the after."""
+    """The figures of a range of events.
+
+    `misses` add up to the tokens that were not reused. `cached_after` is `cached_before`, plus all
+    that was `stored`, less all that was `removed`.
+    """
 
     first_event: int
     last_event: int

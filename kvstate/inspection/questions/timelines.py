@@ -32,6 +32,8 @@ class BlockStep(Struct, frozen=True):
 
 
 class RequestLife(Struct, frozen=True):
+    """All that one request did."""
+
     request: str
     explanations: tuple[Explanation, ...]  # one for each time that it was admitted
     events: tuple[Event, ...]  # its own, its beams', and the evictions that made room for them

@@ -34,6 +34,8 @@ class TreeRun(Struct, frozen=True):
 
 
 class Tree(Struct, frozen=True):
+    """The tree just after an event."""
+
     event: int
     runs: tuple[TreeRun, ...]  # depth first
     recurrent_group: int | None = None  # its blocks are states, each after its position's tokens
@@ -52,7 +54,7 @@ class Change(Struct, frozen=True):
 
 
 class Difference(Struct, frozen=True):
-    """By contents: a prefix that was evicted and stored again in between is no change."""
+    """What changed between two events. A prefix that was evicted and stored again is no change."""
 
     before: int
     after: int

@@ -50,7 +50,7 @@ class RecordHead(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class LogHeader:
-    """`wall_time` (Unix seconds) and `clock_time` (the manager's clock) are the same moment."""
+    """What a log says of itself. `wall_time` (Unix seconds) and `clock_time` are one moment."""
 
     format: int
     log_id: str  # shared by the segments of one log
@@ -61,6 +61,7 @@ class LogHeader:
     redacted: bool
 
     def wall_time_of(self, event_time: float) -> float:
+        """Turn an event's `time` into Unix seconds."""
         return self.wall_time + (event_time - self.clock_time)
 
 

@@ -134,7 +134,7 @@ class LogReader:
         The first command is the one that has `start`; a checkpoint just before `start` is included.
         With `checkpoints=False` only those come without which the state would be unknown: after a
         gap, and at the start of what a size cap has left. Raises `LogDamaged` on reaching damage.
-        `follow` goes on until the log is closed, or has had no writer for `PATIENCE` seconds.
+        `follow` goes on until the log is closed, or has had no writer for five seconds.
         """
         expected = None  # the next event, once the first record has been seen
         for segment, file, head in self._records(start, follow):

@@ -41,9 +41,11 @@ class Replay(CacheQuestions):
 
     @property
     def last_event(self) -> int:
+        """The number of the event after which it stands."""
         return self._state.last_event
 
     def snapshot(self) -> Snapshot:
+        """Return the tree and its holders after that event."""
         with self._guard(self.last_event):
             return self._state.snapshot()
 
@@ -72,6 +74,7 @@ class Replay(CacheQuestions):
             raise self._impossible(event.number) from error
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """Jump to a checkpoint's state."""
         with self._guard(checkpoint.snapshot.last_event):
             self._state, self._has_every_event = LiveState.restore(checkpoint.snapshot), False
 
@@ -90,7 +93,7 @@ class Replay(CacheQuestions):
 
 
 def replay(log: str | os.PathLike[str] | LogReader, until: int | None = None) -> Replay:
-    """The state just after event `until`, by default the last, from the checkpoint before it."""
+    """Return the cache's state just after event `until`, which by default is the log's last."""
     if until is not None and (isinstance(until, bool) or not hasattr(until, "__index__")):
         raise InvalidArgument(f"until must be the number of an event, not {until!r:.60}")
     reader = log if isinstance(log, LogReader) else LogReader(log)

@@ -32,6 +32,8 @@ _NOTHING_HEARD: Final = "nothing has been heard from it yet"
 
 
 class Overlap(NamedTuple):
+    """How much of a prompt one worker holds."""
+
     num_tokens: int  # in whole blocks, on any tier
     in_step: bool  # if not, `num_tokens` is a guess
 
@@ -166,6 +168,7 @@ class Mirror:
         self._workers[worker] = _Worker(worker, capacities, subscription, BlockIndex(reports_hits))
 
     def remove(self, worker: str) -> None:
+        """Stop following a worker, and forget what it holds."""
         subscription = self._worker(worker).subscription
         if self._links is not None and subscription is not None:
             self._links.remove(subscription)

@@ -26,11 +26,14 @@ _WORK_PER_DRAIN: Final = 192 << 10
 
 
 class RouterFeed:
-    """The cache's changes as vLLM's KV events, beginning with a clear and what it holds now.
+    """Turns the cache's changes into vLLM's KV events, for you to carry to a router.
 
-    Use it on the thread that drives the cache. If more than `max_backlog_bytes` wait undrained,
-    they are dropped, and the next batch is a clear followed by the contents. The default is 16 MiB
-    or the size of a full pool's contents, whichever is more.
+    The events begin with a clear and what the cache holds now. Use the feed on the thread that
+    drives the cache. `shape` and `rank` are as in `RouterPublisher`.
+
+    If more than `max_backlog_bytes` wait undrained, they are dropped, and the next batch is a clear
+    followed by the contents. The default is 16 MiB or the size of a full pool's contents, whichever
+    is more.
 
     With `spread`, no call does much work, and the contents take several batches. It is the default
     for a pool of more than 524,288 blocks.

@@ -30,6 +30,8 @@ _FAILURE_CHECK_SECONDS: Final = 0.1
 
 @dataclass(frozen=True, slots=True)
 class PublisherStats:
+    """What a publisher has done so far."""
+
     last_sequence: int  # the number of the latest batch
     joins: int  # subscriptions, reconnections included
     resyncs: int  # times that a clear and the contents were published, the first included
@@ -41,7 +43,24 @@ class RouterPublisher:
     """Publishes the cache's changes in vLLM's ZMQ protocol, from a thread of its own.
 
     Make, flush and close it on the thread that drives the cache; it also closes with the cache. The
-    stream carries prompts and has no authentication. `docs/guides/routers.md` has the options.
+    stream carries prompts and has no authentication. To *resync* is to publish a clear, and then
+    all that the cache holds.
+
+    Args:
+        endpoint: `tcp://HOST:PORT` or `ipc://PATH`. Port `*` picks a free one, which the attribute
+            `endpoint` then has.
+        replay_endpoint: Where subscribers can ask for batches that they missed.
+        topic: The first frame of every message.
+        shape: `"array"` is for readers of the events that vLLM sent before 0.24.
+        rank: The data-parallel rank. It is sent in each batch and added to both ports.
+        bind: If false, the publisher connects to a router that binds.
+        sequence_file: The file that keeps the batches' numbers rising over a restart.
+        first_sequence: The first batch's number, where no file survives a restart.
+        replay_bytes: How much of the stream is kept for replay.
+        max_backlog_bytes: How far the thread may lag before it resyncs, as in `RouterFeed`.
+        heartbeat_seconds: After so long in silence it sends an empty batch. `None` sends none.
+        resync_seconds: Also resync at this interval, for subscribers that cannot use replay.
+        resync_on_join: Whether to resync when a subscriber connects.
     """
 
     def __init__(
@@ -118,6 +137,7 @@ class RouterPublisher:
         return self._sink.numbering.next - 1
 
     def stats(self) -> PublisherStats:
+        """Return the publisher's counters."""
         sink, thread = self._sink, self._sink.thread
         return PublisherStats(
             sink.numbering.next - 1,

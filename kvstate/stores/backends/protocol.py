@@ -13,15 +13,17 @@ _BATCH_BYTES, _BATCH_ITEMS = 16 << 20, 256
 
 @runtime_checkable
 class Store(Protocol):
-    """Keys are short, and safe as file names. Several background threads call at once.
+    """What a place for KV must offer: objects of bytes under keys. Implement it to add one.
 
-    A method may raise anything, or hang. A full store should raise `OSError(errno.ENOSPC, ...)`.
+    Keys are short, and safe as file names. Several background threads call at once. A method may
+    raise anything, or hang. A full store should raise `OSError(errno.ENOSPC, ...)`.
     """
 
     name: str  # for logs, so without credentials
     is_remote: bool  # whether other machines can read it
 
-    def exists(self, keys: Sequence[str]) -> list[bool]: ...
+    def exists(self, keys: Sequence[str]) -> list[bool]:
+        """Return for each key whether it has an object."""
 
     def get_into(self, items: Sequence[Item]) -> Iterator[int | None]:
         """Fill each item's buffers in turn, and yield the object's size, or None if it is absent.
