@@ -92,6 +92,20 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys, run_cli):
             Path(file).write_text(out)
 
 
+def test_every_guide_has_an_example_that_runs():
+    guides = [page for page in PAGES if page.parent.name == "guides"]
+    bare = {name_of(page) for page in guides if not (program_of(page) or commands_of(page))}
+    assert guides
+    assert bare - NEEDS_VLLM == set()
+
+
+def test_the_index_leads_to_every_page():
+    docs = ROOT / "docs"
+    index = (docs / "index.md").read_text()
+    pages = [page.relative_to(docs) for page in PAGES if docs in page.parents]
+    assert [str(page) for page in pages if f"]({page})" not in index] == ["index.md"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings(page):
     assert broken_links(page) == []
