@@ -19,14 +19,16 @@ class Stops(NamedTuple):
 
 
 class EvictionPolicy(ABC):
-    """Orders the idle device runs of a space or arena. It reads runs and never changes them.
+    """The base of a policy of your own, which chooses the idle device runs to evict.
 
-    A run may shrink while it is on offer; its priority changes only between offers.
+    The manager makes one for each space of ids, or one for a memory budget. A policy reads runs and
+    never changes them. A run may shrink while it is on offer, but its priority changes only between
+    offers.
     """
 
     @abstractmethod
     def offer(self, run: Run) -> None:
-        """The run may go: it is idle, and has no children on the device or is in a window group."""
+        """The run may now go: it is idle, and is a leaf on the device or in a window group."""
 
     @abstractmethod
     def withdraw(self, run: Run) -> None:
@@ -34,9 +36,10 @@ class EvictionPolicy(ABC):
 
     @abstractmethod
     def victim(self) -> Run:
-        """The idle run to take blocks from next, last ones first. Some run is on offer.
+        """Return the run to evict from next. Its last blocks go first.
 
-        Naming an idle ancestor of an offered run releases that ancestor's whole subtree.
+        This is asked only while some run is on offer. Naming an idle ancestor of an offered run
+        releases that ancestor's whole subtree.
         """
 
     def portion(self, run: Run) -> int:
@@ -61,7 +64,7 @@ class EvictionPolicy(ABC):
     def releasing(  # noqa: B027
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
     ) -> None:
-        """Optional: a request with these packed tokens is about to let go of `last` and above."""
+        """Optional: a request is about to let go of its runs, of which `last` is the deepest."""
 
 
 PolicyFactory: TypeAlias = Callable[[GroupLayout, int], EvictionPolicy]  # int: tokens per block

@@ -15,7 +15,10 @@ from kvstate.state.run import Run
 
 
 class Adaptive(EvictionPolicy):
-    """Each run is tagged with a segment of the history that lies at or below its last block."""
+    """The `EvictionPolicy` behind `policy="adaptive"`.
+
+    Each run is tagged with a segment of the history that lies at or below its last block.
+    """
 
     def __init__(self, group: GroupLayout, tokens_per_block: int) -> None:
         self._hazards = Hazards()
