@@ -2,6 +2,7 @@ site_name: kvstate
 site_description: An event-sourced manager for the paged KV cache of an LLM inference engine
 use_directory_urls: false  # so that site/index.html opens without a server
 hooks: [docs/hooks.py]
+extra_css: [site.css]
 exclude_docs: |
   /hooks.py
   __pycache__/
