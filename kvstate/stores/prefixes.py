@@ -1,10 +1,13 @@
 """`PrefixStore`: joins a cache to a store."""
 
+import atexit
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Self
+from weakref import WeakSet, finalize
 
 import numpy as np
 
@@ -32,6 +35,7 @@ from kvstate.transfer.format import Identity
 
 _NUM_READERS = 4
 _LONGEST_WAIT_SECONDS = 1e6
+_CLOSING_SECONDS = 30.0
 
 
 class PrefixStore:
@@ -53,7 +57,8 @@ class PrefixStore:
     ) -> None:
         """`place` is a folder, a URL or a `Store`. `model` names the weights and their revision.
 
-        A function for `model` is asked again after `clear`, and after an adapter is dropped.
+        A function for `model` is asked again at the first `save` or `prefetch` after a `clear`,
+        or after an adapter is dropped.
         A prefetch gets `deadline` seconds. Blocks that wait to be written may take
         `max_queue_bytes` of host memory, and so may blocks that were read and wait for `finish`.
         """
@@ -71,6 +76,9 @@ class PrefixStore:
         self._loader = Loader(*shared, self._workers_type("kvstate-store-reader", _NUM_READERS))
         self._num_failures_told = 0
         cache._stores += (self,)
+        _OPEN.add(self)
+        for workers in (self._saver.workers, self._loader.workers):
+            finalize(self, workers.stop).atexit = False
 
     @property
     def deadline(self) -> float:
@@ -87,7 +95,7 @@ class PrefixStore:
         A prefix is a list of tokens, a `Prefix`, a pin or a sequence, even a released one. Returns
         how many tokens are saved or on their way, which is fewer if the queue is full.
         """
-        self.poll()
+        self._begin_use()
         return self._saver.save(prefix)
 
     def prefetch(
@@ -101,7 +109,7 @@ class PrefixStore:
         """Begin to read what the store has of a prompt beyond its hit in memory."""
         seconds = self._deadline if deadline is None else _check_seconds("deadline", deadline)
         cache, packed = self._cache, pack_prompt(tokens, self._cache.config.max_tokens)
-        self.poll()
+        self._begin_use()
         chain = Chain(self._identity, check_scope(scope), packed, check_media(media, packed))
         found = cache.lookup(np.frombuffer(packed, np.int32), scope, media=chain.media)
         reach = Reach(cache.layout, num_written_tokens(found), chain.length)
@@ -111,10 +119,6 @@ class PrefixStore:
         """Turn what the background threads have done into events. The other calls do so too."""
         if self not in self._cache._stores:
             raise CacheClosed("the store is closed; make a new one")
-        if self._may_have_new_weights:  # not at the drop, which may come before the change
-            self._identity = Identity.of(pool_of(self._cache), self._name_model())
-            self._saver.identity, self._shelf.model = self._identity, self._identity.model
-            self._may_have_new_weights = False
         self._reporter.catch_up()
 
     def flush(self, timeout: float | None = None) -> bool:
@@ -123,11 +127,12 @@ class PrefixStore:
         self.poll()
         return self._drain(seconds)
 
-    def close(self, timeout: float = 30.0) -> None:
+    def close(self, timeout: float = _CLOSING_SECONDS) -> None:
         """Flush for at most `timeout` seconds, and let go. Closing the cache does this too."""
         cache, seconds = self._cache, _check_seconds("timeout", timeout)
         if self not in cache._stores:
             return
+        _OPEN.discard(self)
         self._loader.cancel(lambda scope: True)
         try:
             with suppress(CacheClosed):  # after an interrupt, the writes end without events
@@ -150,15 +155,26 @@ class PrefixStore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _begin_use(self) -> None:
+        """A drop may come before the change of weights, and so may a `flush` that waits for it."""
+        self.poll()
+        if self._may_have_new_weights:
+            self._identity = Identity.of(pool_of(self._cache), self._name_model())
+            self._saver.identity, self._shelf.model = self._identity, self._identity.model
+            self._may_have_new_weights = False
+
     def _dropped(self, extent: Extent, scope: ReuseScope) -> None:
         """The cache has dropped these scopes. Other workers should know before it returns."""
+        is_name_stale = self._may_have_new_weights
         self._may_have_new_weights |= extent in ("all", "lora")
         chosen = scopes_within(extent, scope)
         self._loader.cancel(chosen)
         for job in self._saver.jobs:
             job.is_cancelled |= chosen(job.chain.scope)
-        self._shelf.drop(extent, scope)
+        self._shelf.drop(self._identity.model, extent, scope)
         self._reporter.dropped(extent, scope)
+        if is_name_stale and (name := self._name_model()) != self._identity.model:
+            self._shelf.drop(name, extent, scope)
         self._loader.workers.wait_for(self._try_drops, self._deadline)
         if self._shelf.undone_drops:
             self._reporter.failed("drop", Chain(self._identity, scope, b"", ()), 0, "deadline")
@@ -175,6 +191,18 @@ class PrefixStore:
                 break
         told, self._num_failures_told = self._num_failures_told, saver.num_failures
         return not (saver.jobs or self._shelf.undone_drops or saver.num_failures > told)
+
+
+_OPEN: WeakSet[PrefixStore] = WeakSet()
+os.register_at_fork(after_in_child=_OPEN.clear)  # a child has none of their threads
+
+
+@atexit.register
+def _finish_writes() -> None:
+    """The writers are daemons, so a program that closes nothing would lose its last saves."""
+    end = time.monotonic() + _CLOSING_SECONDS
+    for store in list(_OPEN):
+        store._saver.workers.wait_for(store._try_drops, max(0.0, end - time.monotonic()))
 
 
 def _check_seconds(name: str, seconds: float) -> float:

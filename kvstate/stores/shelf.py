@@ -68,9 +68,9 @@ class Shelf:
         self.undone_drops: deque[str] = deque()
         self._dropping = threading.Lock()
 
-    def drop(self, extent: Extent, scope: ReuseScope) -> None:
+    def drop(self, model: str, extent: Extent, scope: ReuseScope) -> None:
         """From now on this worker reads and writes nothing until the marker is deleted."""
-        self.undone_drops.append(self._marker(extent, scope))
+        self.undone_drops.append(_marker(model, extent, scope))
 
     def carry_out_drops(self) -> None:
         if self.undone_drops:
@@ -83,7 +83,8 @@ class Shelf:
         """The scope's present one. Without one, the store has nothing of the scope."""
         self.carry_out_drops()
         named: list[Extent] = [extent for extent in ("lora", "salt") if getattr(scope, extent)]
-        names = [Name(self._marker(extent, scope)) for extent in ("all", "scope", *named)]
+        model = self.model  # which the cache's thread may change
+        names = [Name(_marker(model, extent, scope)) for extent in ("all", "scope", *named)]
         payloads = [memoryview(bytearray(_MARKER_BYTES)) for _ in names]
         verdicts = set(self.read(names, payloads))
         if create and verdicts != {"sound"}:
@@ -121,7 +122,8 @@ class Shelf:
         """Given from head to tail. A tail is useless without its head, so it must age first."""
         self.store.touch([*(name.key for name in reversed(names)), *generation.markers])
 
-    def _marker(self, extent: Extent, scope: ReuseScope) -> str:
-        lora = scope.lora if extent in ("lora", "scope") else None
-        salt = scope.salt if extent in ("salt", "scope") else None
-        return MARKER + digest_of(self.model, extent, lora, salt).hex()
+
+def _marker(model: str, extent: Extent, scope: ReuseScope) -> str:
+    lora = scope.lora if extent in ("lora", "scope") else None
+    salt = scope.salt if extent in ("salt", "scope") else None
+    return MARKER + digest_of(model, extent, lora, salt).hex()

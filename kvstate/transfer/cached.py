@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvstate.arguments import Tokens, check_media, check_scope, pack_prompt
+from kvstate.arguments import Tokens, check_list, check_media, check_scope, pack_prompt
 from kvstate.manager.handles import Handle
 from kvstate.manager.manager import KVCacheManager
 from kvstate.model import Media, ReuseScope
@@ -31,11 +31,10 @@ def locate(cache: KVCacheManager, item: Tokens | Prefix | Handle) -> Entry:
     prefix = item if isinstance(item, (Prefix, Handle)) else Prefix(item)
     packed, scope = pack_prompt(prefix.tokens, cache.config.max_tokens), check_scope(prefix.scope)
     length, size = len(packed) // TOKEN_BYTES, cache.layout.tokens_per_block
-    reach = max((m.end for m in prefix.media if isinstance(m, Media)), default=0)
+    media = () if prefix.media is None else check_list("Media(start, end, digest)", prefix.media)
+    reach = max((item.end for item in media if isinstance(item, Media)), default=0)
     packed = packed.ljust(min(reach, cache.config.max_tokens) * TOKEN_BYTES, b"\0")
-    whole = Entry(
-        np.frombuffer(packed, "<i4"), length, scope, check_media(prefix.media, packed), ()
-    )
+    whole = Entry(np.frombuffer(packed, "<i4"), length, scope, check_media(media, packed), ())
     prompt = prompt_of(cache.layout, packed, scope, whole.media)
     state = cache._state
     hit = cache._read(lambda: find_hit(state, prompt, length, written_only=True))

@@ -78,10 +78,14 @@ class Export(_Transfer):
         self._copies: dict[int, tuple[NDArray[np.int32], torch.Tensor]] = {}
         if (group := cache.layout.recurrent) is not None:
             tables[group] = np.append(np.full(width, -1, np.int32), tables[group][:1])[1:]
-        for index, table in enumerate(tables):
-            # The next step changes a state in place, and other ranks answer only between steps.
-            if index == group or not isinstance(self._pool, BlockPool):
-                self._copy_now(index, table)
+        try:
+            for index, table in enumerate(tables):
+                # The next step changes a state in place, and other ranks answer only between steps.
+                if index == group or not isinstance(self._pool, BlockPool):
+                    self._copy_now(index, table)
+        except BaseException:
+            self.close()
+            raise
         tokens = np.array(hold.tokens, np.int32)
         self._entry = Entry(tokens, count, hold.scope, hold.media, tuple(tables))
 

@@ -203,7 +203,9 @@ class PagedModel:
             prompt = max(batch, key=lambda each: len(each.tokens))
             longest, scope, chunk = prompt.tokens, prompt.scope, self._runner.chunk_tokens
             if not self.cache.can_admit(longest, scope, chunk_tokens=chunk, reserve=budget):
-                self.cache.admit(longest, scope, chunk_tokens=chunk, reserve=budget)
+                # This raises, unless a pin has expired since.
+                sequence = self.cache.admit(longest, scope, chunk_tokens=chunk, reserve=budget)
+                self.cache.release(sequence)
             return
         for length in {len(prompt.tokens) for prompt in batch}:
             needs = self.cache.blocks_needed(

@@ -9,6 +9,7 @@ high, and each scan for victims corrects it. A file's time of change is its last
 import errno
 import fcntl
 import os
+import re
 import secrets
 import struct
 import time
@@ -27,6 +28,7 @@ _USAGE = struct.Struct("<QQQ")  # the cap, the bytes in use, and the two XORed a
 _MOST_VICTIMS = 1 << 16  # remembered from one scan
 _MARKER_GRACE_NS = 3600 * 10**9  # so that it outlasts the objects that were written under it
 _ABANDONED_AFTER_SECONDS = 60
+_LIKE_A_URL = re.compile(r"\s*((redis|valkey)s?|s3):|\s*\w+:/", re.IGNORECASE)
 
 
 class FolderStore:
@@ -38,8 +40,7 @@ class FolderStore:
         `max_bytes` becomes the cap of every writer. Without it the folder keeps the one that it
         has, which is 16 GiB at first. `shared` tells routers that other machines mount it too.
         """
-        if not isinstance(path, (str, os.PathLike)) or not str(path) or "\0" in str(path):
-            raise ConfigError(f"a store is a folder's path or a URL, not {path!r:.60}")
+        path = _checked_path(path)
         if max_bytes is not None:
             max_bytes = check_count("max_bytes", max_bytes, 1, 1 << 62)
         self.name, self.is_remote = os.path.abspath(os.path.expanduser(path)), bool(shared)
@@ -179,6 +180,21 @@ class FolderStore:
         due = [file for file in files if file[0] <= now] or files  # later files will outrank these
         self._victims, self._is_counted = nsmallest(_MOST_VICTIMS, due)[::-1], True
         return sum(size for _, _, size in files)
+
+
+def _checked_path(given: object) -> str:
+    """A refusal never quotes it, since it may be a URL with a password."""
+    path = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(path, str):
+        raise ConfigError(f"a store is a folder's path or a URL, not {type(given).__name__}")
+    if not path or "\0" in path:
+        raise ConfigError("a store is a folder's path or a URL; this one is empty or has a NUL")
+    if _LIKE_A_URL.match(path):
+        raise ConfigError(
+            "the store's folder looks like a URL; give a URL as a string with ://, "
+            "or put ./ before a folder of that name"
+        )
+    return path
 
 
 def _files(folder: str) -> Iterator[tuple[int, str, int]]:

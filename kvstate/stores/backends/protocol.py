@@ -80,4 +80,5 @@ def public_name(url: str) -> str:
     parts = urlsplit(url)
     if "@" in parts.path + parts.query + parts.fragment or not parts.hostname:
         raise ValueError
-    return f"{parts.scheme}://{parts.hostname}{f':{parts.port}' if parts.port else ''}{parts.path}"
+    _ = parts.port  # raises unless it is a number
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

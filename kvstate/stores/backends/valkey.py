@@ -1,6 +1,7 @@
 """Objects on a Valkey or Redis server, which evicts by its own `maxmemory-policy`."""
 
 import errno
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -22,9 +23,15 @@ class ValkeyStore:
             self._client: Any = valkey.Valkey.from_url(
                 url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
             )
-        except ValueError:
+            # The client would take any other path for database 0, and refuse options only later.
+            if not re.fullmatch(r"\w+://[^/]+/?\d*", self.name):
+                raise ValueError
+            pool = self._client.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # which does not connect
+        except (ValueError, TypeError, valkey.exceptions.ValkeyError):
             raise ConfigError(
-                "the store's URL is not like valkey://[[user]:password@]host[:port][/database]; "
+                "the store's URL is not like valkey://[[user]:password@]host[:port][/database], "
+                "or has an option that the client lacks; "
                 "special characters in a password must be percent-encoded"
             ) from None
 

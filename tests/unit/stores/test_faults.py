@@ -2,19 +2,22 @@
 
 import errno
 import fcntl
+import gc
 import os
 import random
 import shutil
 import signal
 import stat
+import threading
 import time
 
 import pytest
 
-from kvstate.stores import FolderStore, workers
+from kvstate.stores import FolderStore, prefixes, workers
 from tests.helpers import num_held
 from tests.unit.gpu.support import run
 from tests.unit.stores.support import (
+    PATIENT,
     PROMPT,
     GatedStore,
     attach,
@@ -269,3 +272,26 @@ def test_two_writers_stay_within_the_cap(tmp_path):
         time.sleep(0.002)
     assert max(sizes) <= 1.05 * cap
     assert 0.95 * cap <= bytes_in(tmp_path) <= 1.05 * cap
+
+
+def test_a_program_that_closes_nothing_still_writes_its_saves(tmp_path):
+    def program():
+        cache, store = attach(gated := GatedStore(tmp_path, "put"))
+        run(cache, PROMPT)
+        store.save(PROMPT)
+        threading.Timer(0.05, gated.open.set).start()
+        prefixes._finish_writes()  # as at exit
+
+    assert os.waitpid(in_a_child(program), 0)[1] == 0
+    assert restart(tmp_path, PROMPT) == 29
+
+
+def test_a_store_that_is_dropped_unclosed_leaves_no_thread(tmp_path):
+    before = set(threading.enumerate())
+    store = attach(tmp_path)[1]
+    started = set(threading.enumerate()) - before
+    del store
+    gc.collect()
+    for thread in started:
+        thread.join(PATIENT)
+    assert {thread.is_alive() for thread in started} == {False}

@@ -50,6 +50,7 @@ def test_other_weights_under_the_same_name_are_kept_apart(tmp_path):
         paged.store.flush()
         assert restarted(old, tmp_path, PROMPT).num_reused_tokens == 21
         paged.cache.clear()
+        assert paged.store.flush()  # which must not take the old weights for the new ones
         new.model.layers[0].self_attn.k_proj.weight.data *= 2
         assert continued(paged, PROMPT).num_reused_tokens == 0
     assert [restarted(model, tmp_path, PROMPT).num_reused_tokens for model in (old, new)] == [0, 21]

@@ -20,6 +20,7 @@ from kvstate.transfer import Prefix
 from tests.helpers import num_held, record
 from tests.unit.gpu.support import compute, make_cache, run
 from tests.unit.stores.support import (
+    PATIENT,
     PROMPT,
     GatedStore,
     attach,
@@ -96,6 +97,14 @@ def test_a_shared_head_is_copied_and_written_once(tmp_path):
         store.save(prompt)
     assert store.flush()
     assert cache.stats().store_saved_blocks == len(objects(tmp_path)) == 8 + 2
+
+
+def test_a_prefixs_media_are_taken_as_admit_takes_them(tmp_path):
+    cache, store = attach(tmp_path)
+    run(cache, PROMPT, media=MEDIA)
+    assert [store.save(Prefix(PROMPT, None, media)) for media in (iter(MEDIA), None)] == [30, 4]
+    with pytest.raises(InvalidArgument, match="Media"):
+        store.save(Prefix(PROMPT, None, 3))
 
 
 def test_large_blocks_keep_their_tails_in_steps(tmp_path):
@@ -183,6 +192,16 @@ def test_a_drop_that_the_store_misses_still_holds_and_is_made_up_for(tmp_path):
     gated.open.set()
     assert store.flush()
     assert restart(tmp_path, PROMPT, SCOPE) == 0
+
+
+def test_a_drop_just_after_new_weights_holds_for_them(tmp_path):
+    publish(tmp_path, PROMPT, scope=SCOPE, model="m@2")
+    cache, names = make_cache(), ["m@1"]
+    store = PrefixStore(cache, tmp_path, model=lambda: names[-1], deadline=PATIENT)
+    cache.clear()
+    names.append("m@2")
+    cache.release_scopes(salt="tenant")
+    assert serve(cache, store, PROMPT, SCOPE) == 0
 
 
 def test_a_lost_marker_brings_no_dropped_kv_back(tmp_path):

@@ -1,8 +1,10 @@
 """Stores on real servers, which the tests start on loopback."""
 
 import os
+import sys
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -126,7 +128,35 @@ def test_passwords_work_and_are_never_shown(tmp_path, caplog):
         assert (restart(right, PROMPT), restart(wrong, PROMPT)) == (29, 0)
     assert f"store='{server.url}'" in caplog.text
     assert "hunter" not in caplog.text
-    for form in ("valkey://:{}/2@127.0.0.1", "redis://me:{}", "s3://id:{}@bucket", "x://:{}@y"):
-        with pytest.raises(ConfigError) as refusal:
-            open_store(form.format("hunt" + "er2"))
-        assert "hunter" not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "valkey://:hunter2/2@127.0.0.1",
+        "redis://me:hunter2",
+        "s3://id:hunter2@bucket",
+        "x://:hunter2@y",
+        "redis://:hunter2@127.0.0.1/first",
+        "redis://127.0.0.1?pasword=hunter2",
+        "redis:/:hunter2@127.0.0.1",
+        "redis:hunter2@127.0.0.1",
+        Path("valkey://:hunter2@127.0.0.1"),
+        b"valkey://:hunter2@127.0.0.1",
+    ],
+    ids=repr,
+)
+def test_a_mistyped_url_is_refused_unquoted_and_makes_no_folder(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError) as refusal:
+        open_store(place)
+    assert "hunter" not in "".join(traceback.format_exception(refusal.value))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("extra", "client"), [("valkey", "valkey"), ("s3", "obstore")])
+def test_a_missing_client_names_its_extra(extra, client, monkeypatch, run_cli):
+    monkeypatch.setitem(sys.modules, client, None)
+    status, _, error = run_cli("demo", "--store", f"{extra}://127.0.0.1")
+    line = f"error: this store needs the {client} client: pip install 'kvstate[{extra}]'"
+    assert (status, error.splitlines()) == (2, [line])
