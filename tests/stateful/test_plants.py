@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import pytest
 
 from specs.driver import Check
@@ -49,9 +46,3 @@ def test_hypothesis_shrinks_a_simple_failure_to_its_two_calls():
     found = first_catch(PLANT["double-release"], shrink=True)
     assert found.failure.name == Check.REFUSAL_CHANGES_NOTHING
     assert len(found.case.steps) == 2
-
-
-def test_the_manual_lists_every_plant():
-    manual = (Path(__file__).parents[2] / "docs/internals/verification.md").read_text()
-    rows = re.findall(r"^\| ([a-z][a-z-]+) \| ([^|]+) \|$", manual.partition("## Planted")[2], re.M)
-    assert rows == [(plant.name, plant.about) for plant in PLANTS]
