@@ -26,6 +26,7 @@ Progress: TypeAlias = Callable[[float], object]
 
 _MAX_CAPACITY: Final = 1 << 48
 _FIRST_CHECK_BYTES: Final = 1 << 20
+_SUBSCRIBER_OUTPUT: Final = "Received event batch"
 
 
 class _Marks(Struct):
@@ -64,6 +65,11 @@ def audit_capture(
 
 
 def _read_json(source: Source, capacity: int | None, progress: Progress) -> _Reading:
+    if _SUBSCRIBER_OUTPUT in source.first_text()[:200]:
+        raise UnreadableInput(
+            f"{source.name} was printed by vLLM's example subscriber, and has no sequence numbers; "
+            "capture the stream with `kvstate record ENDPOINT`"
+        )
     records = read_records(source)
     first = next(records, None)
     if first is None:

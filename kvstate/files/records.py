@@ -23,6 +23,8 @@ _FILLER = b" \t\r\n,\x1e\xef\xbb\xbf"  # with the separator of RFC 7464, and a b
 # What is left of a number, a word or an escape when the text stops in the middle of it.
 _UNFINISHED = re.compile(r"(\\?u[0-9a-fA-F]{0,4}|[-+.eE]{0,2}|t|tr|tru|f|fa|fal|fals|n|nu|nul)\Z")
 _EXCERPT_BYTES = 30
+_PRINTED = re.compile(rb"\{'|\w+\(\w+=")
+_AS_PRINTED = "; this is what Python's print writes, so save it with json.dumps instead"
 _NOT_TEXT = (
     ", which is not text; unpack a zip archive or a file that is compressed twice, "
     "and export other formats as JSON lines"
@@ -151,6 +153,7 @@ class _Splitter:
                 self._line += gap.count(b"\n", 0, at)
                 excerpt = gap[at:][:_EXCERPT_BYTES].splitlines()[0].decode(errors="replace")
                 hint = "" if excerpt.expandtabs().isprintable() else _NOT_TEXT
+                hint = _AS_PRINTED if _PRINTED.match(gap, at) else hint
                 raise UnreadableInput(
                     f"{self._place}: expected a JSON object, found {excerpt!r}{hint}"
                 )
@@ -210,4 +213,5 @@ def _syntax_error(record: Record, error: json.JSONDecodeError) -> UnreadableInpu
     cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
     near = error.doc[error.pos :][:_EXCERPT_BYTES]
     later = f" on line {record.line + error.lineno - 1}" if error.lineno > 1 else ""
-    return record.error(f"not valid JSON: {cause} at {near!r}{later}")
+    hint = _AS_PRINTED if _PRINTED.match(record.text) else ""
+    return record.error(f"not valid JSON: {cause} at {near!r}{later}{hint}")

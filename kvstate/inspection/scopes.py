@@ -2,23 +2,22 @@
 
 A salt keeps one tenant from probing another's cache, so output that is passed on has an alias in
 its place. The alias is keyed by the log's random id, without which a short salt could be guessed.
+It begins with the label of the tenant's quota, which is no secret.
 """
 
+from collections.abc import Mapping
 from hashlib import blake2b
 
 from kvstate.log import LogHeader
 from kvstate.model import ReuseScope
 
 
-def alias_of(scope: ReuseScope, header: LogHeader) -> str | None:
+def without_salt(scope: ReuseScope, header: LogHeader, labels: Mapping[str, str]) -> ReuseScope:
     if scope.salt is None:
-        return None
+        return scope
     key = blake2b(header.log_id.encode()).digest()
-    return f"#{blake2b(scope.salt.encode(), digest_size=4, key=key).hexdigest()}"
-
-
-def without_salt(scope: ReuseScope, header: LogHeader) -> ReuseScope:
-    return ReuseScope(scope.lora, alias_of(scope, header))
+    digest = blake2b(scope.salt.encode(), digest_size=4, key=key).hexdigest()
+    return ReuseScope(scope.lora, f"{labels.get(scope.salt, '')}#{digest}")
 
 
 def scope_text(scope: ReuseScope) -> str:

@@ -30,6 +30,12 @@ class Request(NamedTuple):
     def input_length(self) -> int:
         return sum(self.lengths)
 
+    def apart(self, model: object, salt: object) -> "Request":
+        """Two models or salts share no KV. Another first token keeps a whole prompt apart."""
+        if self.tokens is not None and (model or salt):
+            self.tokens[0] ^= key_of((model or None, salt or None)) & int(_TOKEN_MASK)
+        return self
+
     def prompt(self) -> NDArray[np.int32]:
         return _tokens(self.keys, self.lengths) if self.tokens is None else self.tokens
 

@@ -5,7 +5,7 @@ The pass can stop between two commands and go on later, in this process or in an
 
 import sqlite3
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import msgspec
@@ -26,6 +26,7 @@ from kvstate.inspection.readable_log import impossible, readable
 from kvstate.log import Checkpoint, Gap, LogReader, Replay, decode_snapshot, encode_snapshot
 from kvstate.log.reading.replaying import IMPOSSIBLE
 from kvstate.model import events as ev
+from kvstate.model.quotas import Quota
 from kvstate.model.terms import TOKEN_BYTES
 from kvstate.state import LiveState
 
@@ -46,6 +47,7 @@ class Facts(Struct):
     warnings: list[str] = []
     pending_prompts: list[Prompt] = []  # those that running sequences may yet store
     cached: list[dict[int, int]] = []  # blocks by group and scope
+    labels: dict[str, str] = {}  # by salt: the last that a quota gave it
     is_stuck: bool = False  # at an event that cannot happen
 
 
@@ -181,10 +183,15 @@ class Builder:
                 self._began(sequence, event)
             case ev.StoreEvent():
                 self._store_news.note(event)
+            case ev.QuotaSet():
+                self._note_labels([event.quota])
             case ev.Detached():
                 self._pending.discard(sequence)
             case ev.Finished():
                 self._end_sequence(sequence, event.number)
+
+    def _note_labels(self, quotas: Iterable[Quota]) -> None:
+        self.facts.labels |= {q.salt: q.label for q in quotas if q.salt and q.label}
 
     def _began(self, sequence: int, event: ev.Admitted | ev.Forked) -> None:
         number, time = event.number, event.time
@@ -281,6 +288,7 @@ class Builder:
         number = snapshot.last_event
         self._replay.restore(checkpoint)
         self._tree.jump(before, snapshot)
+        self._note_labels(snapshot.quotas)
         self._holds.catch_up(self.state)
         views = {view.id: view for view in snapshot.sequences}
         for sequence in self._sequences.keys() - views.keys():

@@ -76,8 +76,10 @@ class Index:
         return self.database.execute(query, values).fetchone()
 
     def scopes(self, *, show_salts: bool) -> list[ReuseScope]:
-        header = self.reader.header
-        return [s if show_salts else without_salt(s, header) for s in self.history.scopes]
+        return [s if show_salts else self.without_salt(s) for s in self.history.scopes]
+
+    def without_salt(self, scope: ReuseScope) -> ReuseScope:
+        return without_salt(scope, self.reader.header, self.facts.labels)
 
     def state_at(self, event: int) -> LiveState:
         """The state just after an event, from the nearest checkpoint of the log or the index."""

@@ -1,6 +1,6 @@
 """What an index holds. `VERSION` changes whenever that, or its meaning, does."""
 
-VERSION = 10
+VERSION = 11
 
 SCHEMA = """
 CREATE TABLE source (json BLOB);  -- the log as it was: see file.py

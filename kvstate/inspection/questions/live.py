@@ -14,7 +14,6 @@ from kvstate.inspection.index.file import Index, temporary_database
 from kvstate.inspection.questions.holders import Holdings, holdings
 from kvstate.inspection.questions.summary import Summary, summarize
 from kvstate.inspection.readable_log import Warn, warn_of_ending
-from kvstate.inspection.scopes import without_salt
 from kvstate.log.reading.reader import PATIENCE
 
 _NUM_PERIODS = 30
@@ -85,6 +84,6 @@ def _moment(
     (first,) = index.one(query, facts.now, before)
     recent = summarize(index, first, facts.now, _NUM_PERIODS, quoter, show_salts=show_salts)
     if not show_salts:
-        hidden = (replace(h, scope=without_salt(h.scope, header)) for h in held.holders)
+        hidden = (replace(h, scope=index.without_salt(h.scope)) for h in held.holders)
         held = replace(held, holders=tuple(hidden))
     return Moment(header.wall_time_of(facts.last_time), window, is_last, recent, held)

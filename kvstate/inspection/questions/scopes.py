@@ -7,7 +7,6 @@ from msgspec import Struct
 from kvstate.inspection.index.file import Index
 from kvstate.inspection.index.occupancy import bytes_per_block
 from kvstate.inspection.misses import FOR_ROOM, Cause, among
-from kvstate.inspection.scopes import alias_of
 from kvstate.model import ReuseScope
 
 
@@ -68,7 +67,7 @@ def scope_uses(
     in_bytes = cached_by_scope(index, last, in_bytes=True) if index.layout.arena else None
     for scope in sorted({*asked, *stored, *evicted, *+cached}):
         requests, num_tokens, num_reused = asked.get(scope, (0, 0, 0))
-        alias = alias_of(index.history.scopes[scope], index.reader.header)
+        alias = index.without_salt(index.history.scopes[scope]).salt
         hits = (requests, num_tokens, num_reused, num_reused / max(1, num_tokens), misses[scope])
         blocks = (stored[scope], evicted[scope], cached[scope])
         uses.append(

@@ -100,7 +100,8 @@ def _facts(index: Index, show_salts: bool) -> dict[str, object]:
         "kinds": [kind.__name__ for kind in EVENT_TYPES],
         "reasons": REASONS,
         "scopes": [scope_text(scope) for scope in index.scopes(show_salts=show_salts)],
-        "hidesSalts": not show_salts and any(scope.salt for scope in index.history.scopes),
+        "hidesSalts": not (show_salts or index.reader.header.redacted)
+        and any(scope.salt for scope in index.history.scopes),
     }
 
 

@@ -71,6 +71,11 @@ def sweep_log(
             f"the log lacks {count:,} events; the caches are filled with what its own then held, "
             "in no order of age, and only later requests count"
         )
+    if traffic.has_store:
+        warn(
+            "the log's cache had a store, which gives only what it gave then; a cache that evicts "
+            "more than the log's did would load more, and so hit more than is shown"
+        )
     if traffic.num_late:
         warn("some requests committed their output too late for the replay to know its tokens")
     if torn := reader.torn_tail:

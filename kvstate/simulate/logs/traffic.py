@@ -34,6 +34,7 @@ class Traffic:
         self.gaps: list[Gap] = []
         self.num_late = 0  # events whose tokens were needed before they had been read
         self.stops_at_checkpoints = self.layout.recurrent is None
+        self.has_store = False
         self._size = self.layout.tokens_per_block
         self._stories: dict[int | None, Story] = {}
         self._steps: deque[Step] = deque()
@@ -67,6 +68,8 @@ class Traffic:
                 self._begin(event)
             elif isinstance(event, ev.Resized) and self.layout.arena:
                 self._add("resize", _NOBODY, event.num_chunks * self.layout.arena.chunk_bytes)
+            elif isinstance(event, ev.StoreEvent):
+                self.has_store = True
             elif isinstance(event, ev.QuotaSet):
                 self._call("set_quota", **asdict(event.quota))
             elif isinstance(event, ev.Forked) and (parent := self._stories.get(event.parent)):

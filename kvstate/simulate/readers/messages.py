@@ -1,14 +1,14 @@
 """Text: logs of requests in OpenAI's form, and whole conversations as ShareGPT has them."""
 
+import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from typing import Any
 
 from msgspec import DecodeError, Struct, json
 
 from kvstate.files import Record
-from kvstate.model.terms import MAX_COUNT
 from kvstate.simulate.readers.interleaving import interleave
 from kvstate.simulate.readers.reading import Count, Reading, Span, check_size
 from kvstate.simulate.request import Request, key_of
@@ -37,6 +37,7 @@ class _Row(Struct):
     prompt: str | None = None
     system: Any = None
     tools: Any = None
+    model: Any = None
     cache_salt: str | None = None
     body: "_Row | None" = None  # as in the Batch API's files
     request: "_Row | None" = None
@@ -59,13 +60,22 @@ def read(records: Iterator[Record], reading: Reading) -> Iterator[Request]:
     decoded = ((record, record.decode(_DECODER)) for record in records)
     first = next(decoded)
     chats, rows = _Chats(first[0], reading), chain([first], decoded)
-    if first[1].time is None:
+    time = first[1].time
+    is_unreadable = isinstance(time, str) and not reading.seconds(first[0], time, None)
+    if time is None or (is_unreadable and not reading.timed):
         sessions = groupby(rows, lambda pair: pair[1].session_id or pair[0])
         yield from interleave((chats.session(list(own)) for _, own in sessions), reading)
         return
+    # A conversation's later turns come among other rows. At once, they would hit in any pool.
+    later, tickets = list[tuple[float, int, Request]](), count()
     for record, row in rows:
-        arrival = reading.seconds(record, row.time, None)
-        yield from (request._replace(arrival=arrival) for request in chats.requests(record, row))
+        start = reading.seconds(record, row.time, None)
+        for turn in chats.session([(record, row)]):
+            heapq.heappush(later, (start + turn.arrival, next(tickets), turn))
+        while later and later[0][0] <= start:
+            arrival, _, turn = heapq.heappop(later)
+            yield turn._replace(arrival=arrival)
+    yield from (turn._replace(arrival=arrival) for arrival, _, turn in sorted(later))
 
 
 class _Chats:
@@ -106,10 +116,8 @@ class _Chats:
             raise record.error(f"the tokenizer cannot take these messages: {error}") from None
         for request in found:
             check_size(record, request.input_length)
-            if request.tokens is not None and request.input_length:
-                if body.cache_salt:  # another first token keeps a whole prompt apart
-                    request.tokens[0] ^= key_of(body.cache_salt) & MAX_COUNT
-                yield request
+            if request.input_length:
+                yield request.apart(body.model or row.model, body.cache_salt)
 
     def _ends(self, messages: list[Message], *, is_conversation: bool) -> list[int]:
         """How many messages each of the row's requests has.

@@ -22,6 +22,8 @@ class _Row(Struct):
     output_token_ids: _Tokens | None = None
     output_length: Count | None = None
     timestamp: Any = None
+    model: Any = None
+    cache_salt: Any = None
 
 
 _DECODER = json.Decoder(_Row, strict=False)
@@ -33,4 +35,5 @@ def read(records: Iterator[Record], reading: Reading) -> Iterator[Request]:
         if not (tokens := next(filter(None, (getattr(row, key) for key in KEYS)), None)):
             raise record.error(f"expected a prompt's token ids in one of {', '.join(KEYS)}")
         output_length = row.output_length or len(row.output_token_ids or ())
-        yield Request.of(tokens, reading.seconds(record, row.timestamp, None), output_length)
+        request = Request.of(tokens, reading.seconds(record, row.timestamp, None), output_length)
+        yield request.apart(row.model, row.cache_salt)

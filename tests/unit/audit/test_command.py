@@ -117,6 +117,7 @@ BAD = {
     "deep": (GOOD + '{"a":' * 100, "line 2: nested more than 64 levels"),
     "deep payload": (json_lines([line(0, b"\x92\x01" + b"\x91" * 99_999)]), "line 1: not a batch"),
     "many tiers": (json_lines(numbered([created(*[1] * 17)])), "more than 16 tiers"),
+    "printed": ("Received event batch at 1.0:\n  - BlockRemoved()", "`kvstate record ENDPOINT`"),
     "many groups": (
         json_lines(batches([block_stored(None, 1, group_idx=n) for n in range(257)])),
         "more than 256 groups",

@@ -33,6 +33,19 @@ def test_hidden_salts_have_the_aliases_that_the_summary_lists(flood, run_cli, co
         assert [scope["alias"] in out for scope in scopes] == [True, True]
 
 
+@pytest.mark.parametrize("log", [{}, {"redact": True}, {"max_bytes": 16384}], ids=str)
+def test_an_alias_begins_with_the_label_of_the_tenant_s_quota(begin, log):
+    story = begin(log)
+    story.cache.set_quota("secret", label="bank")
+    for _ in range(100):
+        story.serve("r", range(8), scope=ReuseScope(salt="secret"))
+        story.cache.flush()
+    with Inspector(story.log) as inspector:
+        (use,) = inspector.summary(show_salts=False).scopes
+        assert bool(inspector.reader.first_event) == ("max_bytes" in log)
+    assert re.fullmatch("bank#[0-9a-f]{8}", use.scope.salt)
+
+
 def test_an_alias_cannot_be_looked_up_from_another_log(begin):
     aliases = set()
     for story in (begin(), begin()):

@@ -170,9 +170,23 @@ def test_text_in_its_usual_forms(play, refusal, tokenizer, rows):
     assert "needs --tokenizer" in refusal(rows)
 
 
-def test_salts_and_images_keep_prompts_apart(play, tokenizer):
-    salted = [{"messages": CHAT[:1], "cache_salt": salt} for salt in "aba"]
-    assert play(salted, *tokenizer)["reused_tokens"] == 6
+@pytest.mark.parametrize("when", [1.7e9, "2026-03-04T10:00:00Z", "last Tuesday"])
+def test_the_turns_of_dated_conversations_compete_for_the_pool(play, tokenizer, when):
+    rows = [
+        {"timestamp": when, "conversation": [{"role": "user", "content": letter * 30}, *CHAT[1:]]}
+        for letter in "wxyz"
+    ]
+    small, large = play(rows, *tokenizer, "--pool-tokens", "48,480")["runs"]
+    assert small["reused_tokens"] < 16 < 4 * 32 <= large["reused_tokens"]
+
+
+@pytest.mark.parametrize("key", ["cache_salt", "model"])
+@pytest.mark.parametrize("prompt", [{"messages": CHAT[:1]}, {"token_ids": [5] * 7}])
+def test_salts_and_models_keep_prompts_apart(play, tokenizer, key, prompt):
+    assert play([prompt | {key: name} for name in "aba"], *tokenizer)["reused_tokens"] == 6
+
+
+def test_images_keep_prompts_apart(play, tokenizer):
     images = [{"messages": [{"role": "user", "content": [{"image_url": url}]}]} for url in "ab"]
     assert play(images, *tokenizer)["reused_tokens"] < 5
 
@@ -198,6 +212,8 @@ def test_a_tokenizer_without_a_template_gets_a_plain_one(run_cli, tmp_path):
         ('{"timestamp": 0, "input_length": 9}', "which prompts share a prefix"),
         ('input_length,hash_ids\n9,"[1]"\n', "exported as JSON lines"),
         ('{"token_ids": [1]}\n{"token_ids": [-1]}', "line 2: Expected `int` >= 0"),
+        ("{'token_ids': [1]}", "what Python's print writes"),
+        ("Row(token_ids=[1])", "what Python's print writes"),
         ('{"token_ids": []}', "expected a prompt's token ids"),
         ('{"requests": [{"t": 0, "in": 9, "hash_ids": [1]}]}', "give --tokens-per-id"),
     ],
