@@ -90,6 +90,8 @@ class Admitted(Event, frozen=True):
     num_loaded_tokens: int = 0  # the KV of the first so many tokens will be copied in
     num_matched_tokens: int = 0  # what the hit would be if every recurrent state were cached
     boundaries: tuple[int, ...] = ()  # the `boundaries` that `admit` was given, in rising order
+    expected_after: int | None = None  # if it was announced: the last event before `expect`
+    rank: int = 0  # that it waited with
 
 
 class Forked(Event, frozen=True):

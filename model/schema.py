@@ -32,10 +32,12 @@ _WIDE_FIELDS = {
     "id",
     "reservation",
     "last_event",
+    "expected_after",
     "chunk_bytes",
     "block_bytes",
     "offset",
 }  # counters that only grow, and bytes
+_LEAST = {"last_event": -1, "rank": -_INT32_MAX}
 _after = cs.no_info_after_validator_function
 
 
@@ -95,7 +97,7 @@ def value_schema(hint: Any, name: str, form: Callable[[type, str], CoreSchema]) 
     most = (1 << 63) - 1 if name in _WIDE_FIELDS else _INT32_MAX
     scalars: dict[type, CoreSchema] = {
         bool: cs.bool_schema(strict=True),
-        int: cs.int_schema(strict=True, ge=-1 if name == "last_event" else 0, le=most),
+        int: cs.int_schema(strict=True, ge=_LEAST.get(name, 0), le=most),
         float: cs.float_schema(strict=True, allow_inf_nan=False),
         str: cs.str_schema(strict=True, max_length=MAX_NAME_LENGTH),
     }

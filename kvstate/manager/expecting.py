@@ -80,8 +80,8 @@ class WaitingRoom:
             self.bring_back()
         return handle
 
-    def admitted(self, request: Prompt | Lookup, prompt: Prompt) -> None:
-        self.line.admitted(self.hint_of(request, prompt))
+    def admitted(self, hint: Hint | None) -> None:
+        self.line.admitted(hint)
         if self.far:
             self.bring_back(may_move=True)
 

@@ -214,11 +214,12 @@ class KVCacheManager(CacheQuestions):
             plan = self._plan(request, terms)
             if plan.refusal is not None:
                 raise self._journal.refuse(plan.refusal)
+            hint = None if waiting is None else waiting.hint_of(request, plan.prompt)
             progress = admit.admit(
-                journal, self._roster, plan, name, store, counted, retention, stops
+                journal, self._roster, plan, name, store, counted, retention, stops, hint
             )
             if waiting is not None:
-                waiting.admitted(request, plan.prompt)
+                waiting.admitted(hint)
             sequence = SequenceHandle(progress)
         if waiting is not None and waiting.fetches:
             waiting.fetch(may_move=True)

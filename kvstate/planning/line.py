@@ -1,6 +1,7 @@
 """The line of waiting requests, and which cached blocks their hits would use.
 
-None of this decides an answer. Like a policy's order, it is in no event and no snapshot.
+None of this decides an answer. Like a policy's order, it is in no snapshot. An admission's event
+says since when the request waited, which only `kvstate simulate` uses.
 """
 
 from collections import deque
@@ -51,6 +52,7 @@ class WaitingLine:
         hint = Hint(handle, self.cancelled.append)
         hint.prompt, hint.order = prompt, rank << _TICKET_BITS | self._num_announced
         hint.due, hint.withheld = self._num_admitted + len(self.hints) + PATIENCE, {}
+        hint.since = self._state.last_event, rank
         self.hints[hint] = None
         self._prompts.add(hint)
         return hint

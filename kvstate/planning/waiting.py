@@ -27,11 +27,12 @@ _FIRST_GLANCE = 256  # bytes; prompts that differ mostly do so at once
 class Hint(ref[Any]):
     """One waiting request. It refers weakly to its handle, so that it can end with that."""
 
-    __slots__ = ("due", "order", "prompt", "starts", "withheld")
+    __slots__ = ("due", "order", "prompt", "since", "starts", "withheld")
 
     prompt: Prompt
     starts: _Starts
     order: int  # lower is sooner
+    since: tuple[int, int]  # the last event before it was announced, and its rank
     due: int  # the count of admissions at which it lapses
     withheld: dict[Run, Callable[[Run], None]]  # runs that are kept for it, and how to give each up
 

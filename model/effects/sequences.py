@@ -31,6 +31,8 @@ def admitted(state: ModelState, event: ev.Admitted) -> None:
     need(loaded * TOKEN_BYTES <= len(event.tokens), Rule.WELL_FORMED, "it loads past its prompt")
     if stops := event.boundaries:
         need(list(stops) == sorted(set(stops)), Rule.WELL_FORMED, "its boundaries do not rise")
+    if (after := event.expected_after) is not None:
+        need(0 <= after < event.number, Rule.WELL_FORMED, "it was not expected before it came")
     expires_at = None if event.duration is None else event.time + event.duration
     tables = [block_list() for _ in state.groups]
     sequence = SequenceModel(

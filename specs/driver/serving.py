@@ -78,13 +78,14 @@ def admit(
     if isinstance(handle, OutOfBlocks):
         _check_refusal(rig, handle, prompt, hit, length, terms)
         return
-    sharing.admitted(rig, prompt)
+    event = next(event for event in reversed(rig.events) if isinstance(event, Admitted))
+    sharing.admitted(rig, prompt, event)
     if chunk and rig.has_windows and len(handle.tokens) < length and not terms.get("exact_chunk"):
         length = max(least, hit + chunk - hit % chunk)  # as with no hit, for lack of room
     reused = handle.num_reused_tokens
     require(reused == hit, Check.HIT_EQUALS_MODEL, "it reused {} tokens, not {}", reused, hit)
     checkpoints.check_offer(rig, handle, stops)
-    named = next(e.boundaries for e in reversed(rig.events) if isinstance(e, Admitted))
+    named = event.boundaries
     require(set(named) == set(boundaries), Check.STOPS_AS_ASKED, "its event has {}", named)
     reserve: Budget | None = terms.get("reserve")
     shadow = Shadow(

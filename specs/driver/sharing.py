@@ -13,7 +13,7 @@ from kvstate import (
     ReuseScope,
     Snapshot,
 )
-from kvstate.model import NO_BLOCK, Phase, Tier
+from kvstate.model import NO_BLOCK, Admitted, Phase, Tier
 from specs.driver import blocks
 from specs.driver.failures import Check, require
 from specs.driver.rig import Rig
@@ -79,10 +79,14 @@ def cancel(rig: Rig, index: int) -> None:
     rig.waiting.pop(index).handle.cancel()
 
 
-def admitted(rig: Rig, prompt: Prompt) -> None:
+def admitted(rig: Rig, prompt: Prompt, event: Admitted) -> None:
     """The soonest request that announced this prompt no longer waits."""
+    rank = None
     if equal := [waiter for waiter in rig.waiting if waiter.prompt == prompt]:
-        rig.waiting.remove(min(equal, key=lambda waiter: waiter.rank))
+        rig.waiting.remove(soonest := min(equal, key=lambda waiter: waiter.rank))
+        rank = soonest.rank
+    told = None if event.expected_after is None else event.rank
+    require(told == rank, Check.HINTS_HOLD_NOTHING, "it waited with rank {}, not {}", rank, told)
 
 
 def check_sharing(rig: Rig, snapshot: Snapshot) -> None:

@@ -216,6 +216,7 @@ def test_no_copy_overwrites_the_source_of_another_in_its_step():
         engine.add(str(seed), [*text(2, seed), 1])
     engine.run()
     assert (engine.hits["0"], engine.hits["1"], engine.seen["copied"]) == (2, 2, 2)
+    assert engine.scheduler.kv_cache_manager.cache.stats().requests == 5  # though one came twice
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -189,7 +189,7 @@ class Manager:
                 prompt.found,
                 retention=prompt.retention,
                 store=is_stored,
-                counted=not request.num_preemptions,
+                counted=not (request.num_preemptions or prompt.was_counted),
                 request_id=name_of(request),
                 **shape,
             )
@@ -198,6 +198,7 @@ class Manager:
             return None
         running = Running(cache, sequence, request, is_stored=is_stored)
         if not self._copies.accept(running, prompt):
+            prompt.was_counted = True
             return None
         running.loading, running.first_commit = start if start > hit else 0, loaded
         self._running[request.request_id] = running

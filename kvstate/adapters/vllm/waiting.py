@@ -18,6 +18,7 @@ class Prompt:
     retention: Retention | None
     found: Lookup
     was_refused: bool = False
+    was_counted: bool = False  # by an admission that had to be put off
 
 
 class Waiting:

@@ -101,7 +101,7 @@ Lookahead = Annotated[
         min=0,
         max=100_000,
         help="Tell the cache of the next so many requests, as if they were waiting.",
-        show_default=f"0; with --timed, those that wait, up to {MOST_ANNOUNCED:,}",
+        show_default=f"0; a log's own; with --timed, those that wait, up to {MOST_ANNOUNCED:,}",
     ),
 ]
 Plot = Annotated[
@@ -273,7 +273,7 @@ def simulate(
                 reader,
                 configs,
                 log=log,
-                lookahead=lookahead or 0,
+                lookahead=lookahead,
                 warn=warnings.append,
                 progress=advance,
             )

@@ -150,6 +150,8 @@ def _what(event: ev.Event) -> str:
             if event.num_matched_tokens > event.num_reused_tokens:
                 terms += f", KV for {event.num_matched_tokens:,}"
             terms += f", {len(event.boundaries):,} boundaries" * bool(event.boundaries)
+            if event.expected_after is not None:
+                terms += f", expected since event {event.expected_after}"
             return f"{length:,} tokens, {event.num_reused_tokens:,} reused{terms}, {scope}"
         case ev.Created() if arena := event.layout.arena:
             return f"{arena.num_chunks:,} chunks of {bytes_text(arena.chunk_bytes)}"

@@ -39,6 +39,7 @@ _TOKENS_AT: dict[type[ev.Event], int] = {
 }
 _MOST_USES = 5  # of the prompts' bytes; it bounds how much larger than a record its events can be
 _LENGTH_BYTES = 8
+_NO_HINTS = ((), None, 0)  # the usual end of an `Admitted`, which is left out
 # A release may add a policy without a new format, and no layout depends on it.
 _LAYOUT_SETTINGS = CacheConfig.model_fields.keys() - {"policy"}
 
@@ -72,7 +73,8 @@ def encode_commands(commands: Sequence[Sequence[ev.Event]], layout: Layout) -> l
             offset, prompt = places[event.sequence] = end, event.tokens
             prompts.append(prompt)
             end += size
-            row = row if event.boundaries else row[:-1]  # few have any, and a row may end early
+            if row[-len(_NO_HINTS) :] == _NO_HINTS:
+                row = row[: -len(_NO_HINTS)]
         elif event.sequence in places and used + size <= _MOST_USES * end:
             offset, prompt = places[event.sequence]
             if not prompt.startswith(event.tokens, event.start * block_bytes):

@@ -133,7 +133,12 @@ FORMATS = {
             Quota: "salt floor_tokens max_held_tokens lapse_after label",
         },
         added={
-            ev.Admitted: {"num_matched_tokens": 0, "boundaries": ()},
+            ev.Admitted: {
+                "num_matched_tokens": 0,
+                "boundaries": (),
+                "expected_after": None,
+                "rank": 0,
+            },
             GroupLayout: {"block_bytes": 0, "per_chunk": 0, "state": ()},
             Layout: {"arena": None, "sparse_windows": False},
             Snapshot: {"chunks": None, "quotas": ()},

@@ -12,6 +12,7 @@ from kvstate.planning.checkpoints import choose_checkpoints
 from kvstate.planning.hits import GroupHit
 from kvstate.planning.retention import Retention, steps_of
 from kvstate.planning.room import check_available
+from kvstate.planning.waiting import Hint
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.sequence import Actor, SequenceState
@@ -27,6 +28,7 @@ def admit(
     counted: bool,
     retention: Retention | None,
     boundaries: tuple[int, ...],
+    hint: Hint | None,
 ) -> Progress:
     """Without a name, the request is called by its number."""
     state, prompt, terms, num_reused = journal.state, plan.prompt, plan.terms, plan.hit.num_tokens
@@ -35,10 +37,12 @@ def admit(
         expire_hit(journal, plan.hit)
     steps = () if retention is None else steps_of(retention, prompt.length, state.size)
     storing &= prompt.length >= state.layout.kv_lookahead  # or its first key is not complete
+    expected_after, rank = (None, 0) if hint is None else hint.since
     journal.emit(
         Admitted, Actor(number, name or str(number)), "request", 0, DEVICE,
         prompt.scope, prompt.keys, prompt.key_media, num_reused, storing,
-        counted, steps, None, prompt.max_reuse, terms.num_loaded, plan.hit.num_matched, boundaries,
+        counted, steps, None, prompt.max_reuse, terms.num_loaded, plan.hit.num_matched,
+        boundaries, expected_after, rank,
     )  # fmt: skip
     sequence = state.sequences[number]
     progress = roster.begin(sequence, prompt, plan.length, num_reused)

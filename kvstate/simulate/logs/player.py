@@ -51,7 +51,7 @@ class LogPlayer(Player):
         elif step.action == "expect":
             self._hints[story] = self.cache.expect(
                 story.tokens(0, story.prompt_length), story.scope, media=story.media,
-                max_reuse=story.options.get("max_reuse"),
+                max_reuse=story.options.get("max_reuse"), rank=step.detail or 0,
             )  # fmt: skip
         elif step.action == "end":
             self._end(story, step.detail)

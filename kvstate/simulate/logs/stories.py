@@ -125,3 +125,4 @@ class Step(NamedTuple):
     story: Story
     num_tokens: int = 0  # for a resize, bytes
     detail: Any = None
+    event: int = -1  # the last of its command

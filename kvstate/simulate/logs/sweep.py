@@ -41,12 +41,16 @@ def sweep_log(
     configs: Sequence[CacheConfig],
     *,
     log: str | os.PathLike[str] | None = None,
-    lookahead: int = 0,
+    lookahead: int | None = None,
     warn: Callable[[str], None],
     progress: Callable[[float], object],
 ) -> Sweep:
-    """The configs differ in size and policy only. A `log` is for a single one."""
-    traffic, unlimited = Traffic(reader), _unlimited(reader, configs[0])
+    """The configs differ in size and policy only. A `log` is for a single one.
+
+    With a `lookahead`, the next so many requests are announced in place of those that waited.
+    """
+    traffic = Traffic(reader, with_queue=lookahead is None)
+    unlimited = _unlimited(reader, configs[0])
     with ExitStack() as stack:
         players = []
         for config in (*configs, unlimited):
@@ -84,8 +88,6 @@ def sweep_log(
 
 
 def _announcing(steps: Iterator[Step], lookahead: int) -> Iterator[Step]:
-    """A log has no queue, so the next so many requests stand for it."""
-
     def begins(step: Step) -> bool:
         return step.action == "admit" and step.story.kind == "request"
 

@@ -1,5 +1,6 @@
 """From a log's events back to the calls that the engine made, without what the cache decided."""
 
+import heapq
 from collections import deque
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -27,7 +28,7 @@ _DROPPING = ev.SubtreeReleased | ev.Detached
 
 
 class Traffic:
-    def __init__(self, reader: LogReader) -> None:
+    def __init__(self, reader: LogReader, *, with_queue: bool) -> None:
         self.reader, self.layout = reader, reader.header.layout
         self.prompt_tokens = self.reused_tokens = 0  # as the log has them
         self.last_event = -1
@@ -38,6 +39,8 @@ class Traffic:
         self._size = self.layout.tokens_per_block
         self._stories: dict[int | None, Story] = {}
         self._steps: deque[Step] = deque()
+        self._with_queue = with_queue
+        self._expected: list[tuple[int, int, int, Story]] = []  # a heap: since, arrival, rank
         self._drops = Drops(reader)
         self._time, self._lag_bytes = 0.0, 0
 
@@ -57,10 +60,18 @@ class Traffic:
                 self._time, self.last_event = item[0].time, item[-1].number
                 self._command(item)
             while len(self._steps) > _LAG_STEPS or self._lag_bytes > _LAG_BYTES:
-                step = self._steps.popleft()
-                self._lag_bytes -= len(step.story.head) * (step.action == "admit")
-                yield step
-        yield from self._steps
+                yield from self._next_steps()
+        while self._steps:
+            yield from self._next_steps()
+
+    def _next_steps(self) -> Iterator[Step]:
+        """Only its admission says since when a request waited, so it is announced from behind."""
+        step = self._steps.popleft()
+        self._lag_bytes -= len(step.story.head) * (step.action == "admit")
+        while self._expected and self._expected[0][0] < step.event:
+            *_, rank, story = heapq.heappop(self._expected)
+            yield Step(step.time, "expect", story, detail=rank)
+        yield step
 
     def _command(self, events: list[ev.Event]) -> None:
         for event in events:
@@ -104,6 +115,9 @@ class Traffic:
                 "loaded_tokens": event.num_loaded_tokens,
                 "boundaries": event.boundaries,
             }
+            if self._with_queue and event.expected_after is not None:
+                entry = event.expected_after, event.number, event.rank, story
+                heapq.heappush(self._expected, entry)
         elif event.reason == "pin":
             story.options = {"duration": event.duration}
         self._add("admit", story, min(length, story.num_reused + 1))
@@ -225,16 +239,15 @@ class Traffic:
     def _reach(self, action: Action, story: Story, count: int, *, adding: bool = False) -> None:
         """One call has many events, so a step that the last one repeats takes its place."""
         last = self._steps[-1] if self._steps else None
-        if last and (last.action, last.story) == (action, story) and last.detail == self.last_event:
+        if last and (last.action, last.story) == (action, story) and last.event == self.last_event:
             before = self._steps.pop().num_tokens
             count = count + before if adding else max(count, before)
         elif action == "admit":
             self._lag_bytes += len(story.head)
-        self._add(action, story, count, self.last_event)
+        self._add(action, story, count)
 
     def _call(self, name: str, *arguments: Any, **options: Any) -> None:
         self._add("call", _NOBODY, detail=methodcaller(name, *arguments, **options))
 
     def _add(self, action: Action, story: Story, num_tokens: int = 0, detail: Any = None) -> None:
-        detail = self.last_event if detail is None else detail
-        self._steps.append(Step(self._time, action, story, num_tokens, detail))
+        self._steps.append(Step(self._time, action, story, num_tokens, detail, self.last_event))

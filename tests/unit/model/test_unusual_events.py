@@ -44,10 +44,11 @@ def test_a_partial_hit_needs_partial_reuse():
         emit(make_cache(partial_reuse=False), ev.Admitted, 1, UNSCOPED, packed(1, 4), (), 1, True)
 
 
-def test_boundaries_must_rise():
+@pytest.mark.parametrize("hints", [[(2, 2)], [(), 1]], ids=["boundaries", "expected"])
+def test_an_admission_s_hints_must_be_in_order(hints):
     usual = (UNSCOPED, packed(1, 4), (), 0, True, True, (), None, None, 0, 0)
     with breaks(Rule.WELL_FORMED):
-        emit(make_cache(), ev.Admitted, 1, *usual, (2, 2))
+        emit(make_cache(), ev.Admitted, 1, *usual, *hints)
 
 
 def test_a_request_cannot_reuse_a_block_past_its_hit():

@@ -176,7 +176,7 @@ def test_the_turns_of_dated_conversations_compete_for_the_pool(play, tokenizer, 
         {"timestamp": when, "conversation": [{"role": "user", "content": letter * 30}, *CHAT[1:]]}
         for letter in "wxyz"
     ]
-    small, large = play(rows, *tokenizer, "--pool-tokens", "48,480")["runs"]
+    small, large = play(rows, *tokenizer, "--pool-tokens", "48,4800")["runs"]
     assert small["reused_tokens"] < 16 < 4 * 32 <= large["reused_tokens"]
 
 

@@ -1,5 +1,6 @@
 import gzip
 import json
+import random
 
 import pytest
 
@@ -107,6 +108,24 @@ def test_quotas_are_followed_and_a_queue_can_be_added(run_cli, log):
     assert plain["hit_rate"] == plain["logged_hit_rate"] == 8 / 54
     assert simulate(run_cli, log, "--lookahead", 3)["reused_tokens"] == 16
     assert "quotas and resizes that a pool of 8" in run_cli("simulate", log, "--pool-tokens", 8)[2]
+
+
+@pytest.mark.parametrize("host_blocks", [0, 4])
+def test_requests_wait_as_they_did(run_cli, log, host_blocks):
+    pick, queue = random.Random(0), []
+    config = CacheConfig(num_blocks=12, host_blocks=host_blocks, tokens_per_block=4)
+    with KVCacheManager(config, log=LogConfig(log, redact=True)) as cache:
+        for _ in range(60):
+            for _ in range(pick.randint(0, 2) or not queue):
+                rank = pick.randint(-1, 1)
+                queue.append((rank, cache.expect([pick.randrange(14)] * 9, rank=rank)))
+            queue.sort(key=lambda pair: pair[0])
+            cache.commit(sequence := cache.admit(queue.pop(0)[1]))
+            cache.release(sequence)
+        while queue:
+            cache.release(cache.admit(queue.pop(0)[1]))
+    own, unaware = simulate(run_cli, log), simulate(run_cli, log, "--lookahead", 0)
+    assert own["hit_rate"] == own["logged_hit_rate"] > unaware["hit_rate"]
 
 
 def test_a_capped_log_begins_with_what_was_cached(run_cli, tmp_path):
