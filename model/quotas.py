@@ -62,7 +62,8 @@ def _keeping_all(layout: Layout) -> list[int]:
 def _room(layout: Layout, indices: list[int], num_chunks: int) -> Fraction:
     """How many blocks each of these groups can have, if they have as many and the others none."""
     if layout.arena:
-        return num_chunks / sum(Fraction(1, layout.groups[index].per_chunk) for index in indices)
+        chunks = sum(Fraction(1, layout.groups[index].per_chunk) for index in indices)
+        return Fraction(num_chunks, chunks)
     sharing = len(indices) if layout.shared_blocks else 1
     fewest = min(layout.groups[index].num_blocks for index in indices)
     return Fraction(fewest - layout.reserved_blocks, sharing)

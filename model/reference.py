@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from .effects import EFFECTS
 from .effects.memory import require_owned
-from .effects.tenants import fold_with_tenants
 from .events import Advanced, Bridged, Created, Deduplicated, Event, Stored, blocks_taken
 from .lookup import longest_hit, num_reusable
 from .rules import InvariantViolation, Rule
@@ -28,10 +27,7 @@ def fold(state: ModelState, event: Event) -> None:
             raise InvariantViolation(Rule.NO_DEAD_BRANCH, "a bridged path is not continued")
         if state.owners and (taken := blocks_taken(event)):
             require_owned(state, event.group, taken)
-        if state.tenancy is None:
-            EFFECTS[kind](state, event)
-        else:
-            fold_with_tenants(state, state.tenancy, event, EFFECTS[kind])
+        EFFECTS[kind](state, event)
     except InvariantViolation as violation:
         raise InvariantViolation(violation.rule, violation.detail, violation.block, event) from None
     state.last_event = number

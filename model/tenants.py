@@ -10,123 +10,143 @@ import numpy as np
 
 from . import events as ev
 from .blocks import IDLE, GroupModel
-from .columns import Ids, Table, collapsed, first
+from .columns import Ids, Table
 from .quotas import Quota, competitors, floor_blocks
 from .rules import InvariantViolation, Rule
-from .terms import Blocks, Layout, ReuseScope, Tier
+from .terms import Layout, ReuseScope
 
 _OTHERS: Final = 0
-_DEVICE: Final = Tier.DEVICE
+
+
+class Account:
+    """One group's device blocks by tenant. A tenant is known by a number."""
+
+    def __init__(self, group: GroupModel) -> None:
+        self.blocks = Table({"owner": "i", "released": "d"}, group.layout.num_ids)
+        self.blocks.many.released.fill(-inf)  # a release that it did not see may be any time ago
+        self.tenants = Table({"cached": "q", "floor": "q"}, 1)
+        self.tenants.one.cached[_OTHERS] = len(_on_device(group))
+        # Whether a search found no idle block above a floor, and none can have appeared since.
+        self.is_bare = False
+
+    def release(self, ids: Ids, time: float) -> None:
+        self.blocks.face[type(ids)].released[ids] = time
+        self.is_bare = False
+
+    def inherit(self, old: Ids, new: Ids) -> None:
+        at = self.blocks.many
+        at.owner[new], at.released[new] = at.owner[old], at.released[old]
+
+    def spare_block(self, group: GroupModel) -> int | None:
+        """An idle block whose tenant is above its floor. This takes a pass over the pool."""
+        above = self.tenants.many.cached > self.tenants.many.floor
+        if not self.is_bare and above.any():
+            cached = _on_device(group)
+            idle = cached[group.space.many.phase[cached] == IDLE]
+            for block in idle[above[self.blocks.many.owner[idle]]][:1]:
+                return int(block)
+        self.is_bare = True
+        return None
 
 
 class Tenancy:
     def __init__(self, layout: Layout, groups: list[GroupModel]) -> None:
         self.quotas: dict[str | None, Quota] = {}
         self.floor_tokens = 0  # of all together
+        self.accounts = list(map(Account, groups))
         self._layout = layout
         self._numbers: dict[str | None, int] = {}
-        self._terms = [(Quota(None), [0] * len(groups))]  # by number, with its floors by group
+        self._by_number = [Quota(None)]
         self._unused: list[int] = []
-        # A release that the account did not see may have been any time ago.
-        self._blocks = [Table({"owner": "i", "released": "d"}, g.layout.num_ids) for g in groups]
-        for table in self._blocks:
-            table.many.released.fill(-inf)
-        self._cached = [[len(_on_device(group))] for group in groups]  # by group, then number
-        self._above = [{_OTHERS} if counts[0] else set[int]() for counts in self._cached]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Tenancy) and self._facts() == other._facts()
 
     def _facts(self) -> tuple[object, ...]:
-        return self.quotas, self._cached, [table.rows(table.size) for table in self._blocks]
+        tables = [table for each in self.accounts for table in (each.blocks, each.tenants)]
+        return self.quotas, [table.rows(table.size) for table in tables]
 
     def set(self, groups: list[GroupModel], quota: Quota) -> None:
         old = self.quotas.pop(quota.salt, Quota(None))
         self.floor_tokens += quota.floor_tokens - old.floor_tokens
-        if quota.salt not in self._numbers:
-            if not self._unused:
-                self._unused.append(len(self._terms))
-                self._terms.append(self._terms[_OTHERS])
-                for counts in self._cached:
-                    counts.append(0)
-            self._numbers[quota.salt] = self._unused.pop()
-            self._hand_over(groups, quota.salt, _OTHERS, self._numbers[quota.salt])
-        number = self._numbers[quota.salt]
-        self._terms[number] = quota, floor_blocks(self._layout, quota.floor_tokens)
-        for index in range(len(groups)):
-            self.count(index, number, 0)
+        if (number := self._numbers.get(quota.salt)) is None:
+            number = self._numbers[quota.salt] = self._free_number()
+            self._hand_over(groups, quota.salt, _OTHERS, number)
+        self._by_number[number] = quota
+        for account, floor in zip(self.accounts, floor_blocks(self._layout, quota.floor_tokens)):
+            account.tenants.one.floor[number], account.is_bare = floor, False
         if quota.is_void:
             self._hand_over(groups, quota.salt, number, _OTHERS)
             self._unused.append(self._numbers.pop(quota.salt))
         else:
             self.quotas[quota.salt] = quota
 
+    def enter(self, index: int, ids: Ids, scope: ReuseScope) -> None:
+        """The blocks are now cached on the device."""
+        account, number = self.accounts[index], self._numbers.get(scope.salt, _OTHERS)
+        account.blocks.face[type(ids)].owner[ids] = number
+        at = account.tenants.one
+        at.cached[number] = (before := at.cached[number]) + (1 if type(ids) is int else len(ids))
+        if before <= at.floor[number]:
+            account.is_bare = False
+
     def leave(
         self,
         groups: list[GroupModel],
-        event: ev.Evicted | ev.SubtreeReleased | ev.LeafFreed | ev.Moved,
+        event: ev.Event,
+        ids: Ids,
         asker: ReuseScope | None,
-    ) -> list[tuple[int, int]]:
-        """Check blocks that are to leave the device. Returns their tenants' numbers and counts."""
-        index, ids = event.group, groups[event.group].select(event.blocks, _DEVICE)[1]
-        at, losses = self._blocks[index].face[type(ids)], []
-        owners = collapsed(at.owner[ids])
-        for number in (owners,) if type(owners) is int else np.unique(owners).tolist():
-            own = ids if type(owners) is int else ids[owners == number]
-            count, (quota, floors) = 1 if type(own) is int else len(own), self._terms[number]
-            losses.append((number, count))
-            if self._cached[index][number] - count >= floors[index] or event.reason != "pressure":
-                continue
-            if asker is None or asker.salt != quota.salt:
-                after = quota.lapse_after
-                protected = first(own, after is None or at.released[own] + after > event.time)
-                if protected is not None and (other := self._unprotected(groups, index)):
-                    detail = f"a floor covers it, and block {other[1]} of group {other[0]} could go"
-                    raise InvariantViolation(Rule.FLOORS_HOLD, detail, protected)
-        return losses
-
-    def release(self, index: int, ids: Ids, time: float) -> None:
-        self._blocks[index].face[type(ids)].released[ids] = time
-
-    def inherit(self, index: int, old: Blocks, new: Blocks) -> None:
-        at = self._blocks[index].many
-        at.owner[new], at.released[new] = at.owner[old], at.released[old]
-
-    def enter(self, index: int, ids: Ids, scope: ReuseScope) -> None:
-        number = self._numbers.get(scope.salt, _OTHERS)
-        self._blocks[index].face[type(ids)].owner[ids] = number
-        self.count(index, number, 1 if type(ids) is int else len(ids))
-
-    def count(self, index: int, number: int, change: int) -> None:
-        self._cached[index][number] += change
-        if self._cached[index][number] > self._terms[number][1][index]:
-            self._above[index].add(number)
+        is_chain: bool,
+    ) -> None:
+        """The blocks leave the device, if the floors let them. It is an event's last check."""
+        account = self.accounts[event.group]
+        at, owner = account.tenants.one, account.blocks.one.owner
+        if type(ids) is int:
+            shares = [(owner[ids], ids, 1)]
+        elif is_chain:  # and so within one scope
+            shares = [(owner[ids[0]], ids, len(ids))]
         else:
-            self._above[index].discard(number)
+            owners = account.blocks.many.owner[ids]
+            shares = [(n, own := ids[owners == n], len(own)) for n in np.unique(owners).tolist()]
+        for number, own, count in shares:
+            if at.cached[number] - count < at.floor[number] and event.reason == "pressure":
+                quota = self._by_number[number]
+                if asker is None or asker.salt != quota.salt:
+                    self._require_unprotected(groups, event, own, quota.lapse_after)
+        for number, _, count in shares:
+            at.cached[number] -= count
 
-    def _unprotected(self, groups: list[GroupModel], needy: int) -> tuple[int, int] | None:
-        """A competing group and an idle block of it, whose tenant is above its floor.
+    def _require_unprotected(
+        self, groups: list[GroupModel], event: ev.Event, ids: Ids, after: float | None
+    ) -> None:
+        """The blocks have all lapsed, or nothing else can go."""
+        blocks = self.accounts[event.group].blocks
+        latest = ids if type(ids) is int else ids.item(blocks.many.released[ids].argmax())
+        if after is not None and blocks.one.released[latest] + after <= event.time:
+            return
+        for index in next(pool for pool in competitors(self._layout) if event.group in pool):
+            if (block := self.accounts[index].spare_block(groups[index])) is not None:
+                detail = f"a floor covers it, and block {block} of group {index} could go"
+                raise InvariantViolation(Rule.FLOORS_HOLD, detail, latest)
 
-        This takes a pass over the pool, but only when such tenants' blocks are all held.
-        """
-        for index in next(pool for pool in competitors(self._layout) if needy in pool):
-            if above := self._above[index]:
-                group, cached = groups[index], _on_device(groups[index])
-                idle = cached[group.space.many.phase[cached] == IDLE]
-                for block in idle[np.isin(self._blocks[index].many.owner[idle], list(above))][:1]:
-                    return index, int(block)
-        return None
+    def _free_number(self) -> int:
+        if not self._unused:
+            count = len(self._by_number)
+            self._unused += reversed(range(count, 2 * count))
+            self._by_number += [Quota(None)] * count
+            for account in self.accounts:
+                account.tenants.enlarge(2 * count)
+        return self._unused.pop()
 
     def _hand_over(self, groups: list[GroupModel], salt: str | None, old: int, new: int) -> None:
-        for index, group in enumerate(groups):
+        for group, account in zip(groups, self.accounts):
             labels = (pair for shard in group.tree.labels for pair in shard.items())
             roots = [at for at, label in labels if type(label) is ReuseScope and label.salt == salt]
             if roots:
                 cached = _on_device(group)
                 own = cached[np.isin(_roots(group)[group.positions(cached)], roots)]
-                self._blocks[index].many.owner[own] = new
-                self.count(index, old, -len(own))
-                self.count(index, new, len(own))
+                account.blocks.many.owner[own] = new
+                account.tenants.many.cached[[old, new]] += -len(own), len(own)
 
 
 def _on_device(group: GroupModel) -> Ids:

@@ -1,6 +1,7 @@
 """Waiting requests: their handles, and bringing back what they want while they wait."""
 
 from collections.abc import Callable
+from operator import add, sub
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from kvstate.planning.room import check_room
 from kvstate.planning.waiting import Hint
 from kvstate.policies.stack import stack_layers
 from kvstate.state.kinds import blocks_for
-from kvstate.state.tree import HOST
+from kvstate.state.tree import DEVICE, HOST
 
 _NOT_LOOKED_UP = -2, Hit(0, [])
 
@@ -56,7 +57,8 @@ class Expectation(Lookup):
 class WaitingRoom:
     """Requests are *near* while the device has room for all their prompts, in the order announced.
 
-    So what is brought back for one displaces nothing that an earlier one wants, and no floor.
+    So what is brought back for one displaces nothing that an earlier one wants, and nothing
+    under another tenant's floor.
     """
 
     def __init__(
@@ -93,10 +95,8 @@ class WaitingRoom:
         while self.far:
             hint = next(iter(self.far))
             needed = self._blocks_of(hint.prompt)
-            total = [near + own for near, own in zip(self._near_blocks, needed)]
-            floors = state.tenants.floors if state.tenants else [0] * len(state.groups)
-            spared = [sum(floors[index] for index in space.groups) for space in state.spaces]
-            if check_room(state, [count + more for count, more in zip(total, spared)]):
+            total = list(map(add, self._near_blocks, needed))
+            if check_room(state, list(map(add, total, self._protected_from(hint.prompt)))):
                 return
             del self.far[hint]
             self._near[hint], self._near_blocks = needed, total
@@ -138,6 +138,7 @@ class WaitingRoom:
     def close(self) -> None:
         self.line.cancelled += self.line.hints
         self.line.tidy()
+        self._stores = tuple  # or a handle that outlives the cache would keep it
 
     def _could_move_tables(self) -> bool:
         """An engine expects that of `admit`, but not of `expect` or `release`."""
@@ -149,6 +150,18 @@ class WaitingRoom:
         end = blocks_for(prompt.length, state.size)
         return [
             sum(end - group.kind.first_needed(prompt.length) for group in groups)
+            for groups in state.spaces.values()
+        ]
+
+    def _protected_from(self, prompt: Prompt) -> list[int]:
+        """By space, the most idle blocks that other tenants' floors may cover."""
+        state = self._journal.state
+        if (tenants := state.tenants) is None:
+            return [0] * len(state.spaces)
+        own = tenants.by_salt.get(prompt.scope.salt)
+        floors = list(map(sub, tenants.floors, own.floors)) if own else tenants.floors
+        return [
+            sum(min(floors[group.index], group.tree.num_idle[DEVICE]) for group in groups)
             for groups in state.spaces.values()
         ]
 
@@ -167,4 +180,4 @@ class WaitingRoom:
         for fetch in self.fetches.pop(hint).values() if hint in self.fetches else ():
             fetch.cancel()
         if (needed := self._near.pop(hint, None)) is not None:
-            self._near_blocks = [near - own for near, own in zip(self._near_blocks, needed)]
+            self._near_blocks = list(map(sub, self._near_blocks, needed))

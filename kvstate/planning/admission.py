@@ -12,7 +12,7 @@ from kvstate.planning import capacity
 from kvstate.planning.capacity import Budget
 from kvstate.planning.hits import GroupHit, Hit, group_hit
 from kvstate.planning.prompt import Prompt
-from kvstate.planning.quotas import check_limit, is_well_within, limited
+from kvstate.planning.quotas import check_limit
 from kvstate.planning.room import (
     check_available,
     check_room,
@@ -23,6 +23,7 @@ from kvstate.planning.room import (
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.kinds import blocks_for
+from kvstate.state.tenants import Tenant
 
 
 class Terms(Struct, frozen=True):
@@ -98,8 +99,11 @@ def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> 
     plan.refusal = _check_room(state, plan)
     if plan.refusal is not None or terms.chunk is not None:
         plan.refusal = _check_size(state, plan) or plan.refusal
-    if state.tenants is not None and not isinstance(plan.refusal, RequestTooLarge):
-        plan.refusal = _check_limit(state, plan) or plan.refusal
+    if state.tenants is not None and (tenant := state.tenants.by_salt.get(prompt.scope.salt)):
+        most = max(tenant.held) + (prompt.length + terms.num_unnamed) // state.size + 1
+        may_pass = most > tenant.limit or plan.claims or state.ledger.reservations
+        if may_pass and not isinstance(plan.refusal, RequestTooLarge):
+            plan.refusal = _check_limit(state, tenant, plan) or plan.refusal
     return plan
 
 
@@ -168,12 +172,7 @@ def _check_size(state: LiveState, plan: AdmissionPlan) -> RequestTooLarge | None
     return max(refusals, key=lambda refusal: refusal.needed_bytes or refusal.needed, default=None)
 
 
-def _check_limit(state: LiveState, plan: AdmissionPlan) -> QuotaExceeded | None:
-    if (tenant := limited(state, plan.prompt.scope.salt)) is None:
-        return None
-    longest = plan.prompt.length + plan.terms.num_unnamed
-    if not (plan.claims or state.ledger.reservations) and is_well_within(state, tenant, longest):
-        return None
+def _check_limit(state: LiveState, tenant: Tenant, plan: AdmissionPlan) -> QuotaExceeded | None:
     needed, peak = [], 0
     for group, hit in zip(state.attention, plan.hits):
         claim = plan.claims[group.index] if plan.claims else None

@@ -1,13 +1,13 @@
 """Planning what running sequences need for more tokens: new blocks, and copies of shared ones."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from operator import add, itemgetter
 
 from msgspec import Struct
 
-from kvstate.errors import Refusal, RequestTooLarge
-from kvstate.planning.quotas import check_limits
+from kvstate.errors import QuotaExceeded, Refusal, RequestTooLarge
+from kvstate.planning.quotas import check_limit
 from kvstate.planning.room import (
     blocks_by_space,
     check_available,
@@ -20,6 +20,7 @@ from kvstate.state.group import Group
 from kvstate.state.kinds import blocks_for
 from kvstate.state.ledger import Reservation
 from kvstate.state.sequence import SequenceState
+from kvstate.state.tenants import Tenant, Tenants
 
 Writer = tuple[SequenceState, int]  # with its length
 
@@ -113,18 +114,29 @@ def _plan_blocks(
         plan.promised = list(map(add, promised_blocks(state), unclaimed))
         plan.refusal = check_room(state, unclaimed) if any(unclaimed) else None
     if state.tenants is not None and any(plan.needed):
-        plan.refusal = check_limits(state, _unreserved_blocks(state, plan)) or plan.refusal
+        plan.refusal = _check_limits(state, state.tenants, plan) or plan.refusal
     return plan
 
 
-def _unreserved_blocks(state: LiveState, plan: GrowthPlan) -> Iterator[tuple[str | None, int, int]]:
-    """The salt, the attention group and the count of the blocks that no reservation covers."""
-    for index in range(len(state.attention)):
+def _check_limits(state: LiveState, tenants: Tenants, plan: GrowthPlan) -> QuotaExceeded | None:
+    """Blocks that a reservation covers were counted when it was made."""
+    tenant_of, num_groups = tenants.by_sequence, len(state.attention)
+    if not (state.ledger.reservations or any(plan.copiers)):
+        most = max(plan.num_new, len(plan.new_blocks))
+        for sequence, _ in plan.new_blocks:
+            if (tenant := tenant_of.get(sequence.id)) and max(tenant.held) + most > tenant.limit:
+                break
+        else:
+            return None  # as in most steps, each could have the new blocks of all
+    needed: dict[Tenant, list[int]] = defaultdict(lambda: [0] * num_groups)
+    for index in range(num_groups):
         for sequence, count in (*plan.new_blocks, *((s, 1) for s, _ in plan.copiers[index])):
-            if sequence.reservation is None and sequence.kind != "dummy":
-                yield sequence.scope.salt, index, count
+            if sequence.reservation is None and (tenant := tenant_of.get(sequence.id)):
+                needed[tenant][index] += count
         for reservation, overruns in plan.overruns.items():
-            yield next(iter(reservation.members.values())).scope.salt, index, overruns[index]
+            if tenant := tenant_of.get(next(iter(reservation.members))):
+                needed[tenant][index] += overruns[index]
+    return next(filter(None, (check_limit(state, *each) for each in needed.items())), None)
 
 
 def never_fits(

@@ -10,7 +10,7 @@ from kvstate.errors import InvalidArgument, InvalidTokens, OutOfBlocks, PinBudge
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Media, ReuseScope, check_name
 from kvstate.planning.hits import GroupHit, Hit, group_hit
 from kvstate.planning.prompt import Prompt
-from kvstate.planning.quotas import check_limit, limited
+from kvstate.planning.quotas import check_limit
 from kvstate.planning.room import check_available, check_room, num_not_firm
 from kvstate.state import LiveState
 from kvstate.state.group import Group
@@ -85,7 +85,7 @@ def check_holder(
 ) -> Refusal | None:
     """As `check_hold`, and within the tenant's limit."""
     refusal = None
-    if not reserved and (tenant := limited(state, scope.salt)):
+    if not reserved and state.tenants and (tenant := state.tenants.by_salt.get(scope.salt)):
         needed = [_num_unheld(_part(group, hit, first)) for group in state.attention]
         refusal = check_limit(state, tenant, needed)
     return refusal or check_hold(state, hit, first, reserved=reserved)

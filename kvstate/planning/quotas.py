@@ -4,7 +4,6 @@ A limit counts in each attention group the blocks that the tenant's sequences ho
 its reservations have set aside and not yet taken.
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from kvstate.arguments import check_duration
@@ -12,8 +11,7 @@ from kvstate.errors import InvalidArgument, QuotaExceeded
 from kvstate.model.quotas import Quota, room_for_floors
 from kvstate.model.terms import ReuseScope, check_count, check_name
 from kvstate.state import LiveState
-from kvstate.state.kinds import blocks_for
-from kvstate.state.tenants import Tenant
+from kvstate.state.tenants import NO_LIMIT, Tenant
 
 MOST_TOKENS = 1 << 50
 
@@ -52,17 +50,6 @@ def require_fit(state: LiveState, quota: Quota) -> None:
         )
 
 
-def limited(state: LiveState, salt: str | None) -> Tenant | None:
-    """The tenant, if it has a limit."""
-    tenant = state.tenants and state.tenants.by_salt.get(salt)
-    return tenant if tenant and tenant.quota.max_held_tokens is not None else None
-
-
-def is_well_within(state: LiveState, tenant: Tenant, num_tokens: int) -> bool:
-    """Whether so many more tokens fit even if they share no block, as is usual."""
-    return (max(tenant.held) + 1) * state.size + num_tokens <= (tenant.quota.max_held_tokens or 0)
-
-
 def check_limit(
     state: LiveState, tenant: Tenant, needed: Iterable[int], peak: int = 0
 ) -> QuotaExceeded | None:
@@ -70,40 +57,26 @@ def check_limit(
 
     `peak` is what the request would need, now or later, if the tenant held nothing else.
     """
-    quota, size = tenant.quota, state.size
-    assert quota.max_held_tokens is not None
-    limit, refusal = blocks_for(quota.max_held_tokens, size), None
-    if peak > limit:
-        refusal = QuotaExceeded(peak * size, 0, quota.max_held_tokens, quota.label)
-    for index, count in enumerate(() if refusal else needed):
-        if (
-            count > 0
-            and (taken := tenant.held[index] + _unspent(state, quota, index)) + count > limit
-        ):
-            refusal = QuotaExceeded(count * size, taken * size, quota.max_held_tokens, quota.label)
-            break
-    if refusal is not None:
-        refusal.salt = quota.salt
-    return refusal
-
-
-def check_limits(
-    state: LiveState, wanted: Iterable[tuple[str | None, int, int]]
-) -> QuotaExceeded | None:
-    """As `check_limit`, for a batch's salts, groups and numbers of blocks."""
-    needed: dict[Tenant, Counter[int]] = defaultdict(Counter)
-    for salt, index, count in wanted:
-        if tenant := limited(state, salt):
-            needed[tenant][index] += count
-    for tenant, counts in needed.items():
-        if refusal := check_limit(state, tenant, [counts[g.index] for g in state.attention]):
-            return refusal
+    if tenant.limit == NO_LIMIT:
+        return None
+    if peak > tenant.limit:
+        return _refusal(state, tenant, peak, 0)
+    for index, count in enumerate(needed):
+        if count > 0 and (taken := _taken(state, tenant, index)) + count > tenant.limit:
+            return _refusal(state, tenant, count, taken)
     return None
 
 
-def _unspent(state: LiveState, quota: Quota, group: int) -> int:
-    return sum(
-        max(0, reservation.terms.claims[group] - reservation.num_claimed_blocks_held(group))
-        for reservation in state.ledger.reservations.values()
-        if next(iter(reservation.members.values())).scope.salt == quota.salt
-    )
+def _taken(state: LiveState, tenant: Tenant, group: int) -> int:
+    count, ledger = tenant.held[group], state.ledger
+    if ledger.reservations:
+        for own in filter(None, set(map(ledger.reservation_of, tenant.sequences.values()))):
+            count += max(0, own.terms.claims[group] - own.num_claimed_blocks_held(group))
+    return count
+
+
+def _refusal(state: LiveState, tenant: Tenant, needed: int, taken: int) -> QuotaExceeded:
+    quota, size = tenant.quota, state.size
+    refusal = QuotaExceeded(needed * size, taken * size, quota.max_held_tokens or 0, quota.label)
+    refusal.salt = quota.salt
+    return refusal

@@ -16,9 +16,7 @@ from kvstate.planning.prompt import Prompt
 from kvstate.state.run import Run
 from kvstate.state.search import common_tokens, media_starts
 
-_Key: TypeAlias = (
-    bytes | tuple[bytes, tuple[Media, ...]]
-)  # a token, with the media that start at it
+_Key: TypeAlias = bytes | tuple[bytes, tuple[Media, ...]]  # a token, and media that start at it
 _Starts: TypeAlias = dict[int, tuple[Media, ...]]  # media, under the byte at which they start
 _NO_MEDIA: _Starts = {}
 _FIRST_GLANCE = 256  # bytes; prompts that differ mostly do so at once
@@ -69,9 +67,8 @@ class WaitingPrompts:
             if (child := branch.children.get(key)) is None:
                 child = branch.children[key] = Branch(keys, stop, {}, {})
             elif (end := _reach(child, memoryview(keys)[at:stop], at)) < child.end:
-                below = {child.keys[end : end + TOKEN_BYTES]: child}
-                child = branch.children[key] = Branch(child.keys, end, child.hints.copy(), {})
-                child.children.update(below)
+                below: dict[_Key, Branch] = {child.keys[end : end + TOKEN_BYTES]: child}
+                child = branch.children[key] = Branch(child.keys, end, child.hints.copy(), below)
             child.hints[hint] = None
             branch = child
 

@@ -36,9 +36,15 @@ def policies_for(
         else:
             device = BUILT_IN[config.policy](*sizes)
         device.attached(layout)
-        learns = isinstance(device, Adaptive | HybridAdaptive)
-        policies.append((device, device.sibling() if learns else LeastRecentlyUsed()))
+        policies.append((device, sibling_of(device)))
     return policies * len(layout.groups) if layout.arena else policies
+
+
+def sibling_of(policy: EvictionPolicy) -> EvictionPolicy:
+    """A policy for other runs, such as the host's, which shares what this one learns."""
+    return (
+        policy.sibling() if isinstance(policy, Adaptive | HybridAdaptive) else LeastRecentlyUsed()
+    )
 
 
 def _positions(layout: Layout, groups: range) -> GroupLayout:

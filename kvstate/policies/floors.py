@@ -10,6 +10,8 @@ from itertools import product
 from math import inf
 from typing import Protocol
 
+from msgspec import Struct
+
 from kvstate.planning.line import WaitingLine
 from kvstate.policies.layer import Layer
 from kvstate.state.policy import EvictionPolicy
@@ -26,12 +28,11 @@ class Occasion(Protocol):
     line: WaitingLine | None
 
 
-class Shelf:
-    __slots__ = ("policy", "tickets")
+class Shelf(Struct):
+    """Its policy is made when there is first a choice, which on most shelves is never."""
 
-    def __init__(self, policy: EvictionPolicy) -> None:
-        self.policy = policy
-        self.tickets: dict[Run, int] = {}
+    tickets: dict[Run, int]
+    policy: EvictionPolicy | None = None
 
 
 class Floors(Layer):
@@ -84,12 +85,14 @@ class Floors(Layer):
                 self._give_back(run)
 
     def _shelve(self, run: Run, deadline: float) -> None:
-        self.withdraw(run)
+        self.passed_on.remove(run)
+        self.inner.withdraw(run)
         if (shelf := self._shelves.get(key := (run.scope.salt, run.group))) is None:
-            shelf = self._shelves[key] = Shelf(self._new_policy())
+            shelf = self._shelves[key] = Shelf({})
         shelf.tickets[run] = self._last_ticket = ticket = self._last_ticket + 1
         self._shelved[ticket] = run
-        shelf.policy.offer(run)
+        if shelf.policy is not None:
+            shelf.policy.offer(run)
         heappush(self._deadlines, (deadline, ticket))
         if len(self._deadlines) > 2 * len(self._shelved):
             self._deadlines = sorted(each for each in self._deadlines if each[1] in self._shelved)
@@ -98,10 +101,13 @@ class Floors(Layer):
         risen = self._tenants.risen[group]
         for tenant in list(risen):
             shelf = self._shelves.get((tenant.quota.salt, group))
-            if shelf is not None and tenant.cached[group] > tenant.floors[group]:
-                self._give_back(shelf.policy.victim())
-            else:
+            if shelf is None or tenant.cached[group] <= tenant.floors[group]:
                 del risen[tenant]
+            elif len(shelf.tickets) == 1:
+                del risen[tenant]
+                self._give_back(*shelf.tickets)
+            else:
+                self._give_back(self._policy_of(shelf).victim())
 
     def _last_resort(self) -> Run:
         """The tenant that needs the room pays first, and then the one nearest to lapsing."""
@@ -111,10 +117,17 @@ class Floors(Layer):
             while (run := self._shelved.get(self._deadlines[0][1])) is None:
                 heappop(self._deadlines)
             keys = [(run.scope.salt, run.group)]
-        policies = [self._shelves[key].policy for key in keys]
+        policies = [self._policy_of(self._shelves[key]) for key in keys]
         victim, policy = min([(each.victim(), each) for each in policies], key=_last_use)
         self._portion = policy.portion(victim)
         return victim
+
+    def _policy_of(self, shelf: Shelf) -> EvictionPolicy:
+        if shelf.policy is None:
+            shelf.policy = self._new_policy()
+            for run in shelf.tickets:
+                shelf.policy.offer(run)
+        return shelf.policy
 
     def _withheld(self) -> list[Run]:
         return list(self._shelved.values())
@@ -122,7 +135,8 @@ class Floors(Layer):
     def _forget(self, run: Run) -> None:
         shelf = self._shelves[key := (run.scope.salt, run.group)]
         del self._shelved[shelf.tickets.pop(run)]
-        shelf.policy.withdraw(run)
+        if shelf.policy is not None:
+            shelf.policy.withdraw(run)
         if not shelf.tickets:
             del self._shelves[key]
 

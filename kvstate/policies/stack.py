@@ -4,9 +4,9 @@ from functools import partial
 
 from kvstate.model.terms import Tier
 from kvstate.planning.line import WaitingLine
+from kvstate.policies.builtin import sibling_of
 from kvstate.policies.floors import Floors, Occasion
 from kvstate.policies.layer import Layer
-from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.policies.wanted import WantedLast
 from kvstate.state import LiveState
 from kvstate.state.policy import EvictionPolicy
@@ -42,5 +42,5 @@ def reconsider(state: LiveState, salt: str | None) -> None:
 def _shelf_policy(
     policy: EvictionPolicy, state: LiveState, line: WaitingLine | None
 ) -> EvictionPolicy:
-    sibling: EvictionPolicy = getattr(policy, "sibling", LeastRecentlyUsed)()
+    sibling = sibling_of(policy)
     return sibling if line is None else WantedLast(sibling, (), state, line)

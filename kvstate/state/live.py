@@ -204,8 +204,8 @@ class LiveState:
             self.ledger.leave(sequence)
         for group in self.groups:
             del group.tables[number]
-        if self.tenants is not None:
-            self.tenants.by_sequence.pop(number, None)
+        if self.tenants is not None and (tenant := self.tenants.by_sequence.pop(number, None)):
+            del tenant.sequences[number]
 
     def _begin(self, sequence: SequenceState) -> None:
         self.sequences[sequence.id] = sequence

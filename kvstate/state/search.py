@@ -12,7 +12,7 @@ from kvstate.state.run import Key, Run
 _SHORT_BYTES = 256  # up to here Python's integers compare faster than numpy
 
 
-def common_tokens(cached: bytes | bytearray, tokens: bytes, offset: int = 0) -> int:
+def common_tokens(cached: bytes | bytearray | memoryview, tokens: bytes, offset: int = 0) -> int:
     """How many tokens `cached` has in common with `tokens` from byte `offset` on."""
     size = min(len(cached), len(tokens) - offset)
     if size <= _SHORT_BYTES:

@@ -13,12 +13,14 @@ from kvstate.model.quotas import Quota, by_salt, floor_blocks
 from kvstate.model.terms import Layout
 from kvstate.state.counters import FOR_LACK_OF_ROOM
 from kvstate.state.group import Group
+from kvstate.state.kinds import blocks_for
 from kvstate.state.run import Run
 from kvstate.state.search import subtree
 from kvstate.state.sequence import SequenceState
 from kvstate.state.tree import DEVICE
 
 Effect: TypeAlias = Callable[[Any, Any], None]
+NO_LIMIT = 1 << 60
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +31,8 @@ class Tenant:
     cached: list[int]
     held: list[int]  # cached or not; a block that several sequences share counts once
     floors: list[int] = field(default_factory=list)
+    limit: int = NO_LIMIT  # in blocks of each attention group
+    sequences: dict[int, SequenceState] = field(default_factory=dict)
     requests: int = 0
     prompt_tokens: int = 0
     reused_tokens: int = 0
@@ -51,24 +55,27 @@ class Tenants:
         return by_salt(tenant.quota for tenant in self.by_salt.values())
 
     def set(self, quota: Quota, sequences: Iterable[SequenceState]) -> None:
-        own = [s for s in sequences if s.scope.salt == quota.salt and s.kind != "dummy"]
         if (tenant := self.by_salt.get(quota.salt)) is None:
+            own = [s for s in sequences if s.scope.salt == quota.salt and s.kind != "dummy"]
             tenant = self.by_salt[quota.salt] = self._counted(quota, own)
+            for sequence in own:
+                self.begin(sequence)
         else:
             self._add_terms(tenant, -1)
         tenant.quota, tenant.floors = quota, floor_blocks(self._layout, quota.floor_tokens)
+        most, size = quota.max_held_tokens, self._layout.tokens_per_block
+        tenant.limit = NO_LIMIT if most is None else blocks_for(most, size)
         self._add_terms(tenant, 1)
-        self.by_sequence |= {sequence.id: tenant for sequence in own}
         if quota.is_void:
             del self.by_salt[quota.salt]
-            for sequence in own:
-                del self.by_sequence[sequence.id]
+            for number in tenant.sequences:
+                del self.by_sequence[number]
             for risen in self.risen:
                 risen.pop(tenant, None)
 
     def begin(self, sequence: SequenceState) -> None:
         if (tenant := self.by_salt.get(sequence.scope.salt)) and sequence.kind != "dummy":
-            self.by_sequence[sequence.id] = tenant
+            self.by_sequence[sequence.id], tenant.sequences[sequence.id] = tenant, sequence
 
     def can_spare(self, top: Run) -> bool:
         """Whether its tenant would keep its floor without the run and all below it."""
@@ -81,14 +88,30 @@ class Tenants:
     def counting(self, effects: Mapping[type[ev.Event], Effect]) -> dict[type[ev.Event], Effect]:
         """The groups' effects, such that they keep the counts in step."""
         counters: dict[type[ev.Event], Callable[..., None]] = {
-            ev.Evicted: self._count_removal,
-            ev.SubtreeReleased: self._count_removal,
+            ev.Evicted: self._count_loss,
+            ev.SubtreeReleased: self._count_losses,
             ev.Moved: self._count_move,
         }
-        return {
+        wrapped: dict[type[ev.Event], Effect] = {
             kind: partial(counters.get(kind, self._count), effect)
             for kind, effect in effects.items()
         }
+        return wrapped | {ev.Allocated: self._allocated, ev.Stored: self._stored}
+
+    # A decode step has only these two, so they are spared the general way of counting.
+
+    def _allocated(self, group: Group, event: ev.Allocated) -> None:
+        group.allocated(event)
+        if (tenant := self.by_sequence.get(event.sequence)) is not None:
+            tenant.held[event.group] += len(event.blocks)
+
+    def _stored(self, group: Group, event: ev.Stored) -> None:
+        group.stored(event)
+        if (tenant := self.by_sequence.get(event.sequence)) is not None:
+            index = event.group
+            tenant.cached[index] = cached = tenant.cached[index] + len(event.blocks)
+            if cached > tenant.floors[index] > 0:
+                self.risen[index][tenant] = None
 
     def _count(self, effect: Effect, group: Group, event: Any) -> None:
         """For an event that concerns only blocks of its sequence's tenant."""
@@ -105,19 +128,24 @@ class Tenants:
         return None
 
     def _count_move(self, effect: Effect, group: Group, event: Any) -> None:
-        (self._count if event.tier is DEVICE else self._count_removal)(effect, group, event)
+        (self._count if event.tier is DEVICE else self._count_loss)(effect, group, event)
 
-    def _count_removal(self, effect: Effect, group: Group, event: Any) -> None:
-        """Only a subtree may span several runs."""
-        tree, blocks, kind = group.tree, event.blocks, type(event)
-        is_subtree = kind is ev.SubtreeReleased
-        for run in tree.carve(blocks) if is_subtree else (tree.run_of(blocks[-1]),):
+    def _count_loss(self, effect: Effect, group: Group, event: Any) -> None:
+        """For blocks of one run, whoever's it is."""
+        tree, blocks = group.tree, event.blocks
+        run = tree.runs[tree.run_id_of[blocks[-1]]]
+        if (tenant := self.by_salt.get(run.scope.salt)) is not None:
+            if run.tier is DEVICE:
+                tenant.cached[run.group] -= len(blocks)
+            if event.reason in FOR_LACK_OF_ROOM and type(event) is not ev.Moved:
+                tenant.evicted_blocks += len(blocks)
+        effect(group, event)
+
+    def _count_losses(self, effect: Effect, group: Group, event: Any) -> None:
+        for run in group.tree.carve(event.blocks):
             if (tenant := self.by_salt.get(run.scope.salt)) is not None:
-                count = len(run.blocks if is_subtree else blocks)
-                if run.tier is DEVICE:
-                    tenant.cached[group.index] -= count
-                if kind is not ev.Moved and event.reason in FOR_LACK_OF_ROOM:
-                    tenant.evicted_blocks += count
+                tenant.cached[run.group] -= len(run.blocks) * (run.tier is DEVICE)
+                tenant.evicted_blocks += len(run.blocks) * (event.reason in FOR_LACK_OF_ROOM)
         effect(group, event)
 
     def _counted(self, quota: Quota, sequences: list[SequenceState]) -> Tenant:

@@ -65,6 +65,8 @@ def relocated(state: ModelState, event: ev.Relocated) -> None:
     at.phase[old], at.holders[old] = blank, 0
     group.displace(old)
     group.put(new[positions != NOWHERE], positions[positions != NOWHERE])
+    if state.tenancy is not None:
+        state.tenancy.accounts[event.group].inherit(old, new)
 
 
 def require_owned(state: ModelState, index: int, blocks: Blocks) -> None:

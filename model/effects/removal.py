@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from .. import events as ev
-from ..blocks import GroupModel
 from ..columns import Ids, listed, pick
 from ..rules import Rule
 from ..state import ModelState, held_ids
+from ..terms import ReuseScope
 from ..tree import NOWHERE
 from .common import (
     DEVICE,
@@ -39,7 +39,7 @@ def leaf_freed(state: ModelState, event: ev.LeafFreed) -> None:
     holders, is_partial = group.holders_of(leaf), group.tree.one.missing[group.require_cached(leaf)]
     alone = holders == 1 or (is_partial and holders == group.num_listings(leaf))
     need(alone, Rule.LIFE_CYCLE, "other sequences read it", leaf)
-    _remove(group, phase, leaf)
+    _remove(state, event, phase, leaf)
 
 
 def evicted(state: ModelState, event: ev.Evicted) -> None:
@@ -49,7 +49,7 @@ def evicted(state: ModelState, event: ev.Evicted) -> None:
     """
     group = state.groups[event.group]
     _, ids = group.select(event.blocks, event.tier)
-    _remove(group, group.require("evict", ids), ids)
+    _remove(state, event, group.require("evict", ids), ids)
 
 
 def subtree_released(state: ModelState, event: ev.SubtreeReleased) -> None:
@@ -64,11 +64,11 @@ def subtree_released(state: ModelState, event: ev.SubtreeReleased) -> None:
     phases, holders = group.require("release_subtree", ids), group.holders_of(ids)
     need_freed(event.freed, pick(ids, holders == 0))
     if (held := pick(ids, holders > 0)) is None:
-        return _remove(group, phases, ids)
+        return _remove(state, event, phases, ids)
     positions, num_listings = group.positions(held), group.num_listings(held)
     forbid(num_listings == 0, Rule.FREED_IS_EXACT, "only duplicates hold it", held)
     entries = _checked_holders(state, event, held)
-    _remove(group, phases, ids)
+    _remove(state, event, phases, ids)
     for duplicates in entries:
         group.set_twins(duplicates, NOWHERE)
     group.tree.face[type(held)].num_indirect[positions] = 0
@@ -99,22 +99,35 @@ def moved(state: ModelState, event: ev.Moved) -> None:
     if not offload:
         need_in_table(actors(state, event)[2], event.start, blocks)
         hand_over(state, event, blocks, targets)
+    if state.tenancy is not None:
+        if offload:
+            state.tenancy.leave(state.groups, event, ids, _asker(state, event), is_chain=True)
+        else:
+            state.tenancy.enter(event.group, target_ids, actors(state, event)[1].scope)
     group.enter(phases, ids)
     group.enter(target_phases, target_ids)
     group.displace(ids)
     group.put(target_ids, positions)
 
 
-def _remove(group: GroupModel, phases: Any, ids: Ids) -> None:
-    positions = group.require_cached(ids)
-    if group.tree.is_twig(positions):  # as in most evictions; so children go first
-        group.tree.remove_twig(positions)
-    else:
+def _remove(state: ModelState, event: ev.Event, phases: Any, ids: Ids) -> None:
+    group = state.groups[event.group]
+    positions, breaks = group.require_cached(ids), None
+    if not group.tree.is_twig(positions):  # as most evictions are; so their children go first
         breaks = group.tree.breaks(positions)
         group.require_children_first(ids, positions, breaks)
+    if state.tenancy is not None and event.tier == DEVICE:
+        state.tenancy.leave(state.groups, event, ids, _asker(state, event), not breaks)
+    if breaks is None:
+        group.tree.remove_twig(positions)
+    else:
         group.tree.vacate(positions, breaks)
     group.displace(ids)
     group.enter(phases, ids)
+
+
+def _asker(state: ModelState, event: ev.Event) -> ReuseScope | None:
+    return state.sequences[event.sequence].scope if event.sequence in state.sequences else None
 
 
 def _checked_holders(state: ModelState, event: ev.SubtreeReleased, held: Ids) -> list[Ids]:

@@ -172,6 +172,8 @@ def copied(state: ModelState, event: ev.Copied) -> None:
     group.enter(phase, target)
     group.set_holders(target, 1)
     group.let_go(source, group.holders_of(source))
+    if state.tenancy is not None:
+        state.tenancy.accounts[event.group].release(source, event.time)
 
 
 def released(state: ModelState, event: ev.Released) -> None:
@@ -193,6 +195,8 @@ def released(state: ModelState, event: ev.Released) -> None:
     need_freed(event.freed, freed)
     table[event.start : end] = _BEHIND_WINDOW * (0 if end == len(table) else len(blocks))
     group.let_go(ids, holders)
+    if state.tenancy is not None:
+        state.tenancy.accounts[event.group].release(ids, event.time)
 
 
 def finished(state: ModelState, event: ev.Finished) -> None:

@@ -46,6 +46,8 @@ def stored(state: ModelState, event: ev.Stored) -> None:
     group.enter(phases, ids)
     if not event.written:
         tree.face[type(ids)].unwritten[positions] = True
+    if state.tenancy is not None:
+        state.tenancy.enter(event.group, ids, event.scope)
 
 
 def deduplicated(state: ModelState, event: ev.Deduplicated) -> None:
@@ -89,6 +91,8 @@ def promoted(state: ModelState, event: ev.Promoted) -> None:
     group.put(ids, positions)
     group.enter(active, ids)
     group.enter(blank, twins)
+    if state.tenancy is not None:
+        state.tenancy.accounts[event.group].inherit(twins, ids)
 
 
 def bridged(state: ModelState, event: ev.Bridged) -> None:
@@ -161,6 +165,9 @@ def checkpointed(state: ModelState, event: ev.Checkpointed) -> None:
     group.enter(group.require("checkpoint", target), target)
     if target == source:
         group.set_holders(table.pop(), 0)
+    if state.tenancy is not None:
+        state.tenancy.enter(event.group, target, event.scope)
+        state.tenancy.accounts[event.group].release(target, event.time)
 
 
 def reprioritized(state: ModelState, event: ev.Reprioritized) -> None:

@@ -60,6 +60,7 @@ def check_step(rig: Rig) -> None:
 
 def check_standing(rig: Rig) -> None:
     """What depends on the state alone."""
+    rig.judged_by_limit = []  # a limit explains only its own refusal
     check_state(rig.model)
     _check_counts(rig)
     _check_claims(rig)

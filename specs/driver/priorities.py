@@ -86,7 +86,8 @@ class Priorities:
         if layout.shared_blocks:
             self._blocks = self._blocks[:1] * len(self._blocks)
 
-    def apply(self, event: Event, model: ModelState, now: float) -> None:
+    def apply(self, event: Event, model: ModelState, now: float, has_queue: bool) -> None:
+        """With a queue, a waiting request may want a passed block."""
         blocks, size = self._blocks[event.group], self._layout.tokens_per_block
         match event:
             case Admitted():
@@ -127,7 +128,7 @@ class Priorities:
                         blocks[block].passed &= event.reason == "window"
             case Evicted() | LeafFreed() if any(blocks[block].passed for block in event.blocks):
                 self.lost_passed_blocks.add(event.group)
-            case Moved() if any(blocks[block].passed for block in event.blocks):
+            case Moved() if not has_queue and any(blocks[block].passed for block in event.blocks):
                 raise CheckFailed(Check.WINDOWS_ARE_KEPT, f"passed blocks are offloaded: {event}")
             case Promoted():
                 blocks.update(zip(event.blocks, [blocks.pop(twin) for twin in event.cached]))

@@ -183,5 +183,5 @@ class Rig:
             with nullcontext() if self.interior else losing_no_hit(self.model, event):
                 fold(self.model, event)
             self.list_store.apply(event)
-            self.priorities.apply(event, self.model, self.clock.now)
+            self.priorities.apply(event, self.model, self.clock.now, bool(self.waiting))
         self.events += arrived

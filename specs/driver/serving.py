@@ -78,7 +78,7 @@ def admit(
     if isinstance(handle, OutOfBlocks):
         _check_refusal(rig, handle, prompt, hit, length, terms)
         return
-    event = next(event for event in reversed(rig.events) if isinstance(event, Admitted))
+    event = next(e for e in rig.events if isinstance(e, Admitted) and e.sequence == handle.id)
     sharing.admitted(rig, prompt, event)
     if chunk and rig.has_windows and len(handle.tokens) < length and not terms.get("exact_chunk"):
         length = max(least, hit + chunk - hit % chunk)  # as with no hit, for lack of room

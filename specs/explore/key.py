@@ -144,7 +144,8 @@ def _policy_facts(policy: EvictionPolicy, runs: list[Run]) -> list[Any]:
         return [_in_order(policy._latest_first, runs), _policy_facts(policy.inner, runs)]
     if isinstance(policy, Floors):
         shelves = [
-            (key, _policy_facts(shelf.policy, runs)) for key, shelf in policy._shelves.items()
+            (key, shelf.policy and _policy_facts(shelf.policy, runs))
+            for key, shelf in policy._shelves.items()
         ]
         shelved = list(map(runs.index, policy._shelved.values()))
         return [shelves, shelved, _policy_facts(policy.inner, runs)]

@@ -7,7 +7,7 @@ from kvstate import ReuseScope
 from specs.driver import Case
 from specs.machine.base import DrivenMachine, has_room
 from specs.machine.hybrid import HybridMachine, hybrid_setups
-from specs.machine.rules import FEW, REQUESTS, Holders, added, prompt_of, sequences
+from specs.machine.rules import FEW, PREFIXES, Holders, added, sequences
 from specs.machine.strategies import UNSCOPED, Arguments, pick, setups
 from specs.sharing import MOST_WAITING
 
@@ -52,12 +52,12 @@ class SharingMachine(HybridMachine):
         return added(self.driver.sequences, before)
 
     @precondition(lambda machine: len(machine.driver.waiting) < MOST_WAITING)
-    @rule(request=REQUESTS, rank=pick(0, 0, -1), is_cached=pick(True, True, False), length=BLOCKS)
+    @rule(request=PREFIXES, rank=pick(0, 0, -1), is_cached=pick(True, True, False), length=BLOCKS)
     def expect(self, request: Arguments, rank: int, is_cached: bool, length: int) -> None:
         """Its blocks are cached after the call, and then other requests come by."""
-        self.do("expect", **prompt_of(request), rank=rank)
+        self.do("expect", **request, rank=rank)
         if is_cached and has_room(self):
-            self.serve(prompt_of(request) | {"tokens": [*request["tokens"], 1]})
+            self.serve(request | {"tokens": [*request["tokens"], 1]})
             self._flood(length)
 
     @precondition(has_waiting)

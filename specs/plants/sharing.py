@@ -20,7 +20,7 @@ _PLANTS = (
     edited(
         "evictions-uncounted",
         "A tenant's evicted blocks still count towards its floor",
-        "state.tenants:Tenants._count_removal",
+        "state.tenants:Tenants._count_loss",
         "run.tier is DEVICE",
         "False",
     ),

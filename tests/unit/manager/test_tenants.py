@@ -127,6 +127,18 @@ def test_a_floor_keeps_blocks_on_the_device():
     assert (found.num_tokens, found.num_host_tokens) == (8, 4)
 
 
+@pytest.mark.parametrize(("scope", "left"), [(QUIET, 0), (None, 8)])
+def test_floors_that_fill_the_device_let_only_their_own_tenants_bring_blocks_back(scope, left):
+    cache = make_cache(8, host_blocks=16)
+    run(cache, A[:8], scope)
+    for each in (QUIET, OTHER):
+        cache.set_quota(each.salt, floor_tokens=16)
+        run(cache, span(1, 16), each)
+    waiting = cache.expect(A, scope)
+    assert (waiting.num_tokens, waiting.num_host_tokens) == (8, left)
+    assert cache.lookup(span(1, 17), OTHER).num_host_tokens == 0
+
+
 @pytest.mark.parametrize(
     ("config", "room"),
     [
@@ -251,6 +263,27 @@ def test_the_model_checks_each_eviction_against_the_floors():
     )
     with pytest.raises(InvariantViolation, match="do not fit"):
         fold(model, too_high)
+
+
+@pytest.mark.parametrize("change", ["release", "rise", "lower floor"])
+def test_the_model_looks_anew_for_what_could_go_instead(change):
+    """It spares itself a pass over the pool while the last one found nothing."""
+    cache = make_cache(9)
+    cache.set_quota(SALT, floor_tokens=12, lapse_after=None)
+    cache.set_quota("other", floor_tokens=4, lapse_after=None)
+    own, _ = run(cache, span(1, 12), QUIET), run(cache, B[:4], OTHER)
+    running, pending = start(cache, C[:4]), cache.admit(A[:4], OTHER)
+    start(cache, span(50, 65))
+    if change == "release":
+        cache.release(running)
+    elif change == "rise":
+        cache.commit(pending)
+    else:
+        cache.set_quota("other")
+    assert cache.match(span(1, 13), QUIET) == 8
+    model = cache._journal.model
+    with pytest.raises(InvariantViolation, match="a floor covers it"):
+        fold(model, Evicted(model.last_event + 1, 0, None, None, "pressure", 0, 0, own[1:2]))
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,14 @@ def test_it_is_read_once_there_is_room_and_cached_before_its_admission(tmp_path)
         assert (waiting.num_tokens, waiting.is_waiting) == (len(PROMPT), True)
 
 
+def test_a_floor_that_protects_nothing_yet_does_not_stand_in_the_way(tmp_path):
+    publish(tmp_path, PROMPT)
+    cache, _ = attach(tmp_path)
+    with cache:
+        cache.set_quota("absent", floor_tokens=cache.available_tokens())
+        assert cache.admit(cache.expect([*PROMPT, 7])).num_reused_tokens == len(PROMPT)
+
+
 def test_a_cancelled_request_or_a_limit_loads_nothing(tmp_path):
     publish(tmp_path, PROMPT, scope=(scope := ReuseScope(salt="s")))
     cache, store = attach(tmp_path)
