@@ -55,8 +55,8 @@ def of_moment(moment: Moment, limit: int) -> View:
         yield f"hit rate {''.join(course)}  missed: {_largest_causes(recent, 3)}"
     yield from (*_of_occupancy(recent), *_of_ages(recent))
     yield from _of_holders(moment.holdings, limit)
+    yield from _of_breaks(recent, limit)  # before the long tables, since a screen cuts off the end
     yield from _of_scopes(recent, limit)
-    yield from _of_breaks(recent, limit)
 
 
 def _hits(summary: Summary) -> str:

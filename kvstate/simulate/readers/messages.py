@@ -16,7 +16,8 @@ from kvstate.tokenizer import load_tokenizer
 
 KEYS = ("messages", "conversations", "conversation", "prompt", "body", "request")
 _SECONDS_TO_REPLY = 10.0
-_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
+_ASSISTANTS = ("gpt", "chatgpt", "bard", "bing", "model", "ai", "bot")
+_ROLES = {"human": "user"} | dict.fromkeys(_ASSISTANTS, "assistant")
 _PLAIN_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}\n{% endif %}{% for message in messages %}"
     "{{ message.role }}:\n{{ message.content }}{{ message.tool_calls }}\n{% endfor %}"

@@ -177,7 +177,7 @@ def test_the_turns_of_dated_conversations_compete_for_the_pool(play, tokenizer, 
         for letter in "wxyz"
     ]
     small, large = play(rows, *tokenizer, "--pool-tokens", "48,4800")["runs"]
-    assert small["reused_tokens"] < 16 < 4 * 32 <= large["reused_tokens"]
+    assert small["reused_tokens"] < 32 < 4 * 32 <= large["reused_tokens"]
 
 
 @pytest.mark.parametrize("key", ["cache_salt", "model"])

@@ -14,8 +14,11 @@ from kvstate import (
 )
 from kvstate.log import LogReader
 from kvstate.simulate.logs import traffic
+from kvstate.stores import PrefixStore
+from tests.unit.gpu.support import make_pool
 from tests.unit.simulate.support import line, simulate, write_trace
 from tests.unit.simulate.traffic import EVERYTHING, run_engine
+from tests.unit.stores.support import PATIENT, PROMPT, publish
 
 USUAL = {"beams", "scopes", "media", "priorities", "pins", "chunks"}
 WINDOWS = [AttentionGroup(bytes_per_token=4), AttentionGroup(window=8, bytes_per_token=16)]
@@ -126,6 +129,17 @@ def test_requests_wait_as_they_did(run_cli, log, host_blocks):
             cache.release(cache.admit(queue.pop(0)[1]))
     own, unaware = simulate(run_cli, log), simulate(run_cli, log, "--lookahead", 0)
     assert own["hit_rate"] == own["logged_hit_rate"] > unaware["hit_rate"]
+
+
+def test_a_store_s_loads_are_followed_with_a_warning(run_cli, log, tmp_path):
+    publish(tmp_path, PROMPT)
+    config = CacheConfig(num_blocks=8, tokens_per_block=4)
+    with KVCacheManager(config, make_pool(config), log) as cache:
+        PrefixStore(cache, tmp_path, model="m@1", deadline=PATIENT).prefetch(PROMPT).finish()
+        cache.admit(PROMPT)
+    _, out, err = run_cli("simulate", log, "--json")
+    assert json.loads(out)["hit_rate"] == json.loads(out)["logged_hit_rate"] > 0
+    assert "had a store" in err
 
 
 def test_a_capped_log_begins_with_what_was_cached(run_cli, tmp_path):
