@@ -122,7 +122,7 @@ class Rig:
         self.waiting: list[Waiter] = []
         self.floors: dict[str | None, int] = {}  # in tokens, for each salt that has had a quota
         self.limits: dict[str | None, int] = {}  # in blocks
-        self.held: dict[str | None, list[int]] = {}  # by those salts, after the last step
+        self.held_by_salt: dict[str | None, list[int]] = {}  # after the last step
         self.forget_step()
 
     def forget_step(self) -> None:

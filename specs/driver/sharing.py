@@ -101,7 +101,7 @@ def check_sharing(rig: Rig, snapshot: Snapshot) -> None:
         is_copy = any(event.reason == "partial" for event in rig.events)  # its source makes way
         detail = "a wanted block went before block {} of group {}"
         require(is_copy or not is_left, Check.WANTED_GOES_LAST, detail, block, group)
-    before, rig.held = rig.held, {}
+    before, rig.held_by_salt = rig.held_by_salt, {}
     for salt in rig.floors:
         own = [s for s in snapshot.sequences if s.scope.salt == salt and s.kind != "dummy"]
         held = [len({b for s in own for b in s.tables[g]} - {NO_BLOCK}) for g in rig.attention]
@@ -110,7 +110,7 @@ def check_sharing(rig: Rig, snapshot: Snapshot) -> None:
         if (told := stats.tenants.get(salt)) is not None:
             same = (told.cached_tokens, told.held_tokens) == (cached * size, max(held) * size)
             require(same, Check.BLOCKS_ADD_UP, "{}, and the model has {}", told, (cached, held))
-        rig.held[salt] = held
+        rig.held_by_salt[salt] = held
         if salt in rig.limits and not any(view.reservation for view in own):
             for now, then in zip(held, before.get(salt, held)):
                 detail = "a tenant holds {} blocks, and may hold {}"

@@ -10,7 +10,7 @@ from tests.stateful.histories import history
 
 COMMON_RULES = set(Rule) - {
     *(Rule.HOLDERS_COUNTED, Rule.NO_DEAD_BRANCH, Rule.CHECKPOINT_AGREES, Rule.TIERS_ORDERED),
-    Rule.HELD_STAYS_PUT,
+    *(Rule.HELD_STAYS_PUT, Rule.FLOORS_HOLD),
 }
 LEFT_TO_CHECK_STATE = {("Moved", Rule.TIERS_ORDERED)}  # as the spec says
 

@@ -38,7 +38,7 @@ def test_only_what_redaction_knows_of_has_secrets():
     assert {kind.__name__ for kind in stored_structs() if secrets & {*kind.__struct_fields__}} == {
         *("Admitted", "Stored", "Deduplicated", "Moved", "Advanced", "Bridged", "Rematched"),
         *("Checkpointed", "Saved", "Loaded", "StoreFailed", "Forgotten"),
-        *("RunView", "SequenceView", "ReuseScope", "Media"),
+        *("RunView", "SequenceView", "ReuseScope", "Media", "Quota"),
     }, "teach the Redactor the new struct, and then list it here"
 
 
