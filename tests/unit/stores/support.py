@@ -1,12 +1,14 @@
 """Real servers on loopback, and shorthand for tests of stores."""
 
+import random
 import shutil
 import signal
 import socket
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -90,10 +92,15 @@ class GatedStore(FolderStore):
         super().delete(keys)
 
 
+_ports = count(random.SystemRandom().randrange(15_000, 30_000))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that the kernel gives to clients, which could take it before its server does."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 class Server:
@@ -102,10 +109,12 @@ class Server:
         self.start()
 
     def start(self):
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._process = subprocess.Popen(self._command, cwd=self._folder, **quiet)
+        with (log := Path(self._folder, "server.log")).open("w") as output:
+            self._process = subprocess.Popen(
+                self._command, cwd=self._folder, stdout=output, stderr=output
+            )
         while True:
-            assert self._process.poll() is None, f"{self._command[0]} did not start"
+            assert self._process.poll() is None, f"it did not start: {log.read_text()[-1000:]}"
             with socket.socket() as probe:
                 if not probe.connect_ex(("127.0.0.1", self.port)):
                     return

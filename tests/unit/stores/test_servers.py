@@ -4,9 +4,11 @@ import os
 import sys
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from obstore.exceptions import GenericError
 
 from kvstate import ConfigError, ReuseScope
 from kvstate.stores.backends import open_store
@@ -45,8 +47,13 @@ def s3(tmp_path, monkeypatch):
     for name, value in {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", **settings}.items():
         monkeypatch.setenv(f"AWS_{name}", value)  # the server takes its one user from these too
     server = Server(command, ports["s3"], tmp_path)
-    try:  # it makes the bucket at the first write
+    try:
         server.url = "s3://bucket/some/prefix"
+        for attempt in range(10):  # it makes the bucket, but fails the first writes that overlap
+            with suppress(GenericError):
+                items = [(f"{attempt}-{index}", [memoryview(b"!")]) for index in range(16)]
+                open_store(server.url).put(items)
+                break
         yield server
     finally:
         server.stop()
