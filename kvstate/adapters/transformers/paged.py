@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, Self, cast, overload
 
 from torch import Tensor
@@ -16,7 +15,7 @@ from kvstate.adapters.transformers.runner import Runner
 from kvstate.adapters.transformers.support import checked_layers
 from kvstate.adapters.transformers.trial import must_step_singly
 from kvstate.adapters.transformers.turn import Turn
-from kvstate.adapters.transformers.weights import digest_of_weights
+from kvstate.adapters.transformers.weights import WeightsName
 from kvstate.arguments import Tokens, check_sequences
 from kvstate.config import CacheConfig
 from kvstate.errors import InvalidArgument, InvalidTokens, RequestTooLarge
@@ -62,8 +61,9 @@ class PagedModel:
         config = with_groups(config, model)
         steps_singly = must_step_singly(model, layers)
         self._runner = Runner(model, layers, config, log, chunk_tokens, steps_singly)
+        self._weights = WeightsName(model)
         if store is not None:
-            name = partial(digest_of_weights, model) if revision is None else revision
+            name = self._weights if revision is None else revision
             try:
                 PrefixStore(self.cache, store, model=name)
             except BaseException:
@@ -101,6 +101,7 @@ class PagedModel:
         state takes each token once, so only draft tokens can be computed again.
         """
         listed = check_sequences(sequences)
+        self._refuse_new_weights()
         return self._runner.forward(listed, num_tokens=num_tokens, all_logits=all_logits)
 
     def prefill(self, sequences: Sequence[SequenceHandle]) -> Tensor:
@@ -108,6 +109,7 @@ class PagedModel:
 
         With recurrent layers it stops at each sequence's `checkpoints`, so those states are cached.
         """
+        self._refuse_new_weights()
         return self._runner.prefill(check_sequences(sequences))
 
     @overload
@@ -164,6 +166,7 @@ class PagedModel:
         width = max(len(prompt.given) for prompt in batch)
         # The last token is never fed back, so it takes no slot.
         budget = Budget(resolved.max_new_tokens(width) - 1, resolved.rows_per_prompt)
+        self._refuse_new_weights()
         self._refuse_if_too_large(batch, budget)
         wants_dict = is_drop_in and resolved.config.return_dict_in_generate
         completions: list[Completion] = []
@@ -196,6 +199,14 @@ class PagedModel:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _refuse_new_weights(self) -> None:
+        """Saved under the old weights' name, their KV would mislead other workers and runs."""
+        if self.store and not self.store._may_have_new_weights and self._weights.is_stale:
+            raise InvalidArgument(
+                "the model's weights have changed since the store named them; "
+                "call cache.clear(), or load the weights before making the PagedModel"
+            )
 
     def _refuse_if_too_large(self, batch: list[Prompt], budget: Budget) -> None:
         """Before any work. What a window group needs depends on the hit, so `admit` judges that."""

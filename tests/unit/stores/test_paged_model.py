@@ -57,6 +57,26 @@ def test_other_weights_under_the_same_name_are_kept_apart(tmp_path):
     assert restarted(new, tmp_path, PROMPT, revision="stated").num_reused_tokens == 0
 
 
+def test_a_model_that_was_saved_and_loaded_finds_its_kv(tmp_path):
+    model = copy.deepcopy(shared("qwen3_next"))
+    restarted(model, tmp_path, PROMPT)
+    model.save_pretrained(tmp_path / "model")
+    loaded = type(model).from_pretrained(tmp_path / "model")
+    assert restarted(loaded, tmp_path, PROMPT).num_reused_tokens == 20
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_weights_that_change_unannounced_are_refused_until_a_clear(tmp_path, assign):
+    model = copy.deepcopy(shared("llama"))
+    with PagedModel(model, CONFIG, store=tmp_path) as paged:
+        model.load_state_dict(shared("llama", 1).state_dict(), assign=assign)
+        with pytest.raises(InvalidArgument, match="weights have changed"):
+            continued(paged, PROMPT)
+        paged.cache.clear()
+        assert [continued(paged, PROMPT).num_reused_tokens for _ in range(2)] == [0, 21]
+    assert restarted(shared("llama"), tmp_path, PROMPT).num_reused_tokens == 0
+
+
 def test_what_may_not_be_cached_is_not_saved(tmp_path):
     with PagedModel(shared("llama"), CONFIG, store=tmp_path) as paged:
         continued(paged, PROMPT, store=False)
