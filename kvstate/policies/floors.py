@@ -42,7 +42,7 @@ class Floors(Layer):
         runs: Iterable[Run],
         groups: list[int],
         tenants: Tenants,
-        new_policy: Callable[[], EvictionPolicy],
+        new_policy: Callable[[str | None], EvictionPolicy],
         occasion: Occasion,
     ) -> None:
         super().__init__(inner, runs)
@@ -124,7 +124,7 @@ class Floors(Layer):
 
     def _policy_of(self, shelf: Shelf) -> EvictionPolicy:
         if shelf.policy is None:
-            shelf.policy = self._new_policy()
+            shelf.policy = self._new_policy(next(iter(shelf.tickets)).scope.salt)
             for run in shelf.tickets:
                 shelf.policy.offer(run)
         return shelf.policy

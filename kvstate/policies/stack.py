@@ -4,6 +4,7 @@ from functools import partial
 
 from kvstate.model.terms import Tier
 from kvstate.planning.line import WaitingLine
+from kvstate.policies.adaptive import Adaptive
 from kvstate.policies.builtin import sibling_of
 from kvstate.policies.floors import Floors, Occasion
 from kvstate.policies.layer import Layer
@@ -37,10 +38,13 @@ def reconsider(state: LiveState, salt: str | None) -> None:
     for groups in state.rivals:
         if isinstance(floors := groups[0].space.policies[Tier.DEVICE], Floors):
             floors.give_back_all(salt)
+        if isinstance(learner := groups[0].space.observer, Adaptive):
+            tenant = state.tenants and state.tenants.by_salt.get(salt)
+            learner.learn_apart(salt, max(tenant.floors[g.index] for g in groups) if tenant else 0)
 
 
 def _shelf_policy(
-    policy: EvictionPolicy, state: LiveState, line: WaitingLine | None
+    policy: EvictionPolicy, state: LiveState, line: WaitingLine | None, salt: str | None
 ) -> EvictionPolicy:
-    sibling = sibling_of(policy)
+    sibling = sibling_of(policy.apart.get(salt, policy) if isinstance(policy, Adaptive) else policy)
     return sibling if line is None else WantedLast(sibling, (), state, line)

@@ -95,12 +95,13 @@ def _is_worthwhile(driver: Driver, step: Step) -> bool:
         case "resize":
             return bool(step.arguments["chunks"] != driver.model.num_chunks)
         case "set_quota":
-            return not driver.floors
+            floor = driver.floors.get(step.arguments["salt"])  # each is set and removed once
+            return floor is None if "floor" in step.arguments else bool(floor)
         case "expect" | "cancel":
             return bool(driver.waiting) == (step.command == "cancel")
         case "tick" | "expire":
             timed = any(run.duration is not None for run, _, _ in driver.runs)
-            timed |= bool(driver.floors and driver.runs)
+            timed |= bool(driver.floors.get("x") and driver.runs)
             return timed or any(pin.deadline is not None for pin in driver.pins)
     return bool(driver.runs or driver.sequences)
 
@@ -330,13 +331,15 @@ WORLDS = (
     ),
     World(
         "sharing",
-        "a tenant's floor that lapses, and its limit; a waiting request",
+        "two tenants' floors, a lapse, a limit and a quota's end; a waiting request",
         _cache(4, partial_reuse=False),
         (*_asks("00", "0011", scope=SALTED), *_asks("11", "110000")),
         "append",
         (5, 8),
         fixed=(
             _do("set_quota", salt="x", floor=2, limit=4, lapse_after=1),
+            _do("set_quota", salt="x"),
+            _do("set_quota", salt=None, floor=6),
             _do("expect", tokens=[1, 1, 0, 0, 0, 0]),
             _do("cancel", index=0),
             _do("tick"),

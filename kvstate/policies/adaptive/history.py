@@ -138,6 +138,18 @@ class History:
             hazards.begin_wait(segment.kind, segment.weight)
         return path[-1] if path else self._root
 
+    def find(self, scope: ReuseScope, prints: bytes) -> Segment | None:
+        """The segment with the last of these blocks, if they are all remembered."""
+        segment = self._root.children.get((scope, prints[:PRINT_BYTES]))
+        while segment is not None:
+            start, end = segment.start * PRINT_BYTES, segment.end * PRINT_BYTES
+            if not segment.prints.startswith(prints[start:end]):
+                return None
+            if end >= len(prints):
+                break
+            segment = segment.children.get(prints[end : end + PRINT_BYTES])
+        return segment
+
     def _match(self, scope: ReuseScope, prints: bytes, *, hit: bool) -> list[Segment]:
         """The segments that `prints` begin with, split where need be. Their waits end."""
         path, self.lru_hit = [], 0

@@ -3,6 +3,8 @@
 from copy import copy
 from typing import Self
 
+from msgspec.structs import replace
+
 from kvstate.model.terms import TOKEN_BYTES, GroupLayout, Media, ReuseScope
 from kvstate.policies.adaptive import kinds
 from kvstate.policies.adaptive.candidates import Candidates
@@ -12,6 +14,9 @@ from kvstate.policies.adaptive.history import History, Segment
 from kvstate.policies.adaptive.shadow import ShadowLRU
 from kvstate.state.policy import EvictionPolicy
 from kvstate.state.run import Run
+from kvstate.state.search import prefix_of
+
+_MOST_APART = 8  # so many floors fit the device, of the size that earns a learner of its own
 
 
 class Adaptive(EvictionPolicy):
@@ -21,7 +26,8 @@ class Adaptive(EvictionPolicy):
     """
 
     def __init__(self, group: GroupLayout, tokens_per_block: int) -> None:
-        self._hazards = Hazards()
+        self._group, self._hazards = group, Hazards()
+        self.apart: dict[str | None, TenantAdaptive] = {}  # by salt
         self._tokens_per_block = tokens_per_block
         shadow = ShadowLRU(group.num_ids)
         self._history = History(group.num_ids, tokens_per_block, self._hazards, shadow)
@@ -38,12 +44,24 @@ class Adaptive(EvictionPolicy):
         twin._candidates, twin._offers, twin._last_victim = self._candidates.sibling(), {}, None
         return twin
 
+    def learn_apart(self, salt: str | None, floor: int) -> None:
+        """Also learn from this tenant alone, if its floor of so many blocks is a large one."""
+        if floor * _MOST_APART < self._group.num_blocks:
+            self.apart.pop(salt, None)
+        elif salt in self.apart:
+            self.apart[salt].resized(floor / self.apart[salt]._group.num_blocks)
+        else:
+            own = replace(self._group, num_blocks=floor, host_blocks=0)
+            self.apart[salt] = TenantAdaptive(own, self._tokens_per_block)
+
     def resized(self, factor: float) -> None:
         self._history.resize(factor)
 
     def admitted(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], num_reused: int
     ) -> None:
+        if self.apart and scope.salt in self.apart:
+            self.apart[scope.salt].admitted(scope, tokens, media, num_reused)
         self._hazards.tick()
         path = self._history.note_prompt(scope, self._prints.of(tokens, media))
         self._last_prompt, self._last_release = ((tokens, media, scope), path), None
@@ -54,6 +72,8 @@ class Adaptive(EvictionPolicy):
     def releasing(
         self, scope: ReuseScope, tokens: bytes, media: tuple[Media, ...], last: Run
     ) -> None:
+        if self.apart and scope.salt in self.apart:
+            self.apart[scope.salt].releasing(scope, tokens, media, last)
         request, before = (tokens, media, scope), self._last_release
         if before is not None and before[0] < last.group and before[1] == request:
             segment = before[2]  # the same release, in another group of the space
@@ -64,7 +84,9 @@ class Adaptive(EvictionPolicy):
             path = self._history.note_reply(scope, self._prints.of(tokens, media))
             segment = self._history.begin_waits(path)
         self._last_prompt, self._last_release = None, (last.group, request, segment)
-        run = last
+        self._tag(last, segment)
+
+    def _tag(self, run: Run, segment: Segment) -> None:
         while run.parent is not None:
             run.tag = segment = segment.at(run.end - 1)
             if run in self._offers:  # a window has left it behind
@@ -72,7 +94,9 @@ class Adaptive(EvictionPolicy):
             run = run.parent
 
     def offer(self, run: Run) -> None:
-        segment = run.tag and run.tag.at(run.end - 1)
+        self._enter(run, run.tag and run.tag.at(run.end - 1))
+
+    def _enter(self, run: Run, segment: Segment | None) -> None:
         if segment is None or (run.start >= segment.end and segment.kind >= kinds.SHARED):
             # Never released, or a partial block that has nothing to do with the prefix above.
             kind, last_use, start = kinds.TAIL, self._hazards.now, 0
@@ -99,3 +123,21 @@ class Adaptive(EvictionPolicy):
     def _offer_again(self, run: Run) -> None:
         self.withdraw(run)
         self.offer(run)
+
+
+class TenantAdaptive(Adaptive):
+    """Ranks the runs under one tenant's floor, as a private pool of that size would.
+
+    A flood would teach the shared policy that new prompts never return, and make its clock race.
+    The tags are that policy's, so this one looks runs up.
+    """
+
+    def offer(self, run: Run) -> None:
+        if segment := self._history.find(run.scope, self._prints.of(*prefix_of(run))):
+            self._enter(run, segment)
+        else:  # it is older than the quota, or than all that is remembered
+            self._offers[run] = 0
+            self._candidates.add(run, kinds.TAIL, 0)
+
+    def _tag(self, run: Run, segment: Segment) -> None:
+        pass

@@ -90,18 +90,6 @@ class StopHistory(History):
             shape, turn = (stop.kind % kinds.FAMILY_SIZE, stop.turn) if stop else (0, 0)
             self._mark(path, path[-1].end, REPLY_END + shape, turn, ways=0)
 
-    def find(self, scope: ReuseScope, prints: bytes) -> Segment | None:
-        """The segment with the last of these blocks, if they are all remembered."""
-        segment = self._root.children.get((scope, prints[:PRINT_BYTES]))
-        while segment is not None:
-            start, end = segment.start * PRINT_BYTES, segment.end * PRINT_BYTES
-            if not segment.prints.startswith(prints[start:end]):
-                return None
-            if end >= len(prints):
-                break
-            segment = segment.children.get(prints[end : end + PRINT_BYTES])
-        return segment
-
     def _note_distance(self, known: Segment, fork: int) -> None:
         for segment in segments_below(known):
             family = segment.stop and kinds.family_of(segment.stop.kind)

@@ -72,6 +72,21 @@ def test_two_tiers_hit_like_one_pool_of_their_total_size(groups):
     assert rate("adaptive", 16, 64) > 0.8 * rate("adaptive", 80, 0) > 0.15
 
 
+def test_under_its_floor_a_tenant_learns_nothing_from_a_flood():
+    shared, private, quiet = make(num_blocks=128), make(), ReuseScope(salt="quiet")
+    for salt in (quiet.salt, None):
+        shared.set_quota(salt, floor_tokens=256, lapse_after=None)
+    draw, stack, hits = random.Random(0), [], np.zeros(2)
+    for n in range(900):
+        depth = int(draw.expovariate(1 / 12))
+        stack.append(stack.pop(-1 - depth) if depth < len(stack) and n % 3 else text(n, 16))
+        served = [serve(cache, [*stack[-1], 0], scope=quiet) for cache in (shared, private)]
+        for job in range(3 * (n >= 300)):
+            serve(shared, text(1000 + 3 * n + job, 17))
+            hits += served
+    assert hits[0] > 0.97 * hits[1]
+
+
 @pytest.mark.parametrize("size", [1, 3, 16, 512])
 def test_a_loop_is_partly_kept_at_any_block_size(size):
     def request(n):
