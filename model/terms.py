@@ -71,16 +71,20 @@ def check_count(name: str, value: int, least: int = 0, most: int = MAX_COUNT) ->
     return count
 
 
-def check_name(what: str, name: object) -> str:
+def check_name(what: str, name: object, *, is_secret: bool = False) -> str:
     """The name as a plain string, unless a log or a router could not carry it unchanged."""
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+        shown = f"{name!r:.60}"
+        if is_secret:
+            shown = f"{len(name):,}" if isinstance(name, str) else type(name).__name__
         raise InvalidArgument(
-            f"{what} must be a string of 1 to {MAX_NAME_LENGTH} characters, not {name!r:.60}"
+            f"{what} must be a string of 1 to {MAX_NAME_LENGTH} characters, not {shown}"
         )
     try:
         name.encode()
     except UnicodeEncodeError as error:
-        raise InvalidArgument(f"{what} is not valid Unicode: {name!a:.60}") from error
+        shown = f"see character {error.start}" if is_secret else f"{name!a:.60}"
+        raise InvalidArgument(f"{what} is not valid Unicode: {shown}") from None
     return str.__str__(name)  # encoders refuse subclasses, such as numpy's
 
 
@@ -97,7 +101,7 @@ class ReuseScope(Struct, frozen=True, gc=False):
         if self.lora is not None:
             force_setattr(self, "lora", check_name("lora", self.lora))
         if self.salt is not None:
-            force_setattr(self, "salt", check_name("salt", self.salt))
+            force_setattr(self, "salt", check_name("salt", self.salt, is_secret=True))
 
 
 class Media(Struct, frozen=True, order=True, gc=False):

@@ -142,8 +142,7 @@ class KVCacheManager(CacheQuestions):
         prompt = request if isinstance(request, Prompt) else prompt_in(request, self._state)
         if not prompt.tokens:
             raise InvalidTokens("a prompt needs at least one token")
-        if type(rank) is not int:
-            rank = check_count("rank", rank, -MAX_COUNT)
+        rank = check_count("rank", rank, -MAX_COUNT)
         with (journal := self._journal):
             if self._waiting is None:
                 self._waiting = WaitingRoom(journal, self._roster, self._attached_stores)

@@ -19,14 +19,8 @@ MOST_TOKENS = 1 << 50
 def checked_quota(
     salt: str | None, floor: int, limit: int | None, lapse_after: float | None, label: str | None
 ) -> Quota:
-    try:
-        salt = ReuseScope(salt=salt).salt
-    except InvalidArgument:  # whose message would show it
-        raise InvalidArgument(
-            "a tenant is a salt, as in ReuseScope, or None for requests without one"
-        ) from None
     return Quota(
-        salt,
+        ReuseScope(salt=salt).salt,
         check_count("floor_tokens", floor, 0, MOST_TOKENS),
         None if limit is None else check_count("max_held_tokens", limit, 0, MOST_TOKENS),
         check_duration(lapse_after, "lapse_after"),

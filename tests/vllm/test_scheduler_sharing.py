@@ -55,6 +55,23 @@ def test_a_limit_holds_back_only_its_own_tenant(is_async):
     assert list(engine.errors) == ["too long"]
 
 
+def test_a_tenants_short_requests_do_not_overtake_one_that_waits_for_its_limit():
+    engine = engine_of(options={"quotas": {"batch": {"max_held_tokens": 100}}})
+    for name, length in (("first", 30), ("long", 90), ("short", 20)):
+        engine.add(name, text(length, length), cache_salt="batch", max_tokens=4)
+    engine.step()
+    assert [request.request_id for request in engine.scheduler.running] == ["first"]
+    engine.run()
+    assert list(map(len, engine.outputs.values())) == [4, 4, 4]
+
+
+def test_a_client_may_send_any_priority():
+    engine = engine_of(make_config(policy="priority"))
+    engine.add("request", text(30), priority=-(1 << 63), max_tokens=4)
+    engine.run()
+    assert len(engine.outputs["request"]) == 4
+
+
 @pytest.mark.parametrize(
     ("quotas", "cause"),
     [

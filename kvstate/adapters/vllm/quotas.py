@@ -17,6 +17,7 @@ class Limits:
         self._longest = longest
         self._limits: dict[str | None, int] = {}
         self._charges: dict[str | None, dict[str, int]] = {}  # by request that has blocks
+        self._full: set[str | None] = set()  # a request has had to wait since the last one ended
         for number, quota in enumerate(quotas):
             salt = salt_of(quota.salt)
             try:
@@ -39,10 +40,13 @@ class Limits:
             request.max_tokens = min(request.max_tokens, limit - request.num_prompt_tokens)
 
     def allow(self, request: Any) -> bool:
+        """A tenant's requests keep their order, or its short ones would starve a long one."""
         charges = self._charges.get(salt := salt_of(request.cache_salt)) if self._limits else None
         if not charges or request.request_id in charges:
             return True
-        return sum(charges.values()) + self._most(request) <= self._limits[salt]
+        if sum(charges.values()) + self._most(request) > self._limits[salt]:
+            self._full.add(salt)
+        return salt not in self._full
 
     def begin(self, request: Any) -> None:
         if self._limits and (charges := self._charges.get(salt_of(request.cache_salt))) is not None:
@@ -50,7 +54,8 @@ class Limits:
 
     def end(self, request: Any) -> None:
         if self._limits:
-            self._charges.get(salt_of(request.cache_salt), {}).pop(request.request_id, None)
+            self._charges.get(salt := salt_of(request.cache_salt), {}).pop(request.request_id, None)
+            self._full.discard(salt)
 
     def _most(self, request: Any) -> int:
         return int(min(request.num_prompt_tokens + request.max_tokens, self._longest))

@@ -6,6 +6,7 @@ from typing import Any
 from kvstate import Expectation, KVCacheManager, Lookup, Media, Retention, ReuseScope
 from kvstate.adapters.vllm import releases
 from kvstate.adapters.vllm.requests import Scopes, media_of, retention_of
+from kvstate.model.terms import MAX_COUNT
 
 
 @dataclass(slots=True)
@@ -32,7 +33,7 @@ class Waiting:
         """It has joined vLLM's queue, where a preempted request goes before its equals."""
         found = self.prompt(request).found
         if self.limit(request) != 0 and request.num_tokens and not request.resumable:
-            rank = 2 * priority - bool(request.num_preemptions)
+            rank = max(-MAX_COUNT, min(2 * priority - bool(request.num_preemptions), MAX_COUNT))
             self._hints[request.request_id] = self._cache.expect(found, rank=rank)
 
     def limit(self, request: Any) -> int | None:

@@ -226,8 +226,9 @@ def test_mistakes_are_refused():
     cache = make_cache()
     with pytest.raises(InvalidTokens, match="at least one token"):
         cache.expect([])
-    with pytest.raises(InvalidArgument, match="rank must be an integer"):
-        cache.expect(A, rank=0.5)
+    for rank in (0.5, 1 << 64):  # a log could not carry that
+        with pytest.raises(InvalidArgument, match="rank must be an integer"):
+            cache.expect(A, rank=rank)
     for call in (cache.expect, cache.admit):
         with pytest.raises(InvalidArgument, match="another cache"):
             call(make_cache().expect(A))

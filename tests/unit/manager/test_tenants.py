@@ -289,8 +289,11 @@ def test_the_model_looks_anew_for_what_could_go_instead(change):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"salt": ""}, "a tenant is a salt"),
-        ({"salt": QUIET}, "a tenant is a salt"),
+        ({"salt": ""}, "salt must be a string of 1 to 1024 characters, not 0"),
+        ({"salt": QUIET}, "salt must be a string .*, not ReuseScope"),
+        ({"salt": SALT.encode()}, "salt must be a string .*, not bytes"),
+        ({"salt": SALT * 200}, "salt must be a string .*, not 1,200"),
+        ({"salt": SALT + "\ud800"}, "salt is not valid Unicode: see character 6"),
         ({"floor_tokens": -1}, "floor_tokens must be an integer"),
         ({"max_held_tokens": 1.5}, "max_held_tokens must be an integer"),
         ({"lapse_after": float("nan")}, "lapse_after must be seconds"),
