@@ -1,5 +1,6 @@
 """What a store costs: `make bench-stores`. Rivals take turns, so that noise hits them alike."""
 
+import logging
 import mmap
 import os
 import select
@@ -152,6 +153,7 @@ def first_token(folder):
 
 def frozen(folder):
     deadline, overruns = 0.05, []
+    logging.getLogger("kvstate").setLevel(logging.ERROR)  # each store would warn
     with valkey_server(folder) as server, llama_cache() as cache, server.frozen():
         for _ in range(20):  # a new store each time, or it would pause and cost nothing
             store = PrefixStore(cache, server.url, model="m", deadline=deadline)
