@@ -5,9 +5,12 @@ faults in a cache sooner, so a search stops before that.
 """
 
 from collections.abc import Iterable
+from unittest.mock import patch
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 from hypothesis.stateful import run_state_machine_as_test
 
 from specs.coverage import Coverage
@@ -51,6 +54,9 @@ def run_machine(
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
     )
-    for seed in seeds:
-        seeded = hypothesis.seed(seed)(machine)
-        run_state_machine_as_test(seeded, settings=chosen)  # type: ignore[arg-type]
+    # Hypothesis also draws literals from whichever of our modules are loaded, and has no setting
+    # against it. A seed would then give other runs in another process.
+    with patch.multiple(providers, _get_local_constants=Constants, CONSTANTS_CACHE={}):
+        for seed in seeds:
+            seeded = hypothesis.seed(seed)(machine)
+            run_state_machine_as_test(seeded, settings=chosen)  # type: ignore[arg-type]

@@ -1,7 +1,5 @@
 """The Hypothesis state machine, on fixed seeds. `make machine` runs it for long, on fresh ones."""
 
-from itertools import product
-
 from kvstate import KVCacheManager
 from specs.coverage import Coverage
 from specs.machine import HYBRID_SEEDS, SHARING_SEEDS, STORE_SEEDS, SharingMachine, run_machine
@@ -17,10 +15,6 @@ def test_every_check_holds_after_every_call_and_every_situation_occurs():
     run_machine(HYBRID_SEEDS, hybrid=True, coverage=coverage)
     run_machine(STORE_SEEDS, stores=True, coverage=coverage)
     run_machine(SHARING_SEEDS, sharing=True, coverage=coverage)
-    # Hypothesis draws constants from loaded modules too, so a rare situation can take more seeds.
-    for seed, kind in product(range(100, 106), ("stores", "hybrid", "sharing")):
-        if coverage.missing():
-            run_machine([seed], coverage=coverage, **{kind: True})
     assert coverage.missing() == []
 
 
