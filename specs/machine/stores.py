@@ -14,11 +14,19 @@ from specs.machine.strategies import Arguments, pick, recent_prompts, setups
 
 
 class StoreMachine(HybridMachine):
-    @initialize(setup=st.one_of(setups(), hybrid_setups()), ending=pick("close", "drain"))
-    def start(self, setup: tuple[Case, list[str]], ending: str) -> None:
+    @initialize(
+        setup=st.one_of(setups(), hybrid_setups()),
+        ending=pick("close", "drain"),
+        first_loss=pick(None, "forget", "lose", "flip"),
+    )
+    def start(
+        self, setup: tuple[Case, list[str]], ending: str, first_loss: str | None = None
+    ) -> None:
         case, options = setup
         config = case.config.model_copy(update={"kv_lookahead": 0})  # which no store takes
         super().start((replace(case, config=config), options), ending)
+        if first_loss:  # among so many rules, few runs would load anything otherwise
+            self.come_back({"tokens": [0] * config.tokens_per_block}, first_loss, 0, 1)
 
     @rule(prompt=recent_prompts())
     def save(self, prompt: Arguments) -> None:
