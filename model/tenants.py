@@ -24,8 +24,7 @@ class Account:
     def __init__(self, group: GroupModel) -> None:
         self.blocks = Table({"owner": "i", "released": "d"}, group.layout.num_ids)
         self.blocks.many.released.fill(-inf)  # a release that it did not see may be any time ago
-        self.tenants = Table({"cached": "q", "floor": "q"}, 1)
-        self.tenants.one.cached[_OTHERS] = len(_on_device(group))
+        self.cached, self.floors = [len(_on_device(group))], [0]  # by tenant
         # Whether a search found no idle block above a floor, and none can have appeared since.
         self.is_bare = False
 
@@ -39,8 +38,7 @@ class Account:
 
     def spare_block(self, group: GroupModel) -> int | None:
         """An idle block whose tenant is above its floor. This takes a pass over the pool."""
-        above = self.tenants.many.cached > self.tenants.many.floor
-        if not self.is_bare and above.any():
+        if not self.is_bare and (above := np.greater(self.cached, self.floors)).any():
             cached = _on_device(group)
             idle = cached[group.space.many.phase[cached] == IDLE]
             for block in idle[above[self.blocks.many.owner[idle]]][:1]:
@@ -63,8 +61,7 @@ class Tenancy:
         return isinstance(other, Tenancy) and self._facts() == other._facts()
 
     def _facts(self) -> tuple[object, ...]:
-        tables = [table for each in self.accounts for table in (each.blocks, each.tenants)]
-        return self.quotas, [table.rows(table.size) for table in tables]
+        return self.quotas, [(a.cached, a.blocks.rows(a.blocks.size)) for a in self.accounts]
 
     def set(self, groups: list[GroupModel], quota: Quota) -> None:
         old = self.quotas.pop(quota.salt, Quota(None))
@@ -74,7 +71,7 @@ class Tenancy:
             self._hand_over(groups, quota.salt, _OTHERS, number)
         self._by_number[number] = quota
         for account, floor in zip(self.accounts, floor_blocks(self._layout, quota.floor_tokens)):
-            account.tenants.one.floor[number], account.is_bare = floor, False
+            account.floors[number], account.is_bare = floor, False
         if quota.is_void:
             self._hand_over(groups, quota.salt, number, _OTHERS)
             self._unused.append(self._numbers.pop(quota.salt))
@@ -84,11 +81,14 @@ class Tenancy:
     def enter(self, index: int, ids: Ids, scope: ReuseScope) -> None:
         """The blocks are now cached on the device."""
         account, number = self.accounts[index], self._numbers.get(scope.salt, _OTHERS)
-        account.blocks.face[type(ids)].owner[ids] = number
-        at = account.tenants.one
-        at.cached[number] = (before := at.cached[number]) + (1 if type(ids) is int else len(ids))
-        if before <= at.floor[number]:
+        if account.is_bare and account.cached[number] <= account.floors[number]:
             account.is_bare = False
+        if type(ids) is int:
+            account.blocks.one.owner[ids] = number
+            account.cached[number] += 1
+        else:
+            account.blocks.many.owner[ids] = number
+            account.cached[number] += len(ids)
 
     def leave(
         self,
@@ -100,27 +100,33 @@ class Tenancy:
     ) -> None:
         """The blocks leave the device, if the floors let them. It is an event's last check."""
         account = self.accounts[event.group]
-        at, owner = account.tenants.one, account.blocks.one.owner
-        if type(ids) is int:
-            shares = [(owner[ids], ids, 1)]
-        elif is_chain:  # and so within one scope
-            shares = [(owner[ids[0]], ids, len(ids))]
-        else:
-            owners = account.blocks.many.owner[ids]
-            shares = [(n, own := ids[owners == n], len(own)) for n in np.unique(owners).tolist()]
-        for number, own, count in shares:
-            if at.cached[number] - count < at.floor[number] and event.reason == "pressure":
-                quota = self._by_number[number]
-                if asker is None or asker.salt != quota.salt:
-                    self._require_unprotected(groups, event, own, quota.lapse_after)
-        for number, _, count in shares:
-            at.cached[number] -= count
+        if is_chain:  # and so within one scope
+            block, count = (ids, 1) if type(ids) is int else (ids.item(0), len(ids))
+            number = account.blocks.one.owner[block]
+            if account.cached[number] - count < account.floors[number]:
+                self._require_unprotected(groups, event, ids, asker, self._by_number[number])
+            account.cached[number] -= count
+            return
+        owners = account.blocks.many.owner[ids]
+        shares = {number: ids[owners == number] for number in np.unique(owners).tolist()}
+        for number, own in shares.items():
+            if account.cached[number] - len(own) < account.floors[number]:
+                self._require_unprotected(groups, event, own, asker, self._by_number[number])
+        for number, own in shares.items():
+            account.cached[number] -= len(own)
 
     def _require_unprotected(
-        self, groups: list[GroupModel], event: ev.Event, ids: Ids, after: float | None
+        self,
+        groups: list[GroupModel],
+        event: ev.Event,
+        ids: Ids,
+        asker: ReuseScope | None,
+        quota: Quota,
     ) -> None:
-        """The blocks have all lapsed, or nothing else can go."""
-        blocks = self.accounts[event.group].blocks
+        """They go for no other tenant's need, or have all lapsed, or nothing else can go."""
+        if event.reason != "pressure" or (asker is not None and asker.salt == quota.salt):
+            return
+        blocks, after = self.accounts[event.group].blocks, quota.lapse_after
         latest = ids if type(ids) is int else ids.item(blocks.many.released[ids].argmax())
         if after is not None and blocks.one.released[latest] + after <= event.time:
             return
@@ -130,13 +136,13 @@ class Tenancy:
                 raise InvariantViolation(Rule.FLOORS_HOLD, detail, latest)
 
     def _free_number(self) -> int:
-        if not self._unused:
-            count = len(self._by_number)
-            self._unused += reversed(range(count, 2 * count))
-            self._by_number += [Quota(None)] * count
-            for account in self.accounts:
-                account.tenants.enlarge(2 * count)
-        return self._unused.pop()
+        if self._unused:
+            return self._unused.pop()
+        self._by_number.append(Quota(None))
+        for account in self.accounts:
+            account.cached.append(0)
+            account.floors.append(0)
+        return len(self._by_number) - 1
 
     def _hand_over(self, groups: list[GroupModel], salt: str | None, old: int, new: int) -> None:
         for group, account in zip(groups, self.accounts):
@@ -146,7 +152,8 @@ class Tenancy:
                 cached = _on_device(group)
                 own = cached[np.isin(_roots(group)[group.positions(cached)], roots)]
                 account.blocks.many.owner[own] = new
-                account.tenants.many.cached[[old, new]] += -len(own), len(own)
+                account.cached[old] -= len(own)
+                account.cached[new] += len(own)
 
 
 def _on_device(group: GroupModel) -> Ids:
