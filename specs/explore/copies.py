@@ -27,22 +27,26 @@ class Copier:
         self._constants: list[object] = []
         self._index_of: dict[tuple[type, object], int] = {}
 
+        class Pickler(_Pickler):  # Python 3.13.0 lets no instance set these hooks
+            persistent_id = staticmethod(self._index)
+
+        class Unpickler(pickle.Unpickler):
+            persistent_load = staticmethod(self._constants.__getitem__)
+
+        self._pickler, self._unpickler = Pickler, Unpickler
+
     def freeze(self, driver: Driver) -> bytes:
         """Forgets the record of the last step."""
         driver.forget_step()
         driver.recent = []
         runs, probes, driver.runs, driver.probes = driver.runs, driver.probes, [], []
-        pickler = _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.persistent_id = self._index  # type: ignore[method-assign]
-        pickler.dump(driver)
+        self._pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(driver)
         driver.runs, driver.probes = runs, probes
         return buffer.getvalue()
 
     def thaw(self, frozen: bytes) -> Driver:
         """The driver, without its `runs` and `probes`."""
-        unpickler = pickle.Unpickler(io.BytesIO(frozen))
-        unpickler.persistent_load = self._constants.__getitem__  # type: ignore[method-assign]
-        driver: Driver = unpickler.load()
+        driver: Driver = self._unpickler(io.BytesIO(frozen)).load()
         for group in driver.cache._state.groups:  # pickle keeps no views
             group.tree._run_ids = np.frombuffer(group.tree.run_id_of, np.int32)
         if (anchors := driver.cache._state.anchors) is not None:

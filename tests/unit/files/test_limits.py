@@ -50,7 +50,7 @@ def test_endless_filler(path, monkeypatch, unit):
     error, records, share = refusal(path, packed(REQUEST, unit, 1024))
     assert "past the limit of 1 MiB without a record" in error
     assert len(records) == 1
-    assert share < 0.1
+    assert share < 0.2  # since Python 3.12, gzip reads an eighth of this file at once
 
 
 def test_filler_is_counted_anew_after_each_record(path, monkeypatch):
