@@ -91,7 +91,7 @@ class Admitted(Event, frozen=True):
     num_matched_tokens: int = 0  # what the hit would be if every recurrent state were cached
     boundaries: tuple[int, ...] = ()  # the `boundaries` that `admit` was given, in rising order
     expected_after: int | None = None  # if it was announced: the last event before `expect`
-    rank: int = 0  # that it waited with
+    rank: int = 0  # the `rank` that `expect` was given
 
 
 class Forked(Event, frozen=True):

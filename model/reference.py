@@ -36,7 +36,7 @@ def fold(state: ModelState, event: Event) -> None:
 
 
 def step(state: ModelState, event: Event) -> ModelState:
-    """The state after the event. `state` itself is left as it was."""
+    """Return the state after the event, as `fold` would make it, and leave `state` as it was."""
     successor = state.copy()
     fold(successor, event)
     return successor
@@ -50,6 +50,9 @@ def expected_hit(
     *,
     max_reuse: int | None = None,
 ) -> int:
-    """What a request with these packed tokens must reuse: the last one is always computed."""
+    """Return the length of the hit that a correct manager gives this prompt in this state.
+
+    `tokens` are little-endian int32 bytes, as in events.
+    """
     usable = tokens[: num_reusable(state.layout, tokens, max_reuse) * TOKEN_BYTES]
     return longest_hit(state.layout, state.groups, scope, usable, media)

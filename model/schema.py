@@ -62,7 +62,7 @@ def to_json(value: object) -> Any:
 
 
 def event_from_json(value: Mapping[str, Any]) -> Event:
-    """The event that `to_json` gave this form. Raises `InvalidArgument` with the field at fault."""
+    """Turn the output of `to_json` back into an event. `InvalidArgument` names a bad field."""
     try:
         event: Event = _json_validator().validate_python(value)
     except ValidationError as error:

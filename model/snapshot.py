@@ -15,7 +15,10 @@ from .terms import Blocks, Layout, Media, RetentionStep, ReuseScope, Tier, block
 
 
 class RunView(Struct, frozen=True):
-    """A longest chain of positions with no branch, one tier and one retention."""
+    """One run in a snapshot: a stretch of the tree with no branch, one tier and one priority.
+
+    It is as long as it can be, so equal trees have equal runs. `start` is its depth in blocks.
+    """
 
     group: int
     scope: ReuseScope

@@ -87,8 +87,8 @@ class ModelState:
     last_event: int
     reservations: dict[int, ReservationView] = field(default_factory=dict)
     bridge: Bridge | None = None
-    owners: Blocks = field(default_factory=lambda: array("b"))  # of an arena's chunks
-    num_chunks: int = 0  # how many of those the device has now
+    owners: Blocks = field(default_factory=lambda: array("b"))  # each chunk's group
+    num_chunks: int = 0  # how many chunks the device has now
     tenancy: Tenancy | None = None  # from the first quota on
     # Both follow from `sequences`, and spare events a pass over them.
     lineup: Lineup = field(init=False, compare=False)
@@ -109,7 +109,7 @@ class ModelState:
 
     @classmethod
     def empty(cls, layout: Layout) -> Self:
-        """The state before `Created`."""
+        """Return the state before the first event, which is `Created`."""
         groups = [GroupModel(layout, index) for index in range(len(layout.groups))]
         state = cls(layout, groups, {}, -1)
         if arena := layout.arena:
@@ -150,7 +150,7 @@ class ModelState:
 
     @classmethod
     def restore(cls, snapshot: Snapshot) -> Self:
-        """Resume from a checkpoint. `check_state` tells whether it is a sound one."""
+        """Return the state that a snapshot describes. `check_state` tells if it is sound."""
         state = cls.empty(snapshot.layout)
         state.last_event = snapshot.last_event
         if snapshot.chunks is not None:

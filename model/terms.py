@@ -170,7 +170,7 @@ class GroupLayout(Struct, frozen=True, gc=False):
 
     @property
     def num_ids(self) -> int:
-        """The blocks of both tiers."""
+        """The number of its blocks, on the device and the host together."""
         return self.num_blocks + self.host_blocks
 
     def tier_of(self, block: int) -> Tier:
@@ -190,7 +190,7 @@ class GroupLayout(Struct, frozen=True, gc=False):
 
 
 class Layout(Struct, frozen=True, gc=False):
-    """All of a cache's configuration that the meaning of its events depends on."""
+    """The part of a cache's configuration that is needed to understand its events."""
 
     tokens_per_block: int
     groups: tuple[GroupLayout, ...]
@@ -204,16 +204,16 @@ class Layout(Struct, frozen=True, gc=False):
 
     @property
     def recurrent(self) -> int | None:
-        """The index of the recurrent group, which is the last."""
+        """The index of the recurrent group, which is the last group; `None` if there is none."""
         return len(self.groups) - 1 if self.groups[-1].state else None
 
     @property
     def spaces(self) -> list[range]:
-        """The groups of each space of ids."""
+        """For each space of block ids, the indices of the groups that draw from it."""
         count = len(self.groups)
         return [range(count)] if self.shared_blocks else [range(g, g + 1) for g in range(count)]
 
     @property
     def num_device_blocks(self) -> int:
-        """Those that can be handed out, over all spaces."""
+        """The device blocks that can be handed out, over all spaces of ids."""
         return sum(self.groups[s[0]].num_blocks - self.reserved_blocks for s in self.spaces)

@@ -97,11 +97,11 @@ class BatchTables:
         starts: Indices | None = None,
         ends: Indices | None = None,
     ) -> Batch:
-        """The step that computes each sequence's tokens `[start, end)`: its uncommitted ones.
+        """Describe the step that computes each sequence's uncommitted tokens.
 
-        Committed tokens may be computed again, as for their logits. They keep their KV, and the
-        step is refused if a window has let go of blocks that they attend to, or if the cache has
-        a recurrent group.
+        `starts` and `ends` choose another range for each sequence. Committed tokens may be computed
+        again, as for their logits. They keep their KV, and the step is refused if a window has let
+        go of blocks that they attend to, or if the cache has a recurrent group.
         """
         members = self._members(sequences)
         newcomers = self._newcomers(members)
@@ -121,9 +121,9 @@ class BatchTables:
         return batch
 
     def decode(self, sequences: Sequence[BatchMember], slots: NDArray[np.int64]) -> Batch:
-        """The step after `slots = cache.append(sequences, tokens)` or `cache.grow(sequences)`.
+        """Describe the step after `slots = cache.append(...)` or `cache.grow(...)`.
 
-        While the batch stays the same and grows by a token a step, this asks the sequences nothing.
+        This is faster than `update` while the batch stays the same and grows by one token a step.
         """
         members = sequences if type(sequences) is list else self._members(sequences)
         rows, count = self._rows, len(members)

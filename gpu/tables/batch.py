@@ -136,7 +136,10 @@ class Batch:
         return int(self.ends.max(initial=0))
 
     def host_arrays(self) -> HostArrays:
-        """Copies of what the tables sent, so nothing is read back from the device."""
+        """Return CPU copies of `query_starts`, `seq_lens`, `indptr` and `last_page_len`.
+
+        They are what the tables sent to the device, so nothing is read back from it.
+        """
         _ragged(self._buffers.indptr)
         check_batch(self)
         rows = self.num_sequences
@@ -144,7 +147,10 @@ class Batch:
         return HostArrays(*(array[:count].clone() for array, count in zip(self._on_host, counts)))
 
     def padded(self, num_sequences: int, num_tokens: int | None = None) -> "Batch":
-        """The same step in larger views, as a CUDA graph needs. By default a token pads a row."""
+        """Return the same step padded to a larger size, as a CUDA graph needs.
+
+        By default, each added row has one padding token.
+        """
         most_rows, most_tokens = len(self._buffers.seq_lens), len(self._buffers.positions)
         num_sequences = check_count("num_sequences", num_sequences, self.num_sequences, most_rows)
         if num_tokens is None:

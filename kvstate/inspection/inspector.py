@@ -30,12 +30,16 @@ _MOST_SECONDS = 1_000_000
 
 
 class Inspector:
-    """Answers questions about a log, as it was when it was opened. One thread uses it.
+    """Answers questions about a log, as the log was when it was opened. Use it on one thread.
 
-    The first question that needs the index builds it, at `index` or else beside the log. Whatever
-    limits the answers, such as a gap or a torn tail, goes to `warnings` and to `on_warning`.
-    `on_progress` gets the share of the log that indexing has read. With a `tokenizer` of
-    transformers, answers quote the text where prompts part.
+    Args:
+        log: A log file, the folder of a capped log, or a `LogReader`.
+        index: Where to keep the index that the first question builds. By default it is beside
+            the log.
+        on_warning: Called once with each thing that limits the answers, such as a gap in the log.
+            The attribute `warnings` lists them too.
+        on_progress: Called while the index is built, with the share of the log that has been read.
+        tokenizer: A transformers tokenizer. With one, answers quote the text where prompts differ.
     """
 
     def __init__(
@@ -65,7 +69,7 @@ class Inspector:
 
     @property
     def now(self) -> int:
-        """The last event that can be read, short of those with which `close` emptied the cache."""
+        """The number of the log's last event, not counting those by which `close` emptied it."""
         return self._index.facts.now
 
     def events(
@@ -80,7 +84,10 @@ class Inspector:
         stop: int | None = None,
         follow: bool = False,
     ) -> Iterator[Event]:
-        """The events in `[start, stop)` that pass every filter. `follow` waits for new ones."""
+        """Yield the events numbered `[start, stop)` that pass every filter.
+
+        `kinds` are names such as `"Evicted"`. With `follow`, it goes on waiting for new events.
+        """
         wanted = Selection(
             kinds=kinds_named(kinds),
             request=None if request is None else check_request_id(request),
@@ -93,31 +100,34 @@ class Inspector:
         return select(self.reader, wanted, self._warn, follow=follow)
 
     def tree(self, at: int | None = None) -> Tree:
-        """The tree just after an event; by default, now."""
+        """Return the cached prefixes just after event `at`, which by default is `now`."""
         return tree_of(self._state_at(at), self._quoter)
 
     def diff(self, before: int, after: int | None = None) -> Difference:
-        """What the tree and its holders gained and lost between two events."""
+        """Return what changed between two events, given by number. `after` defaults to `now`."""
         return difference(self._state_at(before), self._state_at(after))
 
     def block(self, block: int, *, group: int = 0) -> tuple[BlockStep, ...]:
-        """Every event that touched a block, with the phase in which it left it."""
+        """Return every event that touched this block id, each with the block's phase after it."""
         group = self._group(group)
         return tuple(block_life(self.reader, self._block(block, group), group, self._warn))
 
     def request(self, request: str | int) -> RequestLife:
-        """All that a request, or a pin, did."""
+        """Return all that a request did, given its `request_id`. A pin's name works too."""
         return request_life(self._index, check_request_id(request), self._warn, self._quoter)
 
     def why(self, request: str | int, *, at: int | None = None) -> Explanation:
-        """Why a request reused what it did, when it was last admitted by event `at`."""
+        """Give a cause for each prompt token that the request did not reuse.
+
+        If it was admitted several times, this explains the last admission up to event `at`.
+        """
         event = self.now if at is None else _number("at", at)
         return why_request(self._index, check_request_id(request), event, self._quoter)
 
     def why_prompt(
         self, tokens: Tokens, scope: ReuseScope | None = None, *, media: Iterable[Media] = ()
     ) -> Explanation:
-        """What a prompt would reuse now, and why no more."""
+        """Answer as `why` does, for a prompt that would arrive now. A redacted log cannot."""
         if self.reader.header.redacted:
             raise InvalidArgument(
                 f"{self.reader.path} is redacted, so it has no tokens to compare a prompt with; "
@@ -126,7 +136,7 @@ class Inspector:
         return why_prompt(self._index, tokens, scope, media, self._quoter)
 
     def holders(self, at: int | None = None) -> Holdings:
-        """Who holds blocks just after an event, oldest first; by default, now."""
+        """Return who holds blocks just after event `at`, which by default is `now`."""
         if at is not None and _number("at", at) > self.now:
             raise InvalidArgument(f"holders are known up to event {self.now}, not at {at}")
         return holdings(self._index, self._state_at(at))
@@ -134,7 +144,11 @@ class Inspector:
     def summary(
         self, *, start: int = 0, stop: int | None = None, periods: int = 10, show_salts: bool = True
     ) -> Summary:
-        """The figures of the events in `[start, stop)`, whole and in so many periods."""
+        """Add up the hits, misses and evictions of the events numbered `[start, stop)`.
+
+        The range is also cut into `periods` parts with about equal numbers of requests. With
+        `show_salts=False`, tenants are named only by their aliases.
+        """
         first = _number("start", start)
         last = self.now if stop is None else min(self.now, _number("stop", stop) - 1)
         if first > last:
@@ -145,14 +159,17 @@ class Inspector:
     def watch(
         self, *, window: float = 60.0, interval: float = 1.0, show_salts: bool = True
     ) -> Iterator[Moment]:
-        """The log's last `window` seconds, every `interval` seconds, until its writer is gone."""
+        """Yield a view of the log's last `window` seconds, every `interval` seconds.
+
+        It ends when the writer closes the log or dies.
+        """
         for name, seconds in (("window", window), ("interval", interval)):
             if not 0 < seconds <= _MOST_SECONDS:
                 raise InvalidArgument(f"{name} must be above 0 and at most {_MOST_SECONDS:,} s")
         return watch(self._index, window, interval, self._warn, self._quoter, show_salts)
 
     def write_report(self, path: str | os.PathLike[str], *, show_salts: bool = False) -> None:
-        """Write one page that needs no network. It replaces nothing but an earlier report."""
+        """Write the HTML report. It replaces an earlier report at `path`, but no other file."""
         check_destination(Path(path))
         write_page(self._index, Path(path), self.warnings, self._warn, self._quoter, show_salts)
 

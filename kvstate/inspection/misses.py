@@ -74,16 +74,20 @@ _SENTENCES = {
 
 
 class Miss(Struct, frozen=True):
-    """Tokens `[start, end)` of a prompt. `event` and `request` are those that the cause names."""
+    """Why the tokens `[start, end)` of a prompt were not reused.
+
+    `event` and `request` say where the cause lies. For `evicted`, they are the eviction and the
+    request that needed the room. For `differs`, they name the earlier prompt.
+    """
 
     start: int
     end: int
     cause: Cause
     event: int | None = None
     request: str | None = None
-    group: int | None = None  # the one that lost the blocks
+    group: int | None = None  # the group that lost the blocks
     idle_seconds: float | None = None  # how long they had been idle by then
-    scope: ReuseScope | None = None  # the other one
+    scope: ReuseScope | None = None  # for `other_scope`, the scope that had these tokens
     differs_at: int | None = None  # the first token that is not the other prompt's
 
     @property
@@ -169,9 +173,9 @@ class Divergence(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
-    """Why a prompt reused what it did.
+    """Why a prompt reused what it did, as `Inspector.why` returns it.
 
-    The misses lie end to end from the hit to the prompt's end, but for what was `skipped`.
+    In order, the `misses` cover every token after the hit, except those that were `skipped`.
     """
 
     request: str | None  # None for a prompt given now
@@ -182,10 +186,10 @@ class Explanation(Struct, frozen=True):
     misses: tuple[Miss, ...]
     admissions: tuple[int, ...] = ()  # every event that admitted a request of this name
     counted: bool = True  # whether it is part of the hit rate
-    num_loaded_tokens: int = 0  # the KV of the first so many was copied in, where not reused
-    skipped: tuple[tuple[int, int], ...] = ()  # reused later, by `skip_ahead`: start and end
-    store_notes: tuple[StoreNote, ...] = ()
-    divergence: Divergence | None = None
+    num_loaded_tokens: int = 0  # the `loaded_tokens` that `admit` was given
+    skipped: tuple[tuple[int, int], ...] = ()  # the (start, end) that each `skip_ahead` reused
+    store_notes: tuple[StoreNote, ...] = ()  # the loads, saves and faults that bear on it
+    divergence: Divergence | None = None  # where it parts from an earlier prompt
 
 
 def _who(request: str | None) -> str:

@@ -244,7 +244,10 @@ class KVCacheManager(CacheQuestions):
     def reorder(
         self, beams: Sequence[SequenceHandle], parents: Iterable[int]
     ) -> list[SequenceHandle]:
-        """Return the next beams, of which i continues `beams[parents[i]]`, and release the rest."""
+        """Do one step of beam search: new beam i continues `beams[parents[i]]`.
+
+        It returns the new beams, and releases the old ones that none of them continues.
+        """
         handles, roster = check_sequences(beams), self._roster
         chosen = check_indices("parents", "a parent", parents, len(handles))
         with (journal := self._journal):
@@ -285,7 +288,11 @@ class KVCacheManager(CacheQuestions):
         draft_tokens: int = 0,
         extra_tokens: int = 0,
     ) -> list[SequenceHandle] | None:
-        """Return warm-up sequences, one for each beam, or None if not all fit. Release them."""
+        """Make sequences of these lengths for a warm-up, with one for each beam.
+
+        They reuse and cache nothing, and you must release them. If they do not all fit, this
+        returns None and changes nothing.
+        """
         budget, checked = Budget(0, beam_width, draft_tokens, extra_tokens), check_lengths(lengths)
         self._expire_some()
         with (journal := self._journal):
@@ -353,9 +360,11 @@ class KVCacheManager(CacheQuestions):
     def grow(
         self, sequences: Sequence[SequenceHandle], num_tokens: int = 1, *, draft: bool = False
     ) -> NDArray[np.int64]:
-        """Give all sequences, or none, slots for unknown tokens. Returns those of each in turn.
+        """Give each sequence `num_tokens` slots for tokens that are not known yet.
 
-        `resolve` names the tokens later. Until then, `append` and `extend` refuse these sequences.
+        It returns the first sequence's slots, then the second's, and so on. If it raises
+        `OutOfBlocks`, no sequence has changed. `resolve` names the tokens later. Until then,
+        `append` and `extend` refuse these sequences.
         """
         handles, count = check_sequences(sequences), check_count("num_tokens", num_tokens)
         draft = check_flag("draft", draft)
@@ -367,7 +376,10 @@ class KVCacheManager(CacheQuestions):
             return growing.add_several(self._journal, members, count, None, draft)
 
     def resolve(self, sequences: Sequence[SequenceHandle], tokens: Tokens) -> None:
-        """Name each sequence's oldest unnamed token, or with k tokens for each, its oldest k."""
+        """Name the tokens that `grow` made slots for, oldest first.
+
+        Give one token for each sequence, or k for each: the first sequence's, then the second's.
+        """
         handles = check_sequences(sequences)
         packed = pack_tokens(tokens, len(handles) * self._max_tokens)
         count, extra = divmod(len(packed) // TOKEN_BYTES, len(handles) or 1)
@@ -570,7 +582,7 @@ class KVCacheManager(CacheQuestions):
             reconsider(self._state, quota.salt)
 
     def expire(self) -> None:
-        """End the pins and priorities whose time is up. Calls that take blocks see to it too."""
+        """End the pins and priorities whose time is up. Calls that take blocks do this too."""
         self._expire_some(MAX_COUNT)
 
     def resize(self, memory_bytes: int) -> None:

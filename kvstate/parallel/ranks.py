@@ -81,9 +81,10 @@ class Leader:
         group: dist.ProcessGroup | None = None,
         num_kv_heads: int | None = None,
     ) -> None:
-        """Meet a `Follower` on each other rank of `group`, before the cache's first command.
+        """Make it before the cache's first command, while each other rank makes a `Follower`.
 
-        Give the model's `num_kv_heads` where ranks outnumber them, so that a head is saved once.
+        `group` is their process group. If there are more ranks than KV heads, give the model's
+        `num_kv_heads`, so that each head is saved only once.
         """
         if not (isinstance(cache, KVCacheManager) and isinstance(tables, BatchTables)):
             raise InvalidArgument("a leader needs a KVCacheManager and its BatchTables")

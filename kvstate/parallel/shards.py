@@ -8,7 +8,7 @@ from kvstate.model.terms import check_count
 
 
 def shard_heads(num_heads: int, rank: int, world_size: int) -> slice:
-    """The rank's heads. Where ranks outnumber heads, neighbours keep copies of one."""
+    """Return the rank's slice of the heads. With more ranks than heads, neighbours share one."""
     num_heads = check_count("num_heads", num_heads, 1)
     world_size = check_count("world_size", world_size, 1)
     rank = check_count("rank", rank, 0, world_size - 1)

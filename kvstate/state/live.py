@@ -43,7 +43,7 @@ class LiveState:
     def __init__(
         self, layout: Layout, policies: Sequence[Sequence[EvictionPolicy]] | None = None
     ) -> None:
-        """The state before `Created`. A manager gives `policies`, by space and then by tier."""
+        """Return the state before the first event, which is `Created`."""
         self.layout = layout
         self.size = layout.tokens_per_block
         self.counters = Counters()

@@ -90,10 +90,11 @@ class PrefixStore:
         self._deadline = _check_seconds("deadline", seconds)
 
     def save(self, prefix: Tokens | Prefix | Handle) -> int:
-        """Copy as much of the prefix as is cached, and write it behind. Its KV must be written.
+        """Copy as much of the prefix as is cached, and write it to the store in the background.
 
-        A prefix is a list of tokens, a `Prefix`, a pin or a sequence, even a released one. Returns
-        how many tokens are saved or on their way, which is fewer if the queue is full.
+        Its KV must be written. A prefix is a list of tokens, a `Prefix`, a pin or a sequence, even
+        a released one. Returns how many tokens are saved or on their way, which is fewer if the
+        queue is full.
         """
         self._begin_use()
         return self._saver.save(prefix)
@@ -128,7 +129,7 @@ class PrefixStore:
         return self._drain(seconds)
 
     def close(self, timeout: float = _CLOSING_SECONDS) -> None:
-        """Flush for at most `timeout` seconds, and let go. Closing the cache does this too."""
+        """Wait up to `timeout` seconds for the writes, and close. Closing the cache does so too."""
         cache, seconds = self._cache, _check_seconds("timeout", timeout)
         if self not in cache._stores:
             return

@@ -8,33 +8,39 @@ from typing import Any, ClassVar, TypeAlias
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A chain of blocks became reusable. Only the last may be partly filled."""
+    """An event for `Adapter.drain`: a chain of blocks became reusable.
+
+    `hashes` has one for each block, and `tokens` has the tokens of them all. Only the last block
+    may be partly filled. `parent` is the hash of the block before them, or None if they begin a
+    prompt.
+    """
 
     hashes: Sequence[Hashable]
     parent: Hashable | None
     tokens: Sequence[int]
-    salt: str | None = None  # read only at the root
+    salt: str | None = None  # it is read only if `parent` is None
 
 
 @dataclass(frozen=True, slots=True)
 class Removed:
-    """One copy of each of these blocks is no longer reusable."""
+    """An event for `Adapter.drain`: one copy of each of these blocks is no longer reusable."""
 
     hashes: Sequence[Hashable]
 
 
 @dataclass(frozen=True, slots=True)
 class Cleared:
-    """No block is reusable any more."""
+    """An event for `Adapter.drain`: no block is reusable any more."""
 
 
 StreamEvent: TypeAlias = Stored | Removed | Cleared
 
 
 class Adapter(ABC):
-    """One empty manager of full attention on one tier. The kit makes a new one for each example.
+    """Subclass this to let the kit drive your manager. It makes a new one for each example.
 
-    Four methods are required. Each optional one that a subclass defines adds steps or checks.
+    The manager must serve full attention on one tier. `__init__`, `admit`, `commit`, `release` and
+    `match` are required. Each optional method that you define lets the kit check more.
     """
 
     supports_salts: ClassVar[bool] = False  # if not, `salt` is always None
@@ -42,15 +48,18 @@ class Adapter(ABC):
 
     @abstractmethod
     def __init__(self, num_blocks: int, tokens_per_block: int) -> None:
-        """One request must be able to use all `num_blocks`; add any that the manager reserves."""
+        """Make an empty manager, in which one request can use all `num_blocks` blocks.
+
+        If your manager keeps some blocks for itself, add those on top.
+        """
 
     @abstractmethod
     def admit(self, tokens: list[int], salt: str | None) -> tuple[Any, int] | None:
-        """Take a whole prompt. Returns a handle and the tokens reused, or None for lack of room."""
+        """Start a request. Return a handle and the length of its hit, or None if it has no room."""
 
     @abstractmethod
     def commit(self, handle: Any) -> None:
-        """The KV of all of the request's tokens is written."""
+        """Tell the manager that the KV of all the request's tokens is written. This may repeat."""
 
     @abstractmethod
     def release(self, handle: Any) -> None:
@@ -58,18 +67,21 @@ class Adapter(ABC):
 
     @abstractmethod
     def match(self, tokens: list[int], salt: str | None) -> int:
-        """How many tokens a request with this prompt would reuse."""
+        """Return how many tokens a request with this prompt would reuse."""
 
     def drain(self) -> Iterable[StreamEvent] | bytes | None:
-        """Optional: the events since the last call, or one batch of them in vLLM's wire format."""
+        """Optional: return the events since the last call, or None if there are none.
+
+        Give `Stored`, `Removed` and `Cleared` objects, or the bytes of one batch in vLLM's format.
+        """
         raise self._not_defined("drain")
 
     def block_ids(self, handle: Any) -> Sequence[Hashable]:
-        """Optional: the request's block table."""
+        """Optional: return the request's block table."""
         raise self._not_defined("block_ids")
 
     def append(self, handle: Any, token: int) -> bool:
-        """Optional: add a generated token. False for lack of room; the request is then released."""
+        """Optional: add a generated token. Return False if it has no room; the kit releases it."""
         raise self._not_defined("append")
 
     def clear(self) -> None:
@@ -77,7 +89,7 @@ class Adapter(ABC):
         raise self._not_defined("clear")
 
     def num_available_blocks(self) -> int:
-        """Optional: how many blocks are blank or evictable."""
+        """Optional: return how many blocks are free or could be evicted."""
         raise self._not_defined("num_available_blocks")
 
     def close(self) -> None:  # noqa: B027

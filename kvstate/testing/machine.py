@@ -34,7 +34,13 @@ def check_manager(
 ) -> Coverage:
     """Fuzz a manager, and raise `ManagerFault` with the smallest failing example found.
 
-    `seed=None` tries other examples each time.
+    Args:
+        adapter: Your subclass of `Adapter`: the class itself, and not an instance.
+        examples: How many random examples to try, each with a new manager.
+        steps: The most steps in one example.
+        pool_sizes: The values of `num_blocks` to try.
+        block_sizes: The values of `tokens_per_block` to try.
+        seed: The same seed gives the same examples. `None` tries others each time.
     """
     pools, sizes = sorted(pool_sizes), sorted(block_sizes)
     if not (pools and sizes):

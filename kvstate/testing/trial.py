@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class Coverage:
-    """How often each thing happened, so that a pass can be told from an idle run."""
+    """What a run of `check_manager` exercised. A pass with few hits or removals shows little."""
 
     examples: int = 0
     steps: int = 0
@@ -37,7 +37,10 @@ class Coverage:
 
 
 class Trial:
-    """The steps of a failure's script. Each raises `ManagerFault` if a check fails after it."""
+    """Drives one manager step by step, as the script in a `ManagerFault` does.
+
+    Each step raises `ManagerFault` if a check fails after it. You name the requests yourself.
+    """
 
     def __init__(self, adapter: type[Adapter], *, num_blocks: int, tokens_per_block: int) -> None:
         check_setup(adapter, num_blocks, tokens_per_block)
@@ -60,7 +63,7 @@ class Trial:
         return list(self._running)
 
     def admit(self, name: str, tokens: list[int], salt: str | None = None) -> bool:
-        """Start a request. False if the manager has no room."""
+        """Start a request. Returns False if the manager has no room."""
         if name in self._running or not tokens:
             raise InvalidArgument(f"admit needs tokens, and a name that is not running: {name!r}")
         with self._step("admit", name, list(tokens), salt):
@@ -73,7 +76,10 @@ class Trial:
             self._commit(request)
 
     def append(self, name: str, token: int) -> bool:
-        """Commit, as an engine does to get a token, and add it. False: no room, so released."""
+        """Commit the request, and then add a generated token to it.
+
+        If there is no room for the token, this releases the request and returns False.
+        """
         request = self._request(name)
         with self._step("append", name, token):
             self._commit(request)
@@ -102,7 +108,7 @@ class Trial:
             self._computed.clear()
 
     def finish(self) -> None:
-        """Release all, and fill the whole pool with new tokens. Nothing older may remain."""
+        """Release all requests and fill the pool with new tokens. No older block may remain."""
         with self._step("finish"):
             for request in list(self._running.values()):
                 self._release(request)

@@ -64,7 +64,7 @@ class Export(_Transfer):
     """A sequence as it is now. Its blocks stay in place until `close`, even if it is aborted."""
 
     def __init__(self, cache: KVCacheManager, sequence: SequenceHandle, *, model: str) -> None:
-        """`model` names the weights, in any way that the receiver repeats."""
+        """`model` is a name for the weights. The receiver must give the same one."""
         self._cache, self._pool = cache, pool_of(cache)
         self._identity = Identity.of(self._pool, model)
         if isinstance(sequence, SequenceHandle) and any(
@@ -90,9 +90,10 @@ class Export(_Transfer):
         self._entry = Entry(tokens, count, hold.scope, hold.media, tuple(tables))
 
     def read(self, *, skip_tokens: int = 0) -> bytes:
-        """All tokens, and the committed ones' KV. This alone may run on another thread.
+        """Return the bytes to send, which have all the tokens and the KV of the committed ones.
 
-        `skip_tokens` leaves out the whole blocks of a prefix that the receiver has.
+        `skip_tokens` leaves out the whole blocks of a prefix that the receiver has. This is the
+        only call that may run on another thread.
         """
         skipped = check_count("skip_tokens", skip_tokens) // self._identity.tokens_per_block
         tables = tuple(np.where(np.arange(len(t)) < skipped, -1, t) for t in self._entry.tables)
@@ -117,7 +118,7 @@ class Export(_Transfer):
 
 
 class Import(_Transfer):
-    """Takes a prompt's blocks now, for KV that will arrive. They stay until `close`."""
+    """Takes a prompt's blocks now, for KV that will arrive later. They stay until `close`."""
 
     def __init__(
         self,
@@ -132,7 +133,7 @@ class Import(_Transfer):
         store: bool = True,
         request_id: str | int | None = None,
     ) -> None:
-        """Admit the prompt as `sequence`, which is the caller's to release."""
+        """The prompt is admitted at once, as the attribute `sequence`. You must release that."""
         self._cache = cache
         self._identity = Identity.of(pool_of(cache), model)
         prompt = np.frombuffer(pack_prompt(tokens, cache.config.max_tokens), np.int32)

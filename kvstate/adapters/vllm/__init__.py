@@ -15,9 +15,9 @@ _RELEASES = ("0.33", "0.35")
 
 
 class Scheduler:
-    """Makes vLLM's own scheduler, sync or async as configured, with kvstate behind it.
+    """The class for vLLM's `--scheduler-cls`: vLLM's own scheduler, with kvstate as its cache.
 
-    The `KVCacheManager` is the result's `kv_cache_manager.cache`.
+    It is sync or async as vLLM is configured. Its `KVCacheManager` is `kv_cache_manager.cache`.
     """
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:

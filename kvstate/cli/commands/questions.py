@@ -62,7 +62,12 @@ def summary(
     log: Log,
     start: Start = 0,
     stop: Stop = None,
-    periods: Annotated[int, typer.Option(metavar="N", help="Cut the time into N periods.")] = 10,
+    periods: Annotated[
+        int,
+        typer.Option(
+            metavar="N", help="Cut the log into N periods of about equally many requests."
+        ),
+    ] = 10,
     limit: Limit = 10,
     tokenizer: Tokenizer = None,
     show_salts: ShowSalts = True,

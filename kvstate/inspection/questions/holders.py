@@ -19,13 +19,13 @@ class Holder(Struct, frozen=True):
     request: str | None
     kind: str  # request, fork, pin, hold or dummy
     scope: ReuseScope
-    since_event: int  # the end of the missing part, if it began in one
-    age_seconds: float | None  # None if so
+    since_event: int  # when it began; if that is missing from the log, the end of the gap
+    age_seconds: float | None  # None if its beginning is missing from the log
     num_blocks: int  # over all groups
     num_unshared_blocks: int  # those that releasing it would make available
-    last_event: int  # its last one in the whole log
+    last_event: int  # the last event that it causes in the whole log
     released_at: int | None  # None if it was never released, or only by closing the cache
-    num_bytes: int | None = None  # of an arena, in which blocks differ in size
+    num_bytes: int | None = None  # with `memory_bytes`, where blocks differ in size
     num_unshared_bytes: int | None = None
 
 
@@ -36,7 +36,7 @@ class Holdings(Struct, frozen=True):
     num_blocks: int  # on the device, over all groups; in an arena, of the chunks that they own
     num_held_blocks: int
     holders: tuple[Holder, ...]  # oldest first, unless they were asked for in another order
-    num_bytes: int | None = None  # of an arena
+    num_bytes: int | None = None  # with `memory_bytes`, the budget
     num_held_bytes: int | None = None
 
     def largest_first(self, *, unshared: bool = False) -> "Holdings":

@@ -80,7 +80,7 @@ class Tally(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """The figures of a range of events.
+    """The hits, misses and evictions of a range of events, as `Inspector.summary` returns them.
 
     `misses` add up to the tokens that were not reused. `cached_after` is `cached_before`, plus all
     that was `stored`, less all that was `removed`.
@@ -93,21 +93,21 @@ class Summary(Struct, frozen=True):
     reused_tokens: int
     hit_rate: float
     misses: dict[str, int]  # tokens by cause
-    periods: tuple[Period, ...]
+    periods: tuple[Period, ...]  # the hits and misses of each part of the range
     wall_time: float  # Unix seconds at the moment from which the periods' times count
-    occupancy: tuple[Occupancy, ...]
-    eviction_ages: Ages | None
-    cached_before: int  # blocks, like the next three
+    occupancy: tuple[Occupancy, ...]  # the held, idle and blank blocks at the end of the range
+    eviction_ages: Ages | None  # how long evicted blocks had been idle
+    cached_before: int  # this and the next three count blocks
     stored: dict[str, int]
     removed: dict[str, int]
     cached_after: int
     costliest_misses: tuple[Tally, ...]  # who missed the most tokens that had been seen before
-    costliest_evictors: tuple[Tally, ...]  # for whom the most of the missed tokens were evicted
+    costliest_evictors: tuple[Tally, ...]  # who evicted the most that was then missed
     evicted_blocks: int = 0  # those removed for lack of room, as in `stats()`
-    memory: Memory | None = None
-    scopes: tuple[ScopeUse, ...] = ()
-    displacements: tuple[Displacement, ...] = ()
-    breaks: tuple[Break, ...] = ()
+    memory: Memory | None = None  # with `memory_bytes`, the occupancy in bytes
+    scopes: tuple[ScopeUse, ...] = ()  # the hits, misses and blocks of each scope
+    displacements: tuple[Displacement, ...] = ()  # which scope evicted which
+    breaks: tuple[Break, ...] = ()  # where short changes to prompts cost the most hits
 
 
 def summarize(

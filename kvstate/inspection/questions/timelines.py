@@ -24,7 +24,7 @@ from kvstate.state.group import Group
 
 
 class BlockStep(Struct, frozen=True):
-    """An event that touched the block, and the block just after it."""
+    """An event that touched a block, with the block's phase and holders just after it."""
 
     event: Event
     phase: Phase

@@ -38,7 +38,7 @@ class Tree(Struct, frozen=True):
 
     event: int
     runs: tuple[TreeRun, ...]  # depth first
-    recurrent_group: int | None = None  # its blocks are states, each after its position's tokens
+    recurrent_group: int | None = None  # the index of the group whose blocks are states
 
 
 class Change(Struct, frozen=True):
@@ -61,7 +61,7 @@ class Difference(Struct, frozen=True):
     added: tuple[Change, ...]
     removed: tuple[Change, ...]
     moved: tuple[Change, ...]  # to the other tier
-    began: tuple[str, ...]  # holders, one name for each sequence
+    began: tuple[str, ...]  # the names of the holders that began, one for each sequence
     ended: tuple[str, ...]
 
 

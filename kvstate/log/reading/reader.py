@@ -129,12 +129,12 @@ class LogReader:
     def read(
         self, start: int = 0, *, follow: bool = False, checkpoints: bool = True
     ) -> Iterator[Item]:
-        """Each command's events as a list, and checkpoints and gaps, from event `start` on.
+        """Yield each command's events as a list, and the checkpoints and gaps between them.
 
-        The first command is the one that has `start`; a checkpoint just before `start` is included.
-        With `checkpoints=False` only those come without which the state would be unknown: after a
-        gap, and at the start of what a size cap has left. Raises `LogDamaged` on reaching damage.
-        `follow` goes on until the log is closed, or has had no writer for five seconds.
+        It begins with the command that has event `start`, or with a checkpoint just before that.
+        With `checkpoints=False`, it gives only those that a reader needs to know the state: after a
+        gap, and at the start of what a size cap has left. `follow` goes on until the log is closed,
+        or has had no writer for five seconds. Raises `LogDamaged` on reaching damage.
         """
         expected = None  # the next event, once the first record has been seen
         for segment, file, head in self._records(start, follow):

@@ -50,7 +50,7 @@ class Replay(CacheQuestions):
             return self._state.snapshot()
 
     def stats(self) -> CacheStats:
-        """The live cache's counters. They take a pass over the log, which must have every event."""
+        """Return the counters as they were then. The log must have every event."""
         whole = self if self._has_every_event else Replay(self.reader)
         items = self.reader.read(0, checkpoints=False)
         while whole.last_event < self.last_event:

@@ -15,7 +15,7 @@ _MODEL_BYTES_PER_BLOCK = 32
 
 @dataclass(slots=True)
 class Verification:
-    """What was found. The counts are of what passed, up to any violation or damage."""
+    """The result of `verify_log`. The counts are of what passed, up to any violation or damage."""
 
     events: int = 0
     checkpoints: int = 0
