@@ -51,11 +51,12 @@ nav:
           - guides/capacity.md
           - guides/scheduling.md
           - guides/beams.md
+          - guides/failures.md
+      - Connect it to kernels:
           - guides/pool.md
           - guides/cuda.md
           - guides/own-tables.md
           - guides/tensor-parallel.md
-          - guides/failures.md
       - Control what is cached:
           - guides/reuse.md
           - guides/retention.md
