@@ -19,6 +19,7 @@ from kvstate.planning.room import (
     check_size,
     num_not_firm,
     promised_blocks,
+    tighter,
 )
 from kvstate.state import LiveState
 from kvstate.state.group import Group
@@ -195,18 +196,18 @@ def _check_room(state: LiveState, plan: AdmissionPlan) -> OutOfBlocks | None:
         num_idle = sum(
             plan.hits[index].num_idle for index in state.groups[refusal.group].space.groups
         )
-        return OutOfBlocks(
+        refusal = OutOfBlocks(
             refusal.needed - num_idle, max(0, refusal.available - num_idle), refusal.group
         )
     # In an arena each group gets the chunks for its headroom, or new blocks might anchor them.
     if not (plan.claims or state.ledger.reservations or (headroom and state.arenas)):
-        return None
+        return refusal
     needed = [
         _num_promised(state, groups, plan) + (0 if space.has_states else headroom)
         for space, groups in state.spaces.items()
     ]
     plan.promised = list(map(add, promised_blocks(state), needed))
-    return check_room(state, needed)
+    return tighter(refusal, check_room(state, needed))
 
 
 def _num_promised(state: LiveState, groups: list[Group], plan: AdmissionPlan) -> int:

@@ -14,6 +14,7 @@ from kvstate.planning.room import (
     check_room,
     check_size,
     promised_blocks,
+    tighter,
 )
 from kvstate.state import LiveState
 from kvstate.state.group import Group
@@ -106,13 +107,14 @@ def _plan_blocks(
             needed += each + len(copiers[index])
         plan.needed.append(needed)
     plan.refusal = check_available(state, plan.needed)
-    if plan.refusal is None and state.ledger.reservations and (new_blocks or any(plan.needed)):
+    if state.ledger.reservations and (new_blocks or any(plan.needed)):
         unclaimed = [
             max(0, sum(_beyond_claims(state, group, plan) for group in groups))
             for groups in state.spaces.values()
         ]
         plan.promised = list(map(add, promised_blocks(state), unclaimed))
-        plan.refusal = check_room(state, unclaimed) if any(unclaimed) else None
+        if any(unclaimed):
+            plan.refusal = tighter(plan.refusal, check_room(state, unclaimed))
     if state.tenants is not None and any(plan.needed):
         plan.refusal = _check_limits(state, state.tenants, plan) or plan.refusal
     return plan

@@ -11,7 +11,7 @@ from kvstate.model.terms import TOKEN_BYTES, Blocks, Media, ReuseScope, check_na
 from kvstate.planning.hits import GroupHit, Hit, group_hit
 from kvstate.planning.prompt import Prompt
 from kvstate.planning.quotas import check_limit
-from kvstate.planning.room import check_available, check_room, num_not_firm
+from kvstate.planning.room import check_available, check_room, num_not_firm, tighter
 from kvstate.state import LiveState
 from kvstate.state.group import Group
 from kvstate.state.kinds import blocks_for
@@ -77,7 +77,7 @@ def check_hold(
             held += [blocks for _, blocks, _ in own.stretches]
         taken.append(needed)
         not_firm.append(num_not_firm(state, space, held) if must_fit else 0)
-    return check_available(state, taken) or (check_room(state, not_firm) if must_fit else None)
+    return tighter(check_available(state, taken), check_room(state, not_firm) if must_fit else None)
 
 
 def check_holder(

@@ -61,6 +61,13 @@ def check_room(state: LiveState, needed: Sequence[int]) -> OutOfBlocks | None:
     return None
 
 
+def tighter(first: OutOfBlocks | None, second: OutOfBlocks | None) -> OutOfBlocks | None:
+    """The refusal that lacks more, so that one does not count reserved blocks as available."""
+    if first is None or second is None:
+        return first or second
+    return max(first, second, key=lambda refusal: refusal.needed - refusal.available)
+
+
 def check_size(state: LiveState, needed: Sequence[int]) -> RequestTooLarge | None:
     """Would so many blocks fit if nothing else were held?"""
     if state.arenas:

@@ -110,6 +110,18 @@ def test_a_reserved_request_completes_among_greedy_ones(
     assert {beam.num_tokens for beam in beams} == {length + new_tokens}
 
 
+@pytest.mark.parametrize("num_blocks", [5, 9])
+def test_a_refusal_counts_no_reserved_block_as_available(num_blocks):
+    cache = make_cache(10)
+    cache.admit(span(1, 8), reserve=Budget(12))
+    other = cache.admit(span(50, 53))
+    assert cache.available_tokens() == 16
+    tokens = range(100, 100 + 4 * num_blocks)
+    for call in (lambda: cache.admit(tokens), lambda: cache.extend(other, tokens)):
+        with pytest.raises(OutOfBlocks, match=f"needs {num_blocks} blocks and has 4 available"):
+            call()
+
+
 def test_reserved_requests_share_a_prefix_and_are_named_in_refusals():
     cache = make_cache(10)
     run(cache, span(1, 16))
