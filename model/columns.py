@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
+from .zeros import zeros
+
 Ids: TypeAlias = Any
 Mask: TypeAlias = Any  # a bool for each of some ids, or one for all of them
 FEW = 8  # below this many rows, a Python loop is faster than numpy
@@ -42,7 +44,7 @@ class Table:
         self._bytes: list[tuple[memoryview, int]] = []
         one, many = self.one, self.many
         for name, kind in self.kinds.items():
-            setattr(many, name, column := np.zeros(size, kind))
+            setattr(many, name, column := zeros((size,), kind))
             view = (column.view("B") if kind[0] == "V" else column).data
             setattr(one, name, view)
             self._bytes.append((view.cast("B"), column.itemsize))
@@ -144,7 +146,7 @@ class Sieve:
 
     def __init__(self, allowed: range) -> None:
         self.allowed = allowed
-        self._marks, self._ramp = np.empty(len(allowed), np.intc), _EMPTY
+        self._marks, self._ramp = zeros((len(allowed),), np.intc), _EMPTY
         # The last numbers to pass, and their index. Blocks are often allocated and then stored.
         self._passed: tuple[bytes | None, Ids] = None, None
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from kvstate.model import events as ev
 from kvstate.model.terms import MAX_COUNT
+from kvstate.model.zeros import zeros
 from kvstate.state.arena import Anchors
 from kvstate.state.group import Group
 from kvstate.state.ledger import Ledger
@@ -22,7 +23,7 @@ class FirmBlocks:
     ) -> None:
         self._spaces = [group.space for group in groups]
         self._ledger = ledger
-        self.holders = {space: np.zeros(space.num_ids, np.int32) for space in self._spaces}
+        self.holders = {space: zeros((space.num_ids,), np.int32) for space in self._spaces}
         self.totals = dict.fromkeys(self._spaces, 0)  # of the blocks that have any
         for sequence in sequences:
             count_all(self, sequence, 1)

@@ -23,6 +23,7 @@ from kvstate.model.terms import (
     Tier,
     block_list,
 )
+from kvstate.model.zeros import zeros
 from kvstate.router.publish.storage import StoreProjection
 from kvstate.router.publish.unshifting import Unshifter
 from kvstate.router.wire.encoding import EventEncoder, ExtraKeys, media_keys
@@ -37,7 +38,7 @@ class _Announced:
     """What is known of one group's cached blocks."""
 
     def __init__(self, layout: GroupLayout) -> None:
-        self.hashes = np.zeros(layout.num_ids, np.uint64)
+        self.hashes = zeros((layout.num_ids,), np.uint64)
         self.hash_of = self.hashes.data  # the same memory, faster for one block
         self.media_in: dict[int, Sequence[Media]] = {}  # only for blocks that overlap an item
 

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kvstate.model.terms import TOKEN_BYTES, Blocks, Layout, Media
+from kvstate.model.zeros import zeros
 from kvstate.planning.prompt import true_media
 
 
 class Unshifter:
     def __init__(self, layout: Layout) -> None:
         self._size, self._shift = layout.tokens_per_block, layout.kv_lookahead
-        self._leads = [np.zeros((g.num_ids, 2, self._shift), np.int32) for g in layout.groups]
+        self._leads = [zeros((g.num_ids, 2, self._shift), np.int32) for g in layout.groups]
 
     def lead(self, group: int, block: int, *, after: bool) -> bytes:
         """The first k tokens of the block, or of the one after it."""
