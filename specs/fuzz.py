@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from specs import command
 from specs.coverage import Coverage
 from specs.driver import Case, CheckFailed
 from specs.hybrids import HybridWorkload
@@ -76,4 +77,4 @@ def main(
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    command.run(main)

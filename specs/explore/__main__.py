@@ -1,10 +1,10 @@
 import gc
-import logging
 import time
 from typing import Annotated
 
 import typer
 
+from specs import command
 from specs.coverage import EVENTS, Coverage
 from specs.driver import Counterexample
 from specs.explore.search import Search
@@ -21,7 +21,6 @@ def main(
     if unknown := set(names or ()) - set(known):
         raise typer.BadParameter(f"no world {min(unknown)!r}; there are {', '.join(known)}")
     gc.set_threshold(5000, 50, 100)  # each copy of the driver is garbage a moment later
-    logging.getLogger("kvstate").setLevel(logging.ERROR)  # the worlds damage stores on purpose
     _row("world", "depth", "states", "transitions", "CPU s")
     states = transitions = 0
     coverage = Coverage()
@@ -54,4 +53,4 @@ def _row(name: str, *cells: str) -> None:
     print(f"{name:<14}" + "".join(f"{cell:>13}" for cell in cells), flush=True)
 
 
-typer.run(main)
+command.run(main)

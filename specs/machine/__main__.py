@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from specs import command
 from specs.coverage import Coverage
 from specs.driver import Counterexample
 from specs.machine import run_machine
@@ -39,4 +40,4 @@ def main(
     print(f"no check failed in {coverage.num_events:,} events")
 
 
-typer.run(main)
+command.run(main)

@@ -5,6 +5,7 @@ import typer
 from hypothesis.internal.conjecture import engine
 from hypothesis.reporting import with_reporter
 
+from specs import command
 from specs.plants import PLANTS, Plant, first_catch, planted
 from specs.plants.planting import SEEDS
 from specs.shrink import shrink as fewer_steps
@@ -48,4 +49,4 @@ def _report(plant: Plant, shrink: bool) -> bool:
     return is_real
 
 
-typer.run(main)
+command.run(main)
