@@ -142,7 +142,7 @@ class LiveState:
         expires_at = None if event.duration is None else event.time + event.duration
         sequence = SequenceState(
             number, event.request, event.reason, event.scope, event.storing, tables,
-            event.counted, event.retention, expires_at, None, number,
+            event.counted, event.retention, expires_at, None, number, event.reason == "dummy",
         )  # fmt: skip
         self._begin(sequence)
         if event.counted and event.reason == "request":

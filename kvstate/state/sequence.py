@@ -45,15 +45,16 @@ class SequenceState(Actor, eq=False):
     expires_at: float | None
     reservation: int | None  # a key of `Ledger.reservations`
     family: int  # the id of the sequence that was admitted; its forks keep it
+    is_warm_up: bool  # a dummy, or a fork or hold of one; these belong to no tenant
 
     def view(self) -> SequenceView:
-        *fields, _ = astuple(self)
+        *fields, _, _ = astuple(self)
         return replace(SequenceView(*fields), tables=tuple(t.blocks[:] for t in self.tables))
 
     @classmethod
     def restore(cls, view: SequenceView) -> Self:
         """Its paths are empty, and a snapshot does not know its family."""
-        fields: tuple[Any, ...] = (*astuple(view), view.id)
+        fields: tuple[Any, ...] = (*astuple(view), view.id, view.kind == "dummy")
         gaps = [blocks.count(NO_BLOCK) for blocks in view.tables]
         tables = [Table(blocks[:], gap, gap) for blocks, gap in zip(view.tables, gaps)]
         return replace(cls(*fields), tables=tables)

@@ -56,7 +56,7 @@ class Tenants:
 
     def set(self, quota: Quota, sequences: Iterable[SequenceState]) -> None:
         if (tenant := self.by_salt.get(quota.salt)) is None:
-            own = [s for s in sequences if s.scope.salt == quota.salt and s.kind != "dummy"]
+            own = [s for s in sequences if s.scope.salt == quota.salt and not s.is_warm_up]
             tenant = self.by_salt[quota.salt] = self._counted(quota, own)
             for sequence in own:
                 self.begin(sequence)
@@ -74,7 +74,7 @@ class Tenants:
                 risen.pop(tenant, None)
 
     def begin(self, sequence: SequenceState) -> None:
-        if (tenant := self.by_salt.get(sequence.scope.salt)) and sequence.kind != "dummy":
+        if (tenant := self.by_salt.get(sequence.scope.salt)) and not sequence.is_warm_up:
             self.by_sequence[sequence.id], tenant.sequences[sequence.id] = tenant, sequence
 
     def can_spare(self, top: Run) -> bool:

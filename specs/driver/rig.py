@@ -20,6 +20,7 @@ from kvstate import (
     Snapshot,
 )
 from kvstate.model import Event, ModelState, Tier, fold
+from kvstate.model.state import SequenceModel
 from kvstate.policies.lru import LeastRecentlyUsed
 from kvstate.state.run import Run
 from specs.driver.labels import LabelledRun
@@ -149,6 +150,12 @@ class Rig:
 
     def tables(self, shadow: Shadow) -> list[list[int]]:
         return [table.tolist() for table in self.model.sequences[shadow.handle.id].tables]
+
+    def sequences_of(self, salt: str | None) -> list[SequenceModel]:
+        """Those that count as this tenant's."""
+        exempt = {shadow.handle.id for shadow in self.shadows if shadow.is_warm_up}
+        everyone = self.model.sequences.items()
+        return [s for number, s in everyone if s.scope.salt == salt and number not in exempt]
 
     def keeps_all(self, group: int) -> bool:
         return group in self.attention and self.layout.groups[group].window is None

@@ -30,7 +30,7 @@ def is_short(rig: Rig, needed: Counts) -> bool:
 
 
 def is_over_limit(rig: Rig, salt: str | None, needed: Counts) -> bool:
-    own = [s for s in rig.model.sequences.values() if s.scope.salt == salt and s.kind != "dummy"]
+    own = rig.sequences_of(salt)
     return salt in rig.limits and any(
         len({block for s in own for block in s.tables[group]} - {NO_BLOCK}) + needed(group)
         > rig.limits[salt]

@@ -176,7 +176,7 @@ def add_dummies(
     for index, beam in enumerate(beams):
         length, is_first = lengths[index // beam_width], index % beam_width == 0
         family = -1 if is_first else rig.sequences[-1].family
-        shadow = Shadow(beam, rig.layout.kv_lookahead, UNSCOPED, family=family)
+        shadow = Shadow(beam, rig.layout.kv_lookahead, UNSCOPED, family=family, is_warm_up=True)
         shadow.add([0] * (length + drafts))
         shadow.states = [states.FRESH] * needs.num_states(1, drafts) * rig.has_states
         rig.sequences.append(shadow)

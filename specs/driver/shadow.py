@@ -65,6 +65,7 @@ class Shadow:
     awaited: dict["Shadow", int] = field(default_factory=dict)  # by writer: the blocks it reused
     stalled_at: int = 0  # the committed blocks when another's unwritten block was in their way
     may_store: bool = False
+    is_warm_up: bool = False
     promise: Promise | None = None
     fixed_tables: list[list[int]] | None = None  # of a hold; with stable tables, the latest
     deadline: float | None = None  # of a pin

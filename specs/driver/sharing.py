@@ -103,7 +103,7 @@ def check_sharing(rig: Rig, snapshot: Snapshot) -> None:
         require(is_copy or not is_left, Check.WANTED_GOES_LAST, detail, block, group)
     before, rig.held_by_salt = rig.held_by_salt, {}
     for salt in rig.floors:
-        own = [s for s in snapshot.sequences if s.scope.salt == salt and s.kind != "dummy"]
+        own = rig.sequences_of(salt)
         held = [len({b for s in own for b in s.tables[g]} - {NO_BLOCK}) for g in rig.attention]
         runs = [r for r in snapshot.runs if r.scope.salt == salt and r.tier is Tier.DEVICE]
         cached = max(sum(len(r.blocks) for r in runs if r.group == g) for g in rig.attention)
@@ -111,7 +111,7 @@ def check_sharing(rig: Rig, snapshot: Snapshot) -> None:
             same = (told.cached_tokens, told.held_tokens) == (cached * size, max(held) * size)
             require(same, Check.BLOCKS_ADD_UP, "{}, and the model has {}", told, (cached, held))
         rig.held_by_salt[salt] = held
-        if salt in rig.limits and not any(view.reservation for view in own):
+        if salt in rig.limits and not any(s.reservation for s in own):
             for now, then in zip(held, before.get(salt, held)):
                 detail = "a tenant holds {} blocks, and may hold {}"
                 limit = rig.limits[salt]

@@ -31,7 +31,7 @@ READ = {
         "passed priority start tier tokens writer"
     ),
     "RunQueue": "_entries",
-    "SequenceState": "expires_at family kind retention scope storing",
+    "SequenceState": "expires_at family is_warm_up kind retention scope storing",
     "Table": "blocks first num_stored",
     "Tree": "deadlines num_cached num_idle roots",
 }

@@ -171,6 +171,7 @@ def _progress_facts(
     awaited = [(order.index(n), end) for n, end in (progress.awaited or {}).items() if n in order]
     return (
         (sequence.kind, sequence.scope.lora, sequence.scope.salt, sequence.storing),
+        sequence.is_warm_up,
         (progress.head, progress.tail, progress.prompt_length, prompt.tokens, prompt.max_reuse),
         (progress.length, progress.num_committed, counts.store_at[progress.row]),
         (progress.num_reused, progress.num_loaded, progress.num_scheduled, awaited),

@@ -306,3 +306,22 @@ def test_mistakes_are_refused(arguments, cause):
     with pytest.raises(InvalidArgument, match=cause) as refusal:
         cache.set_quota(**{"salt": SALT, **arguments})
     assert SALT not in str(refusal.value)
+
+
+@pytest.mark.parametrize("is_set_first", [True, False])
+@pytest.mark.parametrize("branch", ["fork", "hold"])
+def test_what_descends_from_a_dummy_belongs_to_no_tenant(branch, is_set_first):
+    cache = make_cache(10)
+    if is_set_first:
+        cache.set_quota(None, max_held_tokens=4)
+    (dummy,) = cache.add_dummy_sequences([8])
+    child = getattr(cache, branch)(dummy)
+    cache.set_quota(None, max_held_tokens=4)
+    cache.release(dummy)
+    if branch == "fork":
+        cache.extend(child, span(0, 8))
+    assert cache.stats().tenants[None].held_tokens == 0
+    (cache.release if branch == "fork" else cache.release_hold)(child)
+    assert cache.can_admit(span(1, 4))
+    assert not cache.can_admit(span(1, 5))
+    assert cache.stats().tenants[None].held_tokens == 0
