@@ -49,12 +49,14 @@ def check_available(
     return None
 
 
-def check_room(state: LiveState, needed: Sequence[int]) -> OutOfBlocks | None:
+def check_room(
+    state: LiveState, needed: Sequence[int], to_hold: Actor | None = None
+) -> OutOfBlocks | None:
     """Is there room, beside all reservations, for so many more firm or claimed blocks?"""
     promised = promised_blocks(state)
     if state.anchors is not None:
         wanted = list(map(add, promised, needed))
-        return _check_chunks(state, promised, wanted, state.anchors.num_chunks)
+        return _check_chunks(state, promised, wanted, state.anchors.num_chunks, to_hold)
     for space, count, taken in zip(state.spaces, needed, promised):
         if count > space.capacity - taken:
             return OutOfBlocks(count, space.capacity - taken, space.groups[0])
@@ -88,9 +90,8 @@ def check_firm_hold(state: LiveState, sequence: SequenceState) -> OutOfBlocks | 
     if sequence.reservation is None:
         return None
     held = [table.blocks[table.first :] for table in sequence.tables]
-    return check_room(
-        state, [num_not_firm(state, s, [held[g] for g in s.groups]) for s in state.spaces]
-    )
+    needed = [num_not_firm(state, s, [held[g] for g in s.groups]) for s in state.spaces]
+    return check_room(state, needed, sequence)
 
 
 def promised_blocks(state: LiveState) -> list[int]:
@@ -120,16 +121,18 @@ def room_in_each_group(state: LiveState, num_states: int = 0) -> int:
     return min((space.capacity - taken) // len(space.groups) for space, taken in rooms)
 
 
-def immovable(state: LiveState, but_for: Actor | None = None) -> Anchors:
-    """The anchors: blocks that a transfer holds, and those that slots may point into."""
+def immovable(
+    state: LiveState, but_for: Actor | None = None, to_hold: Actor | None = None
+) -> Anchors:
+    """The anchors: blocks that a transfer holds or is about to, and those that slots point into."""
     anchors = Anchors(state.layout)
     for group in state.groups:
         blocks = block_list()
         for sequence in state.sequences.values():
             if sequence.kind != "pin" and sequence is not but_for:
                 table = sequence.tables[group.index]
-                start = table.first if sequence.kind == "hold" else group.first_writable(table)
-                blocks += table.blocks[start:]
+                is_held = sequence.kind == "hold" or sequence is to_hold
+                blocks += table.blocks[table.first if is_held else group.first_writable(table) :]
         anchors.add(group.index, blocks)
     return anchors
 
@@ -174,7 +177,11 @@ def _held_blocks(state: LiveState) -> list[int]:
 
 
 def _check_chunks(
-    state: LiveState, before: Sequence[int], after: Sequence[int], anchored: Sequence[int]
+    state: LiveState,
+    before: Sequence[int],
+    after: Sequence[int],
+    anchored: Sequence[int],
+    to_hold: Actor | None = None,
 ) -> OutOfBlocks | None:
     """A refusal names the group that asks for the most chunks, and what the others leave it.
 
@@ -184,7 +191,7 @@ def _check_chunks(
     chunks = arena.chunks_for(after, anchored)
     is_close = sum(arena.chunks_for(after)) <= arena.num_chunks < sum(chunks)
     if is_close and is_held_back(state, after, anchored):
-        chunks = arena.chunks_for(after, anchored := immovable(state).num_chunks)
+        chunks = arena.chunks_for(after, anchored := immovable(state, to_hold=to_hold).num_chunks)
     if (excess := sum(chunks) - arena.num_chunks) <= 0:
         return None
     now = arena.chunks_for(before, anchored)

@@ -5,7 +5,15 @@ from itertools import product
 import pytest
 from msgspec.structs import replace
 
-from kvstate import AttentionGroup, Budget, CacheConfig, Media, PriorityRange, Retention
+from kvstate import (
+    AttentionGroup,
+    Budget,
+    CacheConfig,
+    Media,
+    PriorityRange,
+    RecurrentGroup,
+    Retention,
+)
 from kvstate.model import Copied, InvariantViolation, fold
 from specs.driver import Driver
 from tests.helpers import Clock, keep, kinds, make_cache, run, span
@@ -332,4 +340,21 @@ def test_a_load_is_refused_if_a_beam_shares_any_block_of_its_gap():
     driver.step("fork", sequence=0)
     driver.step("commit", sequence=0, num_tokens=5)
     driver.step("load", sequence=1, num_tokens=6)
+    assert driver.refused
+
+
+def test_a_hold_is_refused_if_it_would_anchor_a_chunk_that_its_reservation_needs():
+    states = RecurrentGroup(shapes=((2, 2), (8, 4)), dtypes=("float32",), alignment=3)
+    groups = [AttentionGroup(bytes_per_token=16), states]  # a chunk has 3 blocks, or 1 state
+    config = CacheConfig(
+        tokens_per_block=3, groups=groups, memory_bytes=8 * 144, partial_reuse=False
+    )
+    driver = Driver(config, light=True)
+    driver.step("admit", tokens=span(1, 7))
+    driver.step("commit", sequence=0)
+    driver.step("fork", sequence=0)
+    driver.step("admit", tokens=[1, 2, 3, 9, 9, 9], reserve=Budget(2, draft_tokens=1))
+    driver.step("extend", sequence=1, tokens=[0])
+    driver.step("commit_all", batch=[0, 1, 2])
+    driver.step("hold", sequence=2)
     assert driver.refused
