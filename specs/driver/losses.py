@@ -74,21 +74,24 @@ def _host_arena_filled(rig: Rig) -> bool:
 
 
 def check_blank_first(rig: Rig) -> None:
-    squeezed = [
-        event.group
-        for event in rig.events
-        if (isinstance(event, Evicted) and event.tier is Tier.DEVICE and event.reason == "pressure")
-        or (isinstance(event, Moved) and event.tier is Tier.HOST)
-    ]
+    """A batch's commit may evict for one member's state, and then free the next member's drafts."""
+    squeezed, freed_later = [], [0] * len(rig.layout.groups)
+    for event in rig.events:
+        is_evicted = isinstance(event, Evicted) and event.reason == "pressure"
+        is_offloaded = isinstance(event, Moved) and event.tier is Tier.HOST
+        if is_offloaded or (is_evicted and event.tier is Tier.DEVICE):
+            squeezed.append(event.group)
+        elif squeezed and event.reason == "commit" and event.tier is Tier.DEVICE:
+            freed_later[event.group] += len(blocks_freed(event))
     subtrees = [event.group for event in rig.events if isinstance(event, SubtreeReleased)]
     if rig.layout.arena is not None:
         if squeezed and not subtrees:
-            counts = room.num_in_use(rig, Tier.DEVICE)
+            counts = list(map(add, room.num_in_use(rig, Tier.DEVICE), freed_later))
             counts[squeezed[-1]] += 1
             kept_free = map(add, room.num_promised(rig), rig.headroom)
             needed = room.num_chunks(rig, map(max, counts, kept_free), rig.anchored)
             require(needed > rig.model.num_chunks, Check.BLANK_FIRST, "the last victim would fit")
         return
     for index in set(squeezed).difference(*(blocks.space_of(rig.layout, g) for g in subtrees)):
-        full = Phase.BLANK not in blocks.phases(rig.model, index)
+        full = blocks.phases(rig.model, index).count(Phase.BLANK) <= freed_later[index]
         require(full, Check.BLANK_FIRST, "group {} evicted and has blank blocks", index)
