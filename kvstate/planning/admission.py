@@ -86,7 +86,7 @@ def plan_admission(state: LiveState, prompt: Prompt, hit: Hit, terms: Terms) -> 
         least = resumes_at + state.layout.kv_lookahead
         end = hit.num_tokens + terms.chunk
         if not terms.exact:
-            end = _end_of_first_chunk(state, prompt, hit, terms.chunk)
+            end = _end_of_first_chunk(state, prompt, hit, terms.chunk, terms.num_unnamed)
         length = min(length, max(least, end))
     num_blocks = -(-(length + terms.num_unnamed) // state.size)
     plan = AdmissionPlan(prompt, terms, hit, length, num_blocks, [], [])
@@ -128,14 +128,15 @@ def _plan_state(group: Group, plan: AdmissionPlan, resumes_at: int) -> None:
         plan.claims.append(Claim(0, count, count))
 
 
-def _end_of_first_chunk(state: LiveState, prompt: Prompt, hit: Hit, chunk: int) -> int:
+def _end_of_first_chunk(state: LiveState, prompt: Prompt, hit: Hit, chunk: int, ahead: int) -> int:
     """A hit shifts the chunks. Where a window has no room for that, they stay as with no hit."""
     start, shift = hit.num_tokens, state.layout.kv_lookahead
     if state.moving_groups and start % chunk:
         peaks = [
             space.has_states
             or sum(
-                capacity.chunked_peak(g.kind, start, prompt.length, chunk, shift) for g in groups
+                capacity.chunked_peak(g.kind, start, prompt.length, chunk, shift, ahead)
+                for g in groups
             )
             for space, groups in state.spaces.items()
         ]

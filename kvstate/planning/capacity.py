@@ -76,12 +76,16 @@ def peak_blocks(kind: GroupKind, prompt_length: int, budget: Budget, shift: int)
     return max(prefill_blocks(prompt_length, budget, kind.size), decoding)
 
 
-def chunked_peak(kind: GroupKind, start: int, end: int, chunk: int, shift: int) -> int:
-    """The most blocks held while tokens `[start, end)` are committed chunk by chunk."""
+def chunked_peak(kind: GroupKind, start: int, end: int, chunk: int, shift: int, ahead: int) -> int:
+    """The most blocks held while tokens `[start, end)` are committed chunk by chunk.
+
+    Each chunk has slots for `ahead` tokens more.
+    """
     # Steps that begin at one offset within a block hold no fewer as time goes on.
     steps = range(start, end, chunk)[-kind.size - 1 :]
     return max(
-        blocks_for(min(step + chunk, end), kind.size) - kind.first_needed(max(start, step - shift))
+        blocks_for(min(step + chunk, end) + ahead, kind.size)
+        - kind.first_needed(max(start, step - shift))
         for step in steps
     )
 

@@ -358,3 +358,11 @@ def test_a_hold_is_refused_if_it_would_anchor_a_chunk_that_its_reservation_needs
     driver.step("commit_all", batch=[0, 1, 2])
     driver.step("hold", sequence=2)
     assert driver.refused
+
+
+def test_a_hit_does_not_make_a_chunk_with_unnamed_tokens_too_large_for_a_window():
+    driver = driver_of(4, window=2)
+    serve(driver, [1, 2, 3])
+    driver.step("admit", tokens=span(1, 8), chunk_tokens=4, unnamed_tokens=2)
+    assert not driver.refused
+    assert driver.sequences[0].num_reused == 3
