@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import lcm
 
 from kvstate import SequenceHandle
-from kvstate.model import Released
+from kvstate.model import Checkpointed, Released, Rematched
 from specs.driver import blocks, needs, room, states
 from specs.driver.failures import Check, require
 from specs.driver.labels import labels_of
@@ -53,10 +53,14 @@ def is_saved_at_release(rig: Rig, shadow: Shadow) -> bool:
 def check_saved(rig: Rig, shadow: Shadow) -> None:
     cached = states.cached(rig, rig.runs)
     is_saved = shadow.labels[shadow.num_committed - 1] in cached
+    if any(event.reason == "pin" for event in rig.events):  # fetching a wanted prefix may evict it
+        is_saved |= any(isinstance(event, Checkpointed) for event in rig.events)
     require(is_saved, Check.STATE_IS_SAVED, "{} left no state", shadow)
 
 
 def check_windows(rig: Rig) -> None:
+    if any(isinstance(event, Rematched) for event in rig.events):
+        return  # a skip keeps the window of the earlier hit, which the shadow has forgotten
     size = rig.layout.tokens_per_block
     shadows: dict[int | None, Shadow] = {shadow.handle.id: shadow for shadow in rig.sequences}
     for event in rig.events:

@@ -9,6 +9,8 @@ from specs.driver.failures import Check, require
 from specs.driver.labels import LabelledRun, cached_labels
 from specs.driver.rig import Rig
 
+_OF_A_COMMIT = ("commit", "window", "checkpoint")
+
 
 def check_drop(rig: Rig, before: list[LabelledRun]) -> None:
     assert rig.is_dropped is not None
@@ -74,14 +76,14 @@ def _host_arena_filled(rig: Rig) -> bool:
 
 
 def check_blank_first(rig: Rig) -> None:
-    """A batch's commit may evict for one member's state, and then free the next member's drafts."""
+    """A batch's commit may evict for one member's state, and then free the next one's blocks."""
     squeezed, freed_later = [], [0] * len(rig.layout.groups)
     for event in rig.events:
         is_evicted = isinstance(event, Evicted) and event.reason == "pressure"
         is_offloaded = isinstance(event, Moved) and event.tier is Tier.HOST
         if is_offloaded or (is_evicted and event.tier is Tier.DEVICE):
             squeezed.append(event.group)
-        elif squeezed and event.reason == "commit" and event.tier is Tier.DEVICE:
+        elif squeezed and event.reason in _OF_A_COMMIT and event.tier is Tier.DEVICE:
             freed_later[event.group] += len(blocks_freed(event))
     subtrees = [event.group for event in rig.events if isinstance(event, SubtreeReleased)]
     if rig.layout.arena is not None:
