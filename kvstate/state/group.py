@@ -59,6 +59,11 @@ class Group:
     def end_in_tokens(self, run: Run) -> int:
         return run.start * self.size + len(run.tokens) // TOKEN_BYTES
 
+    def num_full(self, table: Table) -> int:
+        """Where the path's full blocks end. A leaf stays partly filled if its twin is unwritten."""
+        run = self.last_run(table)
+        return table.num_stored if run is None else self.end_in_tokens(run) // self.size
+
     def private_blocks(self, table: Table, start: int, end: int) -> Blocks:
         """Those of the table's entries `[start, end)` that are not in the tree."""
         if self.twins and start < table.num_stored:
@@ -72,9 +77,7 @@ class Group:
 
     def first_writable(self, table: Table) -> int:
         """The index from which the table's blocks are private, partly filled or unwritten."""
-        index, run = table.num_stored, self.last_run(table)
-        if run is not None and self.end_in_tokens(run) % self.size:
-            index -= 1
+        index, run = self.num_full(table), self.last_run(table)
         while run is not None and not run.written:
             index, run = run.start, run.parent
         return max(index, table.first)

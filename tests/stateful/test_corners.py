@@ -366,3 +366,35 @@ def test_a_hit_does_not_make_a_chunk_with_unnamed_tokens_too_large_for_a_window(
     driver.step("admit", tokens=span(1, 8), chunk_tokens=4, unnamed_tokens=2)
     assert not driver.refused
     assert driver.sequences[0].num_reused == 3
+
+
+def stall_a_leaf(driver):
+    """The first sequence fills its cached leaf while the second has only scheduled that block."""
+    driver.step("admit", tokens=span(1, 5), chunk_tokens=1)
+    driver.step("admit", tokens=span(1, 5))
+    driver.step("schedule", sequence=1)
+    driver.step("commit", sequence=0)
+    driver.step("extend", sequence=0, tokens=[2])
+    driver.step("commit", sequence=0)
+
+
+def test_a_sequence_does_not_skip_ahead_from_a_leaf_that_is_cached_only_in_part():
+    stall_a_leaf(driver := driver_of(8))
+    driver.step("commit", sequence=1)
+    driver.step("skip_ahead", sequence=0)
+    assert driver.refused
+
+
+def test_no_state_is_saved_after_a_leaf_that_is_cached_only_in_part():
+    groups = [AttentionGroup(), RecurrentGroup(shapes=((4,),), dtypes=("float32",), num_blocks=5)]
+    driver = Driver(CacheConfig(num_blocks=8, tokens_per_block=2, groups=groups), light=True)
+    stall_a_leaf(driver)
+    driver.step("release", sequence=0)
+    assert "Checkpointed" not in kinds(driver.events)
+
+
+def test_a_release_stores_a_stalled_leaf_whole_once_nothing_is_in_its_way():
+    stall_a_leaf(driver := driver_of(8))
+    driver.step("retract", sequence=1)
+    driver.step("release", sequence=0)
+    assert driver.cache.match([1, 2, 9]) == 2

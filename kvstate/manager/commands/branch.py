@@ -137,5 +137,5 @@ def _keep_committed(journal: Journal, progress: Progress, reason: Reason) -> Non
     if not journal.state.layout.partial_reuse:
         count, extra = count - extra, 0
     for group in journal.state.attention:
-        if extra or progress.sequence.tables[group.index].num_stored < whole:
+        if extra or group.num_full(progress.sequence.tables[group.index]) < whole:
             store(journal, group, progress, count, reason)

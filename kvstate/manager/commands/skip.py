@@ -51,7 +51,7 @@ def _can_skip(journal: Journal, progress: Progress) -> bool:
         sequence.storing
         and journal.state.recurrent is None
         and progress.num_committed == length < progress.prompt_length
-        and all(table.num_stored >= kept for table in sequence.tables)
+        and all(g.num_full(sequence.tables[g.index]) >= kept for g in journal.state.groups)
         and not (journal.config.stable_tables and len(sequence.tables[0].blocks) > kept)
         and (reservation is None or len(reservation.members) == 1)
         and progress.prompt.keys.startswith(progress.keys(0, length))

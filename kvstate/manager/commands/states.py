@@ -60,7 +60,7 @@ def _can_be_hit(journal: Journal, progress: Progress, count: int) -> bool:
     if extra and (not journal.state.layout.partial_reuse or whole in progress.media_starts):
         return False
     is_stored = all(
-        table.num_stored >= whole and (table.num_stored > table.first or not whole)
-        for table in sequence.tables[:-1]
+        group.num_full(table) >= whole and (table.num_stored > table.first or not whole)
+        for group, table in zip(journal.state.attention, sequence.tables)
     )
     return count > 0 and sequence.storing and is_stored
