@@ -33,6 +33,7 @@ from kvstate.model import (
     Stored,
     unpack_tokens,
 )
+from kvstate.model.events import blocks_freed
 from specs.driver.blocks import phase
 from specs.driver.failures import Check, CheckFailed, require
 
@@ -121,11 +122,15 @@ class Priorities:
             case Deduplicated() | Advanced():
                 for block in event.cached:
                     self._renew(event, block)
+                if isinstance(event, Advanced):  # letting go of a duplicate lets go of its twin
+                    blocks.update(zip(event.blocks, [blocks[twin] for twin in event.cached]))
             case Released() | Copied():
                 for block in event.blocks if isinstance(event, Released) else [event.source]:
                     if block in blocks:
                         blocks[block].released_at = now
                         blocks[block].passed &= event.reason == "window"
+                for block in blocks_freed(event):
+                    blocks.pop(block, None)
             case Evicted() | LeafFreed() if any(blocks[block].passed for block in event.blocks):
                 self.lost_passed_blocks.add(event.group)
             case Moved() if not has_queue and any(blocks[block].passed for block in event.blocks):
