@@ -13,6 +13,7 @@ from specs.hybrids import HybridWorkload
 from specs.memory import is_flat, resident_megabytes
 from specs.sharing import SharingWorkload
 from specs.shrink import shrink
+from specs.stores import StoreWorkload
 from specs.workload import Workload
 
 MOVES_PER_RUN = (40, 40, 80, 300)
@@ -30,9 +31,11 @@ def play(
     light: bool = False,
     hybrid: bool = False,
     sharing: bool = False,
+    stores: bool = False,
 ) -> Outcome:
     """One run, from a new cache to its close."""
     kind = SharingWorkload if sharing else HybridWorkload if hybrid else Workload
+    kind = StoreWorkload if stores else kind
     workload, failure = kind(seed, light=light, overlapped=seed % 3 != 0), None
     if coverage is not None:
         workload.on_step = coverage.note
@@ -53,9 +56,8 @@ def main(
 ) -> None:
     coverage, done, memory = Coverage(), 0, list[float]()
     for seed in count(first_seed):
-        case, failure = play(
-            seed, coverage, light=seed % full_every != 0, hybrid=seed % 7 < 3, sharing=seed % 11 < 3
-        )
+        features = {"hybrid": seed % 7 < 3, "sharing": seed % 11 < 3, "stores": seed % 13 == 0}
+        case, failure = play(seed, coverage, light=seed % full_every != 0, **features)
         if failure is not None:
             print(f"# seed {seed} fails {failure.name}; shrinking", flush=True)
             print(shrink(case, failure))

@@ -141,12 +141,16 @@ def prefetch(
         shadow.num_committed = len(shadow.labels)
     after = check_match(rig, prompt)
     require(gained == max(0, after - before), Check.STORE_IS_EXACT, "it claims {} tokens", gained)
+    size = rig.layout.tokens_per_block
+    causes = {event.cause for event in rig.events if isinstance(event, StoreFailed)}
     excused = (
-        any(isinstance(event, StoreFailed) and event.cause == "no_room" for event in rig.events)
-        or any(unwritten_along(rig.runs, labels, rig.layout.tokens_per_block))
+        "no_room" in causes
+        or (expected % size and ("damaged" in causes or _has_later_kv(rig, labels, expected)))
+        or any(unwritten_along(rig.runs, labels, size))
         or any(item.start < expected < item.end for item in media if rig.config.whole_media)
     )
-    require(after <= max(before, expected) or not gained, Check.STORE_IS_EXACT, "it got {}", after)
+    may_go_on = rig.has_windows or not gained  # a loaded window can lead on to cached blocks
+    require(after <= max(before, expected) or may_go_on, Check.STORE_IS_EXACT, "it got {}", after)
     require(excused or after >= expected, Check.STORE_IS_EXACT, "{}, not {}", after, expected)
 
 
@@ -178,6 +182,14 @@ def _written_hit(
     size, labels = rig.layout.tokens_per_block, labels_of(scope, tokens, media, 0)
     ends = [(index + 1) * size - 1 for _, index, _ in unwritten_along(rig.runs, labels, size)]
     return check_match(rig, (tuple(tokens), scope, media), min(ends, default=None))
+
+
+def _has_later_kv(rig: Rig, labels: list[int], hit: int) -> bool:
+    """A state within a block is sought only where the KV of whole blocks ends."""
+    size, outside = rig.layout.tokens_per_block, rig.outside
+    later = set(labels[hit // size * size + size - 1 :: size])
+    is_sound = any(what[2] in later for what in outside.sound.values())
+    return rig.has_states and (is_sound or bool(outside.damaged & outside.objects.keys()))
 
 
 def _stored_hit(rig: Rig, labels: list[int], start: int) -> int:

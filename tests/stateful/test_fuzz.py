@@ -13,9 +13,10 @@ from specs.shrink import shrink
 from specs.workload import Workload
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(22))
 def test_a_seeded_run_keeps_every_check(seed):
-    case, failure = play(seed, light=seed % 4 != 0, hybrid=seed >= 12, sharing=seed >= 16)
+    features = {"hybrid": seed >= 12, "sharing": seed >= 16, "stores": seed >= 20}
+    case, failure = play(seed, light=seed % 4 != 0, **features)
     assert failure is None, Counterexample(case, failure)
 
 
