@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+import transformers
 
 from kvstate import (
     AttentionGroup,
@@ -49,6 +50,8 @@ def generate_rightly(paged, prompts, **options):
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_logits_after_reuse_are_plain_ones_and_not_with_a_zeroed_state(family):
+    if family == "jamba" and transformers.__version__.startswith("5.22."):
+        pytest.skip("this release cannot resume Jamba at all, so it is refused")
     paged = PagedModel(hybrid(family), CONFIG, chunk_tokens=10)
     paged.generate([[*OPENING, 1]], max_new_tokens=1)
     prompts = [OPENING + random_tokens(length, seed=length) for length in (13, 5)]
